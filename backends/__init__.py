@@ -1,0 +1,1 @@
+"""Model execution. Knows nothing of HTTP or of OpenAI's wire format."""

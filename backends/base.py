@@ -1,0 +1,167 @@
+"""The per-request seam: what the gateway asks of a backend and what it hears back."""
+
+from typing import Literal, Protocol
+
+from msgspec import Struct, field
+
+Task = Literal["generate", "embed"]
+FinishReason = Literal["stop", "length"]
+
+
+class Sampling(Struct, frozen=True):
+    """How to choose each token. The defaults leave the model's distribution as it is."""
+
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    seed: int | None = None
+
+
+class Vocabulary(Struct, frozen=True):
+    """What the gateway must know of a tokenizer to build prompts without loading it."""
+
+    size: int
+    # No text has fewer tokens than its length over this, which refuses huge prompts unread.
+    longest_token: int
+    # Spellings that steer the model, and so must be escaped in users' text.
+    control_tokens: list[str] = []
+    # bos_token, eos_token and so on: the variables that chat templates use.
+    named_tokens: dict[str, str] = {}
+    # The fill-in-the-middle markers for prefix, suffix and middle.
+    fill_in: tuple[str, str, str] | None = None
+    # Text that a chat must open with even where its template leaves it out.
+    chat_opening: str = ""
+
+
+class ModelInfo(Struct, frozen=True):
+    task: Task
+    backend: str
+    architecture: str
+    parameters: int
+    size_bytes: int
+    quantization: str
+    device: str
+    context: int
+    max_running: int
+    vocabulary: Vocabulary
+    chat_template: str | None = None
+    # The model's generation config, under the field names of Sampling.
+    sampling_defaults: dict[str, int | float] = {}
+    dimensions: int | None = None
+
+
+class Generate(Struct, frozen=True, tag=True):
+    """`n` continuations of each prompt. Choice `p * n + i` is sample `i` of prompt `p`."""
+
+    prompts: list[list[int]]
+    sampling: Sampling = Sampling()
+    n: int = 1
+    max_tokens: int | None = None
+    stop: list[str] = []
+    stop_tokens: list[int] = []
+    ignore_eos: bool = False
+    # None for no logprobs, else how many alternatives to give beside each token.
+    logprobs: int | None = None
+    score_prompt: bool = False
+    # The reply is a text of its own, so a space that the tokenizer puts before any text goes.
+    starts_text: bool = False
+    # False lets the backend report seldom, which saves waking the gateway at every step.
+    stream: bool = True
+
+
+class Embed(Struct, frozen=True, tag=True):
+    inputs: list[list[int]]
+    dimensions: int | None = None
+
+
+class Tokenize(Struct, frozen=True, tag=True):
+    """Control tokens in `texts` are read as such, unless `backends.escaping` broke them."""
+
+    texts: list[str]
+    add_special: bool
+    # Longer results lose the end of their text, and keep their closing special tokens.
+    truncate: int | None = None
+
+
+class Detokenize(Struct, frozen=True, tag=True):
+    inputs: list[list[int]]
+
+
+Request = Generate | Embed | Tokenize | Detokenize
+
+
+class Candidate(Struct, frozen=True, array_like=True):
+    piece: bytes
+    logprob: float
+
+
+class TokenScore(Struct, frozen=True, array_like=True):
+    piece: bytes
+    # None for a prompt's first token, which nothing predicts.
+    logprob: float | None
+    top: list[Candidate]
+    # False for a token that adds nothing to the text, such as the one that ends a turn.
+    shown: bool = True
+
+
+class Delta(Struct, omit_defaults=True):
+    """What one choice gained. `prompt_scores` comes once, before any text."""
+
+    index: int
+    text: str = ""
+    scores: list[TokenScore] = []
+    prompt_scores: list[TokenScore] = []
+    finish_reason: FinishReason | None = None
+
+
+class Usage(Struct, array_like=True):
+    """Running totals, so that a request which is cut short still has its count."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    queue_seconds: float = 0.0
+    prompt_seconds: float = 0.0
+    generation_seconds: float = 0.0
+
+
+class Event(Struct, omit_defaults=True):
+    """News of one job. Each job has exactly one event with `done`, its last."""
+
+    job: int
+    done: bool = False
+    error: str | None = None
+    usage: Usage = field(default_factory=Usage)
+    deltas: list[Delta] = []
+    # Little-endian float32, one per input.
+    vectors: list[bytes] = []
+    tokens: list[list[int]] = []
+    texts: list[str] = []
+
+
+class Listener(Protocol):
+    def __call__(self, event: Event, /) -> None: ...
+
+
+class Backend(Protocol):
+    """One served model, as the gateway's event loop sees it."""
+
+    @property
+    def state(self) -> str:
+        """One word for the health check; "ready" means that requests are answered."""
+
+    async def start(self) -> ModelInfo:
+        """Load and warm the model, or raise LoadError."""
+
+    async def submit(self, request: Request, listener: Listener) -> int:
+        """Start a job and return its number, or raise UnavailableError."""
+
+    def cancel(self, job: int) -> None:
+        """Stop a job early. Its listener still gets a last event, with the usage."""
+
+    async def close(self) -> None: ...

@@ -1,0 +1,1 @@
+"""The generation and embedding loops that every runtime shares."""

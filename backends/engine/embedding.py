@@ -1,0 +1,95 @@
+"""The embedding loop: fills each pass with inputs from all waiting requests."""
+
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+
+from backends.base import Embed, Event, ModelInfo
+from backends.engine.progress import Progress
+from backends.engine.runtime import Encoder, Floats, Tokenizer
+from backends.errors import BackendError
+
+
+@dataclass
+class _Job:
+    request: Embed
+    progress: Progress
+    # Positions of the inputs still to do, longest first: like lengths batch best.
+    remaining: deque[int]
+    vectors: list[bytes]
+
+
+class EmbeddingEngine:
+    def __init__(
+        self, info: ModelInfo, encoder: Encoder, tokenizer: Tokenizer, *, normalize: bool
+    ) -> None:
+        self.info = info
+        self.tokenizer = tokenizer
+        self._encoder = encoder
+        self._normalize = normalize
+        self._jobs: dict[int, _Job] = {}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._jobs)
+
+    def add(self, job: int, request: Embed, arrived: float) -> None:
+        inputs = request.inputs
+        order = sorted(range(len(inputs)), key=lambda position: -len(inputs[position]))
+        self._jobs[job] = _Job(
+            request, Progress(job, 0, arrived), deque(order), [b""] * len(inputs)
+        )
+
+    def cancel(self, job: int) -> list[Event]:
+        return self._end(job)
+
+    def step(self) -> list[Event]:
+        batch = self._schedule()
+        jobs = {job.progress.job: job for job, _ in batch}
+        try:
+            vectors = self._encoder.encode([job.request.inputs[at] for job, at in batch])
+            if not np.isfinite(vectors).all():
+                raise BackendError("the model gave a vector that is not numbers")
+        except BackendError as error:
+            return [event for number in jobs for event in self._end(number, str(error))]
+        for (job, at), vector in zip(batch, vectors, strict=True):
+            job.vectors[at] = self._pack(vector, job.request.dimensions)
+            job.progress.prompt_tokens += len(job.request.inputs[at])
+        finished = [number for number, job in jobs.items() if not job.remaining]
+        return [event for number in finished for event in self._end(number)]
+
+    def _schedule(self) -> list[tuple[_Job, int]]:
+        """Jobs take turns to go first, so a query is not stuck behind a whole corpus."""
+        batch: list[tuple[_Job, int]] = []
+        room = self._encoder.batch_tokens
+        for job in self._jobs.values():
+            while job.remaining and len(batch) < self._encoder.batch_inputs:
+                # The longest input that is left, or failing that the shortest, to fill the gap.
+                ends = [
+                    end for end in (0, -1) if len(job.request.inputs[job.remaining[end]]) <= room
+                ]
+                if batch and not ends:
+                    break
+                at = job.remaining.pop() if ends == [-1] and batch else job.remaining.popleft()
+                job.progress.start()
+                batch.append((job, at))
+                room -= len(job.request.inputs[at])
+        first = next(iter(self._jobs))
+        self._jobs[first] = self._jobs.pop(first)
+        return batch
+
+    def _pack(self, vector: Floats, dimensions: int | None) -> bytes:
+        vector = vector[:dimensions]
+        if self._normalize or dimensions is not None:
+            vector = vector / max(float(np.linalg.norm(vector)), 1e-12)
+        return vector.astype("<f4").tobytes()
+
+    def _end(self, number: int, error: str | None = None) -> list[Event]:
+        job = self._jobs.pop(number, None)
+        if job is None:
+            return []
+        event = job.progress.report(done=True, error=error)
+        if not job.remaining and error is None:
+            event.vectors = job.vectors
+        return [event]

@@ -1,0 +1,110 @@
+"""The generation loop: schedule, run, advance, report."""
+
+import time
+from array import array
+from dataclasses import dataclass
+
+from backends.base import Event, Generate, ModelInfo
+from backends.engine.choice import Choice, Shared
+from backends.engine.progress import Progress
+from backends.engine.runtime import CacheFullError, Chunk, Floats, Runtime, Tokenizer
+from backends.engine.scheduler import Scheduler
+from backends.engine.sequence import Sequence
+from backends.errors import BackendError
+
+# How often a job that is not streamed reports, so that a crash loses little of its count.
+QUIET_REPORT_SECONDS = 0.5
+
+
+@dataclass
+class _Job:
+    progress: Progress
+    streams: bool
+    unfinished: set[Sequence]
+
+
+class GenerationEngine:
+    def __init__(self, info: ModelInfo, runtime: Runtime, tokenizer: Tokenizer) -> None:
+        self.info = info
+        self.tokenizer = tokenizer
+        self.scheduler = Scheduler(runtime)
+        self._runtime = runtime
+        self._shared = Shared(tokenizer, info.context)
+        self._jobs: dict[int, _Job] = {}
+        self._choices: dict[Sequence, Choice] = {}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._jobs)
+
+    def add(self, job: int, request: Generate, arrived: float) -> None:
+        progress = Progress(job, sum(map(len, request.prompts)), arrived)
+        self._jobs[job] = _Job(progress, request.stream, set())
+        for number, prompt in enumerate(request.prompts):
+            tokens = array("i", prompt)
+            for index in range(number * request.n, (number + 1) * request.n):
+                choice = Choice(index, tokens, request, progress, self._shared)
+                self._choices[choice.sequence] = choice
+                self._jobs[job].unfinished.add(choice.sequence)
+                self.scheduler.add(choice.sequence)
+
+    def cancel(self, job: int) -> list[Event]:
+        return self._end(job)
+
+    def step(self) -> list[Event]:
+        while True:
+            batch = self.scheduler.schedule()
+            for sequence in batch:
+                self._choices[sequence].start()
+            jobs = list(dict.fromkeys(self._choices[sequence].progress.job for sequence in batch))
+            try:
+                logits = self._runtime.forward(list(batch.values()))
+            except CacheFullError:
+                if not self.scheduler.make_room():
+                    return self._fail(jobs, "the request does not fit in the model's cache")
+            except BackendError as error:
+                return self._fail(jobs, str(error))
+            else:
+                return self._advance(batch, logits) + self._report(jobs)
+
+    def _advance(self, batch: dict[Sequence, Chunk], logits: Floats) -> list[Event]:
+        failures: dict[int, str] = {}
+        for sequence, chunk in batch.items():
+            choice = self._choices[sequence]
+            rows, logits = logits[: chunk.rows], logits[chunk.rows :]
+            sequence.computed += len(chunk.tokens)
+            try:
+                for row in rows:
+                    choice.advance(row)
+            except BackendError as error:
+                failures[choice.progress.job] = str(error)
+            if choice.finished:
+                self._retire(sequence)
+        return [event for job, error in failures.items() for event in self._end(job, error)]
+
+    def _report(self, jobs: list[int]) -> list[Event]:
+        events = []
+        quiet_since = time.monotonic() - QUIET_REPORT_SECONDS
+        for job in filter(None, map(self._jobs.get, jobs)):
+            progress = job.progress
+            if not job.unfinished:
+                events += self._end(progress.job)
+            elif (job.streams and progress.deltas) or progress.reported_at < quiet_since:
+                events.append(progress.report())
+        return events
+
+    def _fail(self, jobs: list[int], error: str) -> list[Event]:
+        return [event for job in jobs for event in self._end(job, error)]
+
+    def _end(self, number: int, error: str | None = None) -> list[Event]:
+        if number not in self._jobs:
+            return []
+        for sequence in list(self._jobs[number].unfinished):
+            # After a failure the slot may hold less, or worse, than the sequence believes.
+            self._retire(sequence, keep_cache=error is None)
+        return [self._jobs.pop(number).progress.report(done=True, error=error)]
+
+    def _retire(self, sequence: Sequence, *, keep_cache: bool = True) -> None:
+        choice = self._choices.pop(sequence)
+        self._jobs[choice.progress.job].unfinished.remove(sequence)
+        self.scheduler.remove(sequence, keep_cache=keep_cache)

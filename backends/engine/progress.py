@@ -1,0 +1,39 @@
+"""One job's running totals, and what it has yet to report."""
+
+import time
+
+from backends.base import Delta, Event, Usage
+
+
+class Progress:
+    def __init__(self, job: int, prompt_tokens: int, arrived: float) -> None:
+        self.job = job
+        self.prompt_tokens = prompt_tokens
+        self.cached_tokens = 0
+        self.completion_tokens = 0
+        self.deltas: list[Delta] = []
+        self.reported_at = arrived
+        self._arrived = arrived
+        self._started: float | None = None
+        self._first_token: float | None = None
+
+    def start(self) -> None:
+        self._started = self._started or time.monotonic()
+
+    def count_token(self) -> None:
+        self.completion_tokens += 1
+        self._first_token = self._first_token or time.monotonic()
+
+    def report(self, *, done: bool = False, error: str | None = None) -> Event:
+        now = self.reported_at = time.monotonic()
+        started, first_token = self._started or now, self._first_token or now
+        usage = Usage(
+            prompt_tokens=self.prompt_tokens,
+            cached_tokens=self.cached_tokens,
+            completion_tokens=self.completion_tokens,
+            queue_seconds=started - self._arrived,
+            prompt_seconds=first_token - started,
+            generation_seconds=now - first_token,
+        )
+        deltas, self.deltas = self.deltas, []
+        return Event(self.job, done, error, usage, deltas)

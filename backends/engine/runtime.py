@@ -1,0 +1,95 @@
+"""The per-step seam: all that differs from one way of running a model to another."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from backends.base import Event, ModelInfo, Vocabulary
+
+Floats = NDArray[np.float32]
+
+
+class CacheFullError(Exception):
+    """The chunks do not fit in the cache. Nothing has changed."""
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """Tokens that continue `slot` from position `start`. Its last `rows` get logits."""
+
+    slot: int
+    start: int
+    tokens: Sequence[int]
+    rows: int
+
+
+class Runtime(Protocol):
+    """A causal model and a cache that holds sequences in slots numbered from 0."""
+
+    slots: int
+    # How many sequences may generate at once: at least two fewer than `slots`.
+    max_running: int
+    # The most tokens, and the most rows of logits, that one forward pass takes.
+    batch_tokens: int
+    batch_rows: int
+
+    def forward(self, chunks: Sequence[Chunk]) -> Floats:
+        """The wanted rows in order, valid until the next call. May raise CacheFullError."""
+
+    def fork(self, source: int, target: int, length: int) -> None:
+        """Make the empty slot `target` share the first `length` tokens of `source`."""
+
+    def truncate(self, slot: int, length: int) -> None:
+        """Keep the first `length` tokens; 0 empties the slot."""
+
+    def can_resume(self, slot: int, length: int) -> bool:
+        """Whether a fork or truncation at `length` would continue correctly."""
+
+
+class Encoder(Protocol):
+    """A model that pools each input to one vector."""
+
+    # What one pass should hold for speed. A single longer input is still accepted.
+    batch_tokens: int
+    batch_inputs: int
+
+    def encode(self, inputs: Sequence[Sequence[int]]) -> Floats: ...
+
+
+class Tokenizer(Protocol):
+    """Called from several threads at once."""
+
+    vocabulary: Vocabulary
+    end_tokens: frozenset[int]
+    # Tokens that never appear in a reply's text.
+    hidden_tokens: frozenset[int]
+    # True if encoding puts a space before the text, as SentencePiece does.
+    adds_space: bool
+
+    def encode(self, text: str, add_special: bool) -> list[int]: ...
+
+    def decode(self, tokens: Sequence[int]) -> str: ...
+
+    def piece(self, token: int) -> bytes:
+        """The token's raw bytes, which may be part of a character."""
+
+
+class Engine(Protocol):
+    """A loaded model that a worker process drives one step at a time."""
+
+    info: ModelInfo
+    tokenizer: Tokenizer
+
+    @property
+    def busy(self) -> bool: ...
+
+    def add(self, job: int, request: Any, arrived: float) -> None:
+        """Queue a Generate or an Embed, by the model's task. `arrived` is monotonic time."""
+
+    def cancel(self, job: int) -> list[Event]:
+        """The job's last event, or nothing if it has already ended."""
+
+    def step(self) -> list[Event]: ...

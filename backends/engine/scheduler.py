@@ -1,0 +1,120 @@
+"""Decides which tokens go into the next forward pass.
+
+There are no phases. Every sequence has tokens and a count of computed ones, and each step
+lets the counts catch up under one budget, running streams first.
+"""
+
+from dataclasses import dataclass, field
+
+from backends.engine.prefix_cache import PrefixCache
+from backends.engine.runtime import Chunk, Runtime
+from backends.engine.sequence import Sequence, common_prefix
+
+# Fewer shared tokens than this cost less to compute again than to wait a step for.
+WORTH_WAITING = 16
+
+
+@dataclass
+class Batch:
+    tokens_left: int
+    rows_left: int
+    chunks: dict[Sequence, Chunk] = field(default_factory=dict)
+
+    @property
+    def full(self) -> bool:
+        return self.tokens_left == 0 or self.rows_left == 0
+
+    def add(self, sequence: Sequence) -> None:
+        start = sequence.computed
+        end = min(
+            len(sequence.tokens), start + self.tokens_left, sequence.next_row + self.rows_left
+        )
+        if sequence.pauses and start < sequence.prompt_length - 1:
+            end = min(end, sequence.prompt_length - 1)
+        if end > start:
+            rows = max(0, end - sequence.next_row)
+            self.chunks[sequence] = Chunk(sequence.slot, start, sequence.tokens[start:end], rows)
+            self.tokens_left -= end - start
+            self.rows_left -= rows
+
+
+class Scheduler:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self.cache = PrefixCache(runtime)
+        self.running: list[Sequence] = []
+        # An ordered set: any member can be cancelled without a search.
+        self.waiting: dict[Sequence, None] = {}
+        # For a waiting sequence: who is computing its prefix, and how long that is.
+        self._leaders: dict[Sequence, tuple[Sequence, int]] = {}
+        # Set by a preemption. Admitting more before something ends would only repeat it.
+        self._crowded = False
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting[sequence] = None
+
+    def schedule(self) -> dict[Sequence, Chunk]:
+        batch = Batch(self._runtime.batch_tokens, self._runtime.batch_rows)
+        for sequence in sorted(self.running, key=lambda each: each.pending > 1):
+            batch.add(sequence)
+        if self._has_room(batch):
+            for sequence in list(self.waiting):
+                if self._admit(sequence):
+                    batch.add(sequence)
+                    if not self._has_room(batch):
+                        break
+        return batch.chunks
+
+    def make_room(self) -> bool:
+        """Free some cache. False if all that is left belongs to the one running sequence."""
+        if self.cache.evict():
+            return True
+        if len(self.running) < 2:
+            return False
+        newest = self.running.pop()
+        self.cache.release(newest.slot)
+        newest.slot, newest.computed = -1, 0
+        self.waiting = {newest: None} | self.waiting
+        self._crowded = True
+        return True
+
+    def remove(self, sequence: Sequence, *, keep_cache: bool = True) -> None:
+        if sequence.slot < 0:
+            self.waiting.pop(sequence, None)
+            self._leaders.pop(sequence, None)
+            return
+        self.running.remove(sequence)
+        if keep_cache:
+            self.cache.park(sequence)
+        else:
+            self.cache.release(sequence.slot)
+        sequence.slot = -1
+        self._crowded = False
+
+    def _has_room(self, batch: Batch) -> bool:
+        return not (self._crowded or batch.full or len(self.running) >= self._runtime.max_running)
+
+    def _admit(self, sequence: Sequence) -> bool:
+        if following := self._leaders.get(sequence):
+            leader, shared = following
+            if leader.slot >= 0 and leader.computed < shared:
+                return False
+            del self._leaders[sequence]
+        match = self.cache.longest(sequence, self.running)
+        if following := self._find_leader(sequence, match.length):
+            self._leaders[sequence] = following
+            return False
+        del self.waiting[sequence]
+        self.cache.start(sequence, match)
+        self.running.append(sequence)
+        return True
+
+    def _find_leader(self, sequence: Sequence, cached: int) -> tuple[Sequence, int] | None:
+        """A running sequence that is about to compute more of this one's prefix."""
+        for other in self.running:
+            if other.pending > 1:
+                shared = common_prefix(sequence.tokens, other.tokens, sequence.next_row)
+                least_gain = 1 if other.tokens is sequence.tokens else WORTH_WAITING
+                if shared - max(cached, other.computed) >= least_gain:
+                    return other, shared
+        return None

@@ -1,0 +1,62 @@
+"""Turns tokens' bytes into text that is safe to send: whole characters, no part of a stop."""
+
+import codecs
+from collections import deque
+from collections.abc import Sequence
+
+from backends.base import TokenScore
+
+_Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class TextStream:
+    def __init__(self, stops: Sequence[str], *, strip_space: bool = False) -> None:
+        self.stopped = False
+        self._stops = stops
+        self._strip_space = strip_space
+        self._decoder = _Decoder("replace")
+        self._held = ""
+        self._sent = 0
+        # Scores wait with their text, each beside the position of its first character.
+        self._scores: deque[tuple[int, TokenScore]] = deque()
+
+    def push(self, piece: bytes, score: TokenScore | None = None) -> tuple[str, list[TokenScore]]:
+        """Add a token, and return what may be sent now."""
+        if self._strip_space and piece:
+            piece, self._strip_space = piece.removeprefix(b" "), False
+        if score is not None:
+            self._scores.append((self._sent + len(self._held), score))
+        self._held += self._decoder.decode(piece)
+        cut = self._find_stop()
+        self.stopped = cut is not None
+        return self._release(self._first_possible_stop() if cut is None else cut)
+
+    def flush(self) -> tuple[str, list[TokenScore]]:
+        """What was held for a stop that never came. Half a character is dropped."""
+        if self.stopped:
+            return "", []
+        return self._held, [score for _, score in self._scores]
+
+    def _find_stop(self) -> int | None:
+        # The first to end wins, so the result does not depend on where tokens were split.
+        starts = ((self._held.find(stop), stop) for stop in self._stops)
+        spans = [(start + len(stop), start) for start, stop in starts if start >= 0]
+        return min(spans)[1] if spans else None
+
+    def _first_possible_stop(self) -> int:
+        first = len(self._held)
+        for stop in self._stops:
+            start = self._held.find(stop[0], max(0, len(self._held) - len(stop)), first)
+            while start >= 0 and not stop.startswith(self._held[start:]):
+                start = self._held.find(stop[0], start + 1, first)
+            if start >= 0:
+                first = start
+        return first
+
+    def _release(self, length: int) -> tuple[str, list[TokenScore]]:
+        text, self._held = self._held[:length], self._held[length:]
+        self._sent += length
+        scores = []
+        while self._scores and self._scores[0][0] < self._sent:
+            scores.append(self._scores.popleft()[1])
+        return text, scores

@@ -1,0 +1,61 @@
+"""How much of the machine this process may really use."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def usable_cores() -> int:
+    """Compute threads spin while they wait, so one thread too many slows all of them."""
+    return max(1, int(min([_physical_cores(), *cpu_quotas()])))
+
+
+def cpu_quotas(root: Path = CGROUP_ROOT, membership: Path = CGROUP_MEMBERSHIP) -> Iterator[float]:
+    """The CPU limits, in cores, of this process's control groups (versions 2 and 1)."""
+    for group in _groups(root, membership, ""):
+        yield from _ratio(*_read(group / "cpu.max").split())
+    for group in _groups(root / "cpu", membership, "cpu"):
+        yield from _ratio(_read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us"))
+
+
+def _groups(mount: Path, membership: Path, controller: str) -> set[Path]:
+    """A group is bound by its ancestors' limits as well as its own."""
+    groups = {mount}
+    for line in _read(membership).splitlines():
+        _, controllers, name = line.split(":", 2)
+        if controller in controllers.split(","):
+            own = Path(name.lstrip("/"))
+            groups.update(mount / path for path in (own, *own.parents))
+    return groups
+
+
+def _ratio(quota: str = "", period: str = "") -> Iterator[float]:
+    if quota.isdigit() and period.isdigit():
+        yield int(quota) / int(period)
+
+
+def _physical_cores() -> int:
+    """Hyper-threads share a core's vector units, and efficiency cores hold the others back."""
+    if sys.platform == "linux":
+        topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+        return len({_read(Path(topology.format(cpu))) or cpu for cpu in os.sched_getaffinity(0)})
+    if sys.platform == "darwin":
+        command = ["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"]
+        answer = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+        if answer.strip().isdigit():
+            return int(answer)
+    return psutil.cpu_count(logical=False) or 1
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

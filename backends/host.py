@@ -1,0 +1,132 @@
+"""The program that a worker process runs: load one model, then step it for the gateway."""
+
+import logging
+import os
+import queue
+import signal
+import socket
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from backends import wire
+from backends.base import Detokenize, Embed, Event, Generate, ModelInfo, Tokenize
+from backends.engine.runtime import Engine, Tokenizer
+from backends.errors import BackendError
+from backends.logs import configure_logging, one_line
+from backends.registry import loader_for
+from backends.spec import ModelSpec
+
+log = logging.getLogger("backends.host")
+
+# libllama splits text with std::regex, which recurses once per character of a long word.
+_THREAD_STACK_BYTES = 1 << 28
+_TOKENIZER_THREADS = 4
+
+
+class Host:
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._send_lock = threading.Lock()
+        self._inbox: queue.SimpleQueue[tuple[wire.Command, float]] = queue.SimpleQueue()
+        self._tokenizing = ThreadPoolExecutor(_TOKENIZER_THREADS)
+        self._engine: Engine
+
+    def run(self, spec: ModelSpec, home: Path) -> None:
+        threading.Thread(target=self._listen, daemon=True).start()
+        try:
+            self._engine = loader_for(spec).load(spec, home)
+            _warm(self._engine)
+        except Exception as error:
+            log.debug("loading failed", exc_info=True)
+            self._send(_explain(error))
+            return
+        self._send(self._engine.info)
+        while True:
+            self._take_commands()
+            if self._engine.busy and (events := self._engine.step()):
+                self._send(events)
+
+    def _take_commands(self) -> None:
+        while not (self._engine.busy and self._inbox.empty()):
+            command, arrived = self._inbox.get()
+            if command.request is not None:
+                self._engine.add(command.job, command.request, arrived)
+            elif events := self._engine.cancel(command.job):
+                self._send(events)
+
+    def _listen(self) -> None:
+        """Ends the process when the gateway goes, even in the middle of a load or a step."""
+        try:
+            with suppress(OSError), self._connection.makefile("rb") as stream:
+                while header := stream.read(wire.HEADER.size):
+                    self._dispatch(wire.commands.decode(stream.read(*wire.HEADER.unpack(header))))
+        except Exception:
+            log.exception("the worker cannot read its commands")
+        os._exit(0)
+
+    def _dispatch(self, command: wire.Command) -> None:
+        if isinstance(command.request, Tokenize | Detokenize):
+            # Off the step loop, so that a long text neither waits for a step nor delays one.
+            self._tokenizing.submit(self._convert, command.job, command.request)
+        else:
+            self._inbox.put((command, time.monotonic()))
+
+    def _convert(self, job: int, request: Tokenize | Detokenize) -> None:
+        tokenizer, event = self._engine.tokenizer, Event(job, done=True)
+        try:
+            if isinstance(request, Tokenize):
+                event.tokens = [_encode(tokenizer, text, request) for text in request.texts]
+            else:
+                event.texts = [tokenizer.decode(tokens) for tokens in request.inputs]
+        except BaseException as error:  # A panic in Rust is not an Exception.
+            event.error = f"the tokenizer failed: {_explain(error)}"
+        self._send([event])
+
+    def _send(self, message: list[Event] | ModelInfo | str) -> None:
+        # If the gateway has gone, the listening thread is about to end the process.
+        with self._send_lock, suppress(OSError):
+            self._connection.sendall(wire.frame(message))
+
+
+def _encode(tokenizer: Tokenizer, text: str, request: Tokenize) -> list[int]:
+    tokens = tokenizer.encode(text, request.add_special)
+    if request.truncate is None or len(tokens) <= request.truncate:
+        return tokens
+    closing = tokenizer.encode("", request.add_special)
+    while closing and tokens[-len(closing) :] != closing:
+        del closing[0]
+    return tokens[: request.truncate - len(closing)] + closing
+
+
+def _warm(engine: Engine) -> None:
+    """Touch the weights now, and find a model that cannot run before a user does."""
+    tokens = engine.tokenizer.encode("Warm up.", True)[: engine.info.context // 2]
+    generates = engine.info.task == "generate"
+    engine.add(0, Generate([tokens], max_tokens=2) if generates else Embed([tokens]), 0.0)
+    while engine.busy:
+        for event in engine.step():
+            if event.error:
+                raise BackendError(event.error)
+
+
+def _explain(error: BaseException) -> str:
+    text = one_line(error) if isinstance(error, BackendError) else one_line(repr(error))
+    # A file's name may not be valid Unicode.
+    return text.encode(errors="replace").decode()
+
+
+def main(descriptor: str, spec: str, home: str, log_level: str) -> None:
+    # A service manager signals every process at once, but running requests must finish first.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    configure_logging(log_level)
+    threading.stack_size(_THREAD_STACK_BYTES)
+    Host(socket.socket(fileno=int(descriptor))).run(ModelSpec.model_validate_json(spec), Path(home))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,53 @@
+"""Loads libllama once, and keeps its log off the terminal but at hand for error messages."""
+
+import ctypes
+import logging
+from collections import deque
+
+from backends.errors import LoadError
+
+try:
+    import llama_cpp
+except (ImportError, OSError, RuntimeError) as error:
+    raise LoadError(
+        f"llama-cpp-python cannot be loaded ({error}); `hearthgate doctor` says how to get it"
+    ) from error
+
+lib = llama_cpp.llama_cpp
+log = logging.getLogger(__name__)
+
+_ERROR_LEVEL = 4
+_errors: deque[str] = deque(maxlen=16)
+
+
+def _on_log(level: int, text: bytes, _: object) -> None:
+    line = text.decode(errors="replace").strip()
+    log.debug("%s", line)
+    if level == _ERROR_LEVEL:
+        _errors.append(line)
+
+
+def take_error() -> str:
+    """The first error logged since the last call. Those after it only say that it failed."""
+    first = _errors[0] if _errors else "libllama gave no reason"
+    _errors.clear()
+    function, _, cause = first.partition(": ")
+    return cause if function.isidentifier() else first
+
+
+def device() -> str:
+    """The accelerator that this build can use on this machine, or "cpu"."""
+    if not lib.llama_supports_gpu_offload():
+        return "cpu"
+    # The summary reads "CUDA : ARCHS = 890 | CPU : AVX2 = 1 | ".
+    name = system_info().split(" : ")[0].strip().lower()
+    return {"mtl": "metal", "cpu": "gpu"}.get(name, name)
+
+
+def system_info() -> str:
+    return str(lib.llama_print_system_info().decode())
+
+
+_callback = lib.llama_log_callback(_on_log)
+lib.llama_log_set(_callback, ctypes.c_void_p(0))
+lib.llama_backend_init()

@@ -1,0 +1,84 @@
+"""The `llama` backend's entry point: from a model's settings to a loaded engine."""
+
+from pathlib import Path
+
+from backends.base import ModelInfo, Task
+from backends.engine.embedding import EmbeddingEngine
+from backends.engine.generation import GenerationEngine
+from backends.engine.runtime import Engine
+from backends.errors import LoadError
+from backends.hub import locate
+from backends.llamacpp.convert.cache import converted
+from backends.llamacpp.keys import POOLING_TYPES
+from backends.llamacpp.library import device, lib
+from backends.llamacpp.model import GGUFModel
+from backends.llamacpp.runtime import LlamaEncoder, LlamaRuntime
+from backends.sources import Source
+from backends.spec import ModelSpec
+
+
+def fetch(spec: ModelSpec, home: Path, *, refresh: bool = False) -> Path:
+    """The GGUF file to serve, downloaded and converted as needed."""
+    source = Source.parse(spec.source, spec.quantize)
+    path = locate(source, home, refresh=refresh)
+    return converted(path, source, home) if path.is_dir() else path
+
+
+def load(spec: ModelSpec, home: Path) -> Engine:
+    model = GGUFModel(fetch(spec, home), gpu_layers=spec.gpu_layers)
+    _check_servable(model)
+    trained = lib.llama_model_n_ctx_train(model.handle)
+    context = spec.context_for(trained, model.conventions.max_input_tokens)
+    if pooling := spec.pooling or _pooling(model):
+        encoder = LlamaEncoder(model, spec, context, pooling)
+        info = _describe(model, spec, "embed", context, encoder.batch_inputs, encoder.dimensions)
+        return EmbeddingEngine(
+            info, encoder, model.tokenizer, normalize=model.conventions.normalize
+        )
+    runtime = LlamaRuntime(model, spec, context)
+    info = _describe(model, spec, "generate", context, runtime.max_running)
+    return GenerationEngine(info, runtime, model.tokenizer)
+
+
+def _check_servable(model: GGUFModel) -> None:
+    kinds = {
+        "an encoder-decoder model": lib.llama_model_has_encoder(model.handle)
+        and lib.llama_model_has_decoder(model.handle),
+        "a diffusion model": lib.llama_model_is_diffusion(model.handle),
+        "a reranker": model.hyperparameter("pooling_type") == str(lib.LLAMA_POOLING_TYPE_RANK),
+    }
+    for kind, applies in kinds.items():
+        if applies:
+            raise LoadError(f"{model.path} is {kind}; only causal models and embedders are served")
+
+
+def _pooling(model: GGUFModel) -> str | None:
+    names = {str(number): name for name, number in POOLING_TYPES.items()}
+    bidirectional = model.hyperparameter("attention.causal") == "false"
+    is_encoder = bidirectional or lib.llama_model_has_encoder(model.handle)
+    return names.get(model.hyperparameter("pooling_type") or "", "mean" if is_encoder else None)
+
+
+def _describe(
+    model: GGUFModel,
+    spec: ModelSpec,
+    task: Task,
+    context: int,
+    max_running: int,
+    dimensions: int | None = None,
+) -> ModelInfo:
+    return ModelInfo(
+        task=task,
+        backend="llama",
+        architecture=model.architecture,
+        parameters=lib.llama_model_n_params(model.handle),
+        size_bytes=lib.llama_model_size(model.handle),
+        quantization=model.quantization,
+        device=device() if spec.gpu_layers else "cpu",
+        context=context,
+        max_running=max_running,
+        vocabulary=model.tokenizer.vocabulary,
+        chat_template=model.metadata("tokenizer.chat_template"),
+        sampling_defaults=model.conventions.sampling_defaults,
+        dimensions=dimensions,
+    )

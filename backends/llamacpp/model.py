@@ -1,0 +1,89 @@
+"""A GGUF file's weights and metadata."""
+
+import ctypes
+import json
+import os
+from functools import cached_property
+from pathlib import Path
+
+import msgspec
+
+from backends.checkpoint import Conventions
+from backends.engine.runtime import Tokenizer
+from backends.errors import LoadError
+from backends.hf_tokenizer import HFTokenizer
+from backends.llamacpp.keys import CONVENTIONS_KEY, SAMPLING_KEYS, TOKENIZER_KEY
+from backends.llamacpp.library import lib, take_error
+from backends.llamacpp.tokenizer import GGUFTokenizer
+
+
+class GGUFModel:
+    def __init__(self, path: Path, *, gpu_layers: int = -1, vocab_only: bool = False) -> None:
+        _check_magic(path)
+        params = lib.llama_model_default_params()
+        params.n_gpu_layers = gpu_layers
+        params.vocab_only = vocab_only
+        handle = lib.llama_model_load_from_file(os.fsencode(path), params)
+        if not handle:
+            raise LoadError(f"cannot load {path}: {take_error()}")
+        self.path = path
+        self.handle = handle
+        self.vocab = lib.llama_model_get_vocab(handle)
+        self.vocab_size: int = lib.llama_vocab_n_tokens(self.vocab)
+        self.architecture = self.metadata("general.architecture") or "unknown"
+
+    def metadata(self, key: str) -> str | None:
+        size = lib.llama_model_meta_val_str(self.handle, key.encode(), None, 0)
+        if size < 0:
+            return None
+        buffer = ctypes.create_string_buffer(size + 1)
+        lib.llama_model_meta_val_str(self.handle, key.encode(), buffer, len(buffer))
+        return buffer.value.decode(errors="replace")
+
+    def hyperparameter(self, name: str) -> str | None:
+        return self.metadata(f"{self.architecture}.{name}")
+
+    @property
+    def has_state(self) -> bool:
+        """Recurrent layers keep one state per sequence, which cannot be rewound."""
+        return bool(
+            lib.llama_model_is_recurrent(self.handle) or lib.llama_model_is_hybrid(self.handle)
+        )
+
+    @property
+    def quantization(self) -> str:
+        names = {
+            value: name.split("_", 3)[3]
+            for name, value in vars(lib).items()
+            if name.startswith(("LLAMA_FTYPE_MOSTLY_", "LLAMA_FTYPE_ALL_"))
+        }
+        return names.get(lib.llama_model_ftype(self.handle) & ~lib.LLAMA_FTYPE_GUESSED, "unknown")
+
+    @cached_property
+    def conventions(self) -> Conventions:
+        if stored := self.metadata(CONVENTIONS_KEY):
+            return msgspec.json.decode(stored, type=Conventions)
+        values = {name: self.metadata(key) for name, key in SAMPLING_KEYS.items()}
+        return Conventions(
+            sampling_defaults={name: json.loads(text) for name, text in values.items() if text}
+        )
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        """libllama only approximates some tokenizers, so our conversions carry the original."""
+        definition = self.metadata(TOKENIZER_KEY)
+        if definition and self.metadata(CONVENTIONS_KEY):
+            return HFTokenizer(json.loads(definition), self.vocab_size, self.conventions)
+        return GGUFTokenizer(self.vocab)
+
+
+def _check_magic(path: Path) -> None:
+    try:
+        with path.open("rb") as file:
+            start = file.read(16)
+    except OSError as error:
+        raise LoadError(f"cannot read {path}: {error.strerror}") from error
+    if start.startswith(b"version https"):
+        raise LoadError(f"{path} is a Git LFS pointer, not the model; run `git lfs pull`")
+    if not start.startswith(b"GGUF"):
+        raise LoadError(f"{path} is not a GGUF file")

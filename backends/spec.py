@@ -1,0 +1,50 @@
+"""The settings that a backend needs in order to load one model."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import platformdirs
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from backends.errors import LoadError
+
+# Models claim up to a million tokens, whose cache few machines could hold.
+DEFAULT_CONTEXT = 8192
+
+
+def _fold_case(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+AnyCase = BeforeValidator(_fold_case)
+Pooling = Literal["mean", "cls", "last"]
+
+
+def default_home() -> Path:
+    return platformdirs.user_data_path("hearthgate", appauthor=False)
+
+
+class ModelSpec(BaseModel):
+    """`docs/configuration.md` describes each field. None leaves the choice to the backend."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    source: str = Field(min_length=1)
+    backend: Annotated[str, AnyCase] = "auto"
+    quantize: Annotated[str | None, AnyCase] = None
+    context: int | None = Field(None, ge=8, le=2**24)
+    cache_tokens: int | None = Field(None, ge=8, le=2**26)
+    max_running: int | None = Field(None, ge=1, le=4096)
+    batch_tokens: int | None = Field(None, ge=8, le=2**16)
+    threads: int | None = Field(None, ge=1, le=512)
+    gpu_layers: int = Field(-1, ge=-1, le=4096)
+    flash_attention: bool | None = None
+    pooling: Annotated[Pooling | None, AnyCase] = None
+
+    def context_for(self, trained: int, intended: int | None = None) -> int:
+        """`trained` is the most that the model can take; `intended`, what its authors use."""
+        if self.context is None:
+            return min(trained, intended or trained, DEFAULT_CONTEXT, self.cache_tokens or trained)
+        if self.context > trained:
+            raise LoadError(f"`context` is {self.context}, but the model takes at most {trained}")
+        return self.context
