@@ -1,0 +1,40 @@
+"""What the server prints once it is ready."""
+
+import json
+from collections.abc import Collection
+
+from gateway.catalog import ServedModel
+
+
+def banner(base_url: str, models: Collection[ServedModel], *, has_key: bool) -> str:
+    width = max(len(model.name) for model in models)
+    rows = [f"  {model.name:<{width}}  {_describe(model)}" for model in models]
+    first = min(models, key=lambda model: model.info.task != "generate")
+    example = [
+        "from openai import OpenAI",
+        f'client = OpenAI(base_url="{base_url}", api_key="{"YOUR_KEY" if has_key else "any"}")',
+        *_example_call(first),
+    ]
+    return "\n".join(["", f"Hearthgate is ready at {base_url}", "", *rows, "", *example, ""])
+
+
+def _describe(model: ServedModel) -> str:
+    info = model.info
+    return (
+        f"{model.settings.source} ({info.quantization}, {info.size_bytes / 1e6:,.0f} MB, "
+        f"{info.context} tokens, {info.backend} on {info.device})"
+    )
+
+
+def _example_call(model: ServedModel) -> list[str]:
+    name = json.dumps(model.name)
+    if model.info.task == "embed":
+        return [f'print(client.embeddings.create(model={name}, input="Hello").data[0].embedding)']
+    if model.chat.problem:
+        call = f'client.completions.create(model={name}, prompt="Once upon", max_tokens=32)'
+        return [f"print({call}.choices[0].text)"]
+    return [
+        'messages = [{"role": "user", "content": "Hello!"}]',
+        f"reply = client.chat.completions.create(model={name}, messages=messages)",
+        "print(reply.choices[0].message.content)",
+    ]

@@ -1,0 +1,123 @@
+"""The `hearthgate` command. Each subcommand imports what it needs, so that --help is quick."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from backends.errors import BackendError, ConfigError
+from backends.logs import configure_logging, one_line
+
+if TYPE_CHECKING:
+    from gateway.settings import Settings
+
+app = typer.Typer(
+    help="An OpenAI-compatible gateway for models that you run yourself.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+_SOURCE = "A hub repo, repo:QUANT, a folder, a .gguf file, or an id from the settings."
+Config = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Settings file. Default: ./config.toml.")
+]
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"hearthgate {version('hearthgate')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version."),
+    ] = False,
+) -> None:
+    configure_logging("info")
+
+
+@app.command()
+def serve(
+    models: Annotated[list[str] | None, typer.Argument(metavar="[MODEL ...]", help=_SOURCE)] = None,
+    config: Config = None,
+    host: Annotated[str | None, typer.Option(help="Default: 127.0.0.1.")] = None,
+    port: Annotated[int | None, typer.Option(help="Default: 8000. 0 picks a free one.")] = None,
+    backend: Annotated[str | None, typer.Option(help="auto or llama.")] = None,
+    api_key: Annotated[str | None, typer.Option(help="The bearer token to require.")] = None,
+    no_auth: Annotated[
+        bool | None, typer.Option("--no-auth", help="Let anyone in, on any address.")
+    ] = None,
+) -> None:
+    """Serve models: those named, else the settings' own, else a chat and an embedding model."""
+    flags = {"host": host, "port": port, "backend": backend, "api_key": api_key, "no_auth": no_auth}
+    settings = _settings(config, models or [], **flags)
+
+    from gateway import server
+
+    server.serve(settings)
+
+
+@app.command()
+def pull(
+    models: Annotated[list[str] | None, typer.Argument(metavar="[MODEL ...]", help=_SOURCE)] = None,
+    config: Config = None,
+) -> None:
+    """Download and convert models ahead of time, or update them, and print their paths."""
+    from backends.registry import loader_for
+
+    settings = _settings(config, models or [])
+    for model in settings.models.values():
+        print(loader_for(model).fetch(model, settings.server.home, refresh=True))
+
+
+@app.command()
+def convert(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A safetensors repo or folder.")],
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Default: NAME-QUANT.gguf."),
+    ] = None,
+    quantize: Annotated[
+        str | None, typer.Option(help="q8_0 (default), q4_k_m, f16 (default for BERT) and others.")
+    ] = None,
+    config: Config = None,
+) -> None:
+    """Convert a safetensors model to a GGUF file, and print its path."""
+    from backends.llamacpp.convert.export import export
+
+    settings = _settings(config, [model])
+    [spec] = settings.models.values()
+    print(export(spec, settings.server.home, quantize, output))
+
+
+@app.command()
+def doctor(config: Config = None) -> None:
+    """Report the hardware and the backends, and how to get what is missing."""
+    from gateway.doctor import examine
+
+    findings = list(examine(config))
+    for level, subject, detail in findings:
+        print(f"{level:<5} {subject:<11} {detail}")
+    raise typer.Exit(int(any(finding.level == "FAIL" for finding in findings)))
+
+
+def _settings(config: Path | None, models: list[str], **flags: Any) -> "Settings":
+    from gateway.config import load_settings
+
+    settings = load_settings(config, models, **flags)
+    configure_logging(settings.server.log_level)
+    return settings
+
+
+def main() -> None:
+    try:
+        app()
+    except (BackendError, ConfigError, OSError) as error:
+        sys.exit(f"error: {one_line(error)}")

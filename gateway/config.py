@@ -1,0 +1,157 @@
+"""Builds the settings from flags, then `HEARTHGATE_*` variables, then the file."""
+
+import difflib
+import logging
+import os
+import tomllib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_settings import EnvSettingsSource
+
+from backends.errors import ConfigError
+from backends.files import read_text
+from backends.sources import Source
+from gateway.settings import DEFAULT_MODELS, Defaults, ModelSettings, ServerSettings, Settings
+
+log = logging.getLogger(__name__)
+
+Table = dict[str, Any]
+
+_SECTIONS = ("server", "models")
+
+
+def load_settings(file: Path | None = None, models: Sequence[str] = (), **flags: Any) -> Settings:
+    """`models` are ids from the file or sources. With none, the file's models are all served."""
+    path, document = _read_document(file)
+    server = _server_settings(path, _table(document, "server", path), flags)
+    tables = _table(document, "models", path)
+    configured = {name: _model_settings(path, name, _table(tables, name, path)) for name in tables}
+    available = configured or {
+        name: ModelSettings(**table) for name, table in DEFAULT_MODELS.items()
+    }
+    chosen = _choose(models, available) if models else available
+    for model in chosen.values():
+        # The flag and the variable beat a model's own choice; the file's default does not.
+        if server.backend and (model.backend == "auto" or _overridden("backend", flags)):
+            model.backend = server.backend
+    _check_names(chosen)
+    return Settings(server=server, models=chosen)
+
+
+def _read_document(file: Path | None) -> tuple[Path, Table]:
+    named = file or os.environ.get("HEARTHGATE_CONFIG")
+    path = Path(named or "config.toml").expanduser()
+    if not named and not path.is_file():
+        return path, {}
+    try:
+        document = tomllib.loads(read_text(path))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        hint = (
+            "; put a Windows path in single quotes"
+            if "\\" in str(error) or "hex" in str(error)
+            else ""
+        )
+        raise ConfigError(f"{path} is not valid TOML: {error}{hint}") from error
+    if not named and document and not any(key.lower() in _SECTIONS for key in document):
+        # Many other programs keep a file of this name.
+        log.warning("ignoring %s, which has no [server] or [models] section", path)
+        return path, {}
+    for key in document.keys() - set(_SECTIONS):
+        raise ConfigError(f"{path}: {_unknown(key, _SECTIONS)}")
+    return path, document
+
+
+def _table(parent: Table, key: str, path: Path) -> Table:
+    table = parent.get(key, {})
+    if not isinstance(table, dict):
+        raise ConfigError(
+            f"{path}: `{key}` is misplaced; the sections are [server] and [models.ID]"
+        )
+    return table
+
+
+def _overridden(name: str, flags: Table) -> str | None:
+    """The flag or variable that sets `name`, if one does."""
+    if flags.get(name) is not None:
+        return f"--{name.replace('_', '-')}"
+    variable = f"HEARTHGATE_{name.upper()}"
+    return variable if os.environ.get(variable) else None
+
+
+def _server_settings(path: Path, table: Table, flags: Table) -> ServerSettings:
+    for key in table.keys() - ServerSettings.model_fields.keys():
+        raise ConfigError(f"{path}: [server] {_unknown(key, ServerSettings.model_fields)}")
+    if isinstance(table.get("home"), str):
+        table = table | {"home": path.parent / Path(table["home"]).expanduser()}
+    given = {name: value for name, value in flags.items() if value is not None}
+    try:
+        return ServerSettings(**table | EnvSettingsSource(ServerSettings)() | given)
+    except ValidationError as error:
+        name = str(error.errors()[0]["loc"][0])
+        where = _overridden(name, flags) or f"{path}: [server] `{name}`"
+        raise ConfigError(f"{where}: {_reason(error)}") from error
+
+
+def _model_settings(path: Path, name: str, table: Table) -> ModelSettings:
+    try:
+        model = ModelSettings.model_validate(table)
+    except ValidationError as error:
+        # A misspelt key also makes the right one missing, and is the more useful to hear of.
+        problem = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+        key = ".".join(map(str, problem["loc"]))
+        known = [
+            *ModelSettings.model_fields,
+            *(f"defaults.{each}" for each in Defaults.model_fields),
+        ]
+        reason = (
+            _unknown(key, known)
+            if problem["type"] == "extra_forbidden"
+            else f"`{key}`: {_reason(error)}"
+        )
+        raise ConfigError(f"{path}: [models.{name}] {reason}") from error
+    # Paths are relative to the file, so that it works from any folder.
+    beside = Source.parse(str(path.parent.absolute() / Path(model.source.strip()).expanduser()))
+    if beside.path.exists() or Source.parse(model.source).is_local:
+        model.source = beside.location + (f":{beside.quant}" if beside.quant else "")
+    if model.chat_template is not None and "{" not in model.chat_template:
+        model.chat_template = read_text(path.parent / Path(model.chat_template).expanduser())
+    return model
+
+
+def _choose(names: Sequence[str], available: dict[str, ModelSettings]) -> dict[str, ModelSettings]:
+    chosen: dict[str, ModelSettings] = {}
+    for name in dict.fromkeys(names):
+        if name in available:
+            chosen[name] = available[name]
+            continue
+        if not name.strip():
+            raise ConfigError("a model's name is empty")
+        source = Source.parse(name)
+        short = (
+            f"{source.name}:{source.quant}"
+            if source.name in chosen and source.quant
+            else source.name
+        )
+        chosen[name if short in chosen else short] = ModelSettings(source=name)
+    return chosen
+
+
+def _check_names(models: dict[str, ModelSettings]) -> None:
+    owners = {name: name for name in models}
+    for name, model in models.items():
+        for alias in model.aliases:
+            if owners.setdefault(alias, name) != name:
+                raise ConfigError(f"the name {alias!r} is given to both {owners[alias]} and {name}")
+
+
+def _unknown(key: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(key.lower(), list(known), n=1)
+    advice = f"did you mean `{close[0]}`?" if close else f"the keys are {', '.join(known)}"
+    return f"unknown key `{key}`; {advice}"
+
+
+def _reason(error: ValidationError) -> str:
+    return error.errors()[0]["msg"].removeprefix("Value error, ")

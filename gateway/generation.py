@@ -1,0 +1,183 @@
+"""What the generating routes share: one internal request, and one stream of its deltas."""
+
+import logging
+import time
+import uuid
+from collections.abc import AsyncIterator
+from typing import Any, Protocol
+
+from pydantic import BaseModel
+from starlette.responses import Response, StreamingResponse
+
+from backends.base import Delta, Generate, Sampling, Usage
+from backends.errors import BackendError
+from gateway.call import Call, Job
+from gateway.catalog import ServedModel
+from gateway.errors import as_api_error
+from gateway.prompts import check_token_ids
+from schemas.common import Timings
+from schemas.generation import (
+    CompletionUsage,
+    GenerationRequest,
+    PromptTokensDetails,
+    SamplingFields,
+)
+
+log = logging.getLogger(__name__)
+
+
+class Dialect(Protocol):
+    """How one API words a reply. `fields` are those of GenerationReply."""
+
+    id_prefix: str
+
+    def opening(self, index: int) -> Any:
+        """The choice that a stream sends before the model has written anything, if any."""
+
+    def piece(self, delta: Delta) -> Any:
+        """The choice of one chunk."""
+
+    def chunk(self, choices: list[Any], **fields: Any) -> BaseModel: ...
+
+    def whole(self, choices: list[Delta], **fields: Any) -> BaseModel: ...
+
+
+def build_request(
+    model: ServedModel, body: GenerationRequest, prompts: list[list[int]], **options: Any
+) -> Generate:
+    check_token_ids(model.info, body.logit_bias, "logit_bias")
+    check_token_ids(model.info, body.stop_token_ids, "stop_token_ids")
+    sampling: dict[str, Any] = (
+        model.info.sampling_defaults
+        | model.settings.defaults.model_dump(exclude_none=True)
+        | body.model_dump(include=set(SamplingFields.model_fields), exclude_none=True)
+    )
+    return Generate(
+        prompts,
+        max_tokens=sampling.pop("max_tokens", None),
+        sampling=Sampling(**sampling, logit_bias=body.logit_bias, seed=body.seed),
+        n=body.n,
+        stop=list(body.stop),
+        stop_tokens=body.stop_token_ids,
+        ignore_eos=body.ignore_eos,
+        stream=body.stream,
+        **options,
+    )
+
+
+async def generate(
+    call: Call, body: GenerationRequest, request: Generate, dialect: Dialect
+) -> Response:
+    reply = _Reply(await call.start(request), dialect, body.model, len(request.prompts) * request.n)
+    if not body.stream:
+        return Response((await reply.whole()).model_dump_json(), media_type="application/json")
+    chunks = reply.chunks(call.heartbeat, body.stream_options.include_usage)
+    # The second header keeps nginx from holding the stream back.
+    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    return StreamingResponse(_server_sent(chunks), headers=headers, media_type="text/event-stream")
+
+
+class _Reply:
+    def __init__(self, job: Job, dialect: Dialect, model: str, choices: int) -> None:
+        self._job = job
+        self._dialect = dialect
+        self._choices = range(choices)
+        self._fields = {
+            "id": f"{dialect.id_prefix}-{uuid.uuid4().hex}",
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    async def whole(self) -> BaseModel:
+        """The fold of what `chunks` would have sent."""
+        deltas: list[list[Delta]] = [[] for _ in self._choices]
+        while event := await self._job.next():
+            for delta in event.deltas:
+                deltas[delta.index].append(delta)
+            if event.done:
+                break
+        assert event is not None
+        totals = {"usage": _usage(event.usage), "timings": _timings(event.usage)}
+        return self._dialect.whole(list(map(_merge, deltas)), **self._fields, **totals)
+
+    async def chunks(self, heartbeat: float, include_usage: bool) -> AsyncIterator[list[BaseModel]]:
+        """What each step added. A choice gets a chunk of its own: clients read only the first."""
+        openings = filter(None, map(self._dialect.opening, self._choices))
+        yield [self._chunk([choice]) for choice in openings]
+        unfinished = set(self._choices)
+        while True:
+            event = await self._job.next(heartbeat)
+            # Clients time out on silence, and do not count SSE comments as a sign of life.
+            deltas = event.deltas if event else [Delta(min(unfinished))]
+            unfinished -= {delta.index for delta in deltas if delta.finish_reason}
+            pieces = [[self._dialect.piece(delta)] for delta in deltas]
+            if event and event.done:
+                break
+            yield list(map(self._chunk, pieces))
+        totals: dict[str, BaseModel] = {"timings": _timings(event.usage)}
+        if include_usage:
+            pieces.append([])
+            totals["usage"] = _usage(event.usage)
+        yield [*map(self._chunk, pieces[:-1]), self._chunk(pieces[-1], **totals)]
+
+    def _chunk(self, choices: list[Any], **totals: BaseModel) -> BaseModel:
+        return self._dialect.chunk(choices, **self._fields, **totals)
+
+
+async def _server_sent(steps: AsyncIterator[list[BaseModel]]) -> AsyncIterator[str]:
+    try:
+        async for chunks in steps:
+            yield "".join(map(_event, chunks))
+    except Exception as error:
+        # The SDK takes a stream that merely ends for a success.
+        if not isinstance(error, BackendError):
+            log.exception("a stream failed")
+        yield _event(as_api_error(error).reply)
+    yield "data: [DONE]\n\n"
+
+
+def _event(data: BaseModel) -> str:
+    text = data.model_dump_json()
+    if not text.isascii():
+        # Some clients split lines as str.splitlines does, which is at these too.
+        for separator in "\x85\u2028\u2029":
+            text = text.replace(separator, f"\\u{ord(separator):04x}")
+    return f"data: {text}\n\n"
+
+
+def _merge(deltas: list[Delta]) -> Delta:
+    return Delta(
+        index=deltas[0].index,
+        text="".join(delta.text for delta in deltas),
+        scores=[score for delta in deltas for score in delta.scores],
+        prompt_scores=deltas[0].prompt_scores,
+        finish_reason=deltas[-1].finish_reason,
+    )
+
+
+def _usage(usage: Usage) -> CompletionUsage:
+    return CompletionUsage(
+        prompt_tokens=usage.prompt_tokens,
+        completion_tokens=usage.completion_tokens,
+        total_tokens=usage.prompt_tokens + usage.completion_tokens,
+        prompt_tokens_details=PromptTokensDetails(cached_tokens=usage.cached_tokens),
+    )
+
+
+def _timings(usage: Usage) -> Timings:
+    # The first token comes out of the prompt's pass.
+    later_tokens, seconds = max(0, usage.completion_tokens - 1), usage.generation_seconds
+    return Timings(
+        queue_ms=round(usage.queue_seconds * 1000, 2),
+        prompt_ms=round(usage.prompt_seconds * 1000, 2),
+        generation_ms=round(seconds * 1000, 2),
+        tokens_per_second=round(later_tokens / seconds, 2) if seconds else 0.0,
+    )
+
+
+def token_text(piece: bytes) -> str:
+    """A token that is part of a character is spelled as OpenAI spells it."""
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)

@@ -1,0 +1,61 @@
+"""POST /tokenize, POST /detokenize and GET /tokenizer_info"""
+
+import asyncio
+
+from backends.base import Detokenize
+from gateway.call import CurrentCall, CurrentCatalog
+from gateway.errors import APIError
+from gateway.prompts import check_token_ids, tokenize, verbatim
+from gateway.routes.base import new_router
+from schemas.tokenizer import (
+    MAX_TOKENIZE_LENGTH,
+    DetokenizeRequest,
+    Text,
+    TokenizeRequest,
+    TokenizerInfo,
+    Tokens,
+)
+
+router = new_router()
+
+
+@router.post("/tokenize")
+async def tokenize_text(body: TokenizeRequest, call: CurrentCall) -> Tokens:
+    """The ids that a completion's `prompt`, or a chat's `messages`, would become."""
+    model = call.admit(body.model)
+    if body.prompt is not None:
+        [tokens] = await tokenize(
+            call, [verbatim(body.prompt)], add_special=body.add_special_tokens
+        )
+    elif sum(len(message.text) for message in body.messages) > MAX_TOKENIZE_LENGTH:
+        raise APIError(f"`messages` has over {MAX_TOKENIZE_LENGTH} characters.", param="messages")
+    else:
+        text = await asyncio.to_thread(
+            model.chat.render,
+            body.messages,
+            body.chat_template_kwargs,
+            open_reply=body.add_generation_prompt,
+        )
+        [tokens] = await tokenize(call, [text], add_special=False)
+    return Tokens(tokens=tokens, count=len(tokens), max_model_len=model.info.context)
+
+
+@router.post("/detokenize")
+async def detokenize(body: DetokenizeRequest, call: CurrentCall) -> Text:
+    check_token_ids(call.admit(body.model).info, body.tokens, "tokens")
+    return Text(prompt=(await call.run(Detokenize([body.tokens]))).texts[0])
+
+
+@router.get("/tokenizer_info")
+async def tokenizer_info(catalog: CurrentCatalog, model: str | None = None) -> TokenizerInfo:
+    served = catalog.find(model)
+    named = served.info.vocabulary.named_tokens
+    return TokenizerInfo(
+        model=served.name,
+        vocab_size=served.info.vocabulary.size,
+        model_max_length=served.info.context,
+        bos_token=named.get("bos_token"),
+        eos_token=named.get("eos_token"),
+        pad_token=named.get("pad_token"),
+        chat_template=served.chat.source,
+    )

@@ -1,0 +1,118 @@
+"""The server's life: take the port, load the models, serve, and let requests finish."""
+
+import asyncio
+import errno
+import logging
+import signal
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import uvicorn
+import uvloop
+
+from backends.errors import ConfigError
+from gateway.access import is_loopback
+from gateway.app import create_app
+from gateway.banner import banner
+from gateway.catalog import Catalog
+from gateway.settings import ServerSettings, Settings
+
+log = logging.getLogger(__name__)
+
+# After the models have stopped, how long the last error events get to reach their clients.
+_FLUSH_SECONDS = 2
+_ECHO_SECONDS = 0.2
+
+
+class _HTTPServer(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals are ours: uvicorn would cut streams off without an error event."""
+        yield
+
+
+def serve(settings: Settings) -> None:
+    # The port comes first, so that a busy one is not discovered after a long download.
+    with _listen(settings.server) as listener:
+        uvloop.run(_run(settings, listener))
+
+
+def _listen(settings: ServerSettings) -> socket.socket:
+    host, port = settings.host.strip("[]"), settings.port
+    try:
+        # IPv4 first: a name like localhost should be reachable at 127.0.0.1.
+        family, _, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        if not (is_loopback(str(address[0])) or settings.api_key or settings.no_auth):
+            raise ConfigError(
+                f"{host} can be reached from other machines: pass --api-key KEY, or --no-auth to "
+                "let anyone in"
+            )
+        return socket.create_server(address, family=family, backlog=2048)
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise ConfigError(
+                f"port {port} is in use on {host}; pick another with --port"
+            ) from error
+        raise ConfigError(f"cannot listen on {host} port {port}: {error}") from error
+
+
+async def _run(settings: Settings, listener: socket.socket) -> None:
+    signals: asyncio.Queue[None] = asyncio.Queue()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
+    catalog = Catalog(settings)
+    config = uvicorn.Config(
+        create_app(settings.server, catalog),
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        # Longer than clients keep an idle connection, so that they never reuse a closing one.
+        timeout_keep_alive=75,
+    )
+    server = _HTTPServer(config)
+    base_url = _base_url(listener)
+    serving = asyncio.create_task(server.serve([listener]))
+    loading = asyncio.create_task(catalog.start())
+    stop = asyncio.create_task(signals.get())
+    try:
+        await asyncio.wait([loading, stop], return_when=asyncio.FIRST_COMPLETED)
+        if loading.done():
+            loading.result()
+            has_key = settings.server.api_key is not None
+            print(banner(base_url, catalog.models.values(), has_key=has_key), flush=True)
+            await stop
+            server.should_exit = True
+            await _drain(serving, signals, catalog, settings.server.shutdown_seconds)
+    finally:
+        loading.cancel()
+        server.should_exit = True
+        await catalog.close()
+        await asyncio.wait([serving], timeout=_FLUSH_SECONDS)
+
+
+async def _drain(
+    serving: asyncio.Task[None], signals: asyncio.Queue[None], catalog: Catalog, seconds: float
+) -> None:
+    if running := sum(model.in_flight for model in catalog.models.values()):
+        log.warning("waiting for %d running requests; Ctrl-C again stops them", running)
+    started = asyncio.get_running_loop().time()
+
+    async def second_signal() -> None:
+        # `make` passes on a signal that the whole process group has already had.
+        while True:
+            await signals.get()
+            if asyncio.get_running_loop().time() - started > _ECHO_SECONDS:
+                return
+
+    impatient = asyncio.create_task(second_signal())
+    await asyncio.wait([serving, impatient], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+
+
+def _base_url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"

@@ -1,0 +1,86 @@
+"""The settings, and what each may hold. `docs/configuration.md` describes them."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, field_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from backends.spec import AnyCase, ModelSpec, default_home
+from schemas.generation import SamplingFields
+
+DEFAULT_MODELS = {
+    "chat": {"source": "HuggingFaceTB/SmolLM2-360M-Instruct"},
+    "embed": {"source": "sentence-transformers/all-MiniLM-L6-v2"},
+}
+
+
+def _split_commas(value: Any) -> Any:
+    if isinstance(value, str):
+        return [
+            part for part in (each.strip(" \"'") for each in value.strip("[]").split(",")) if part
+        ]
+    return value
+
+
+Words = Annotated[list[str], NoDecode, BeforeValidator(_split_commas)]
+
+
+class ServerSettings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="HEARTHGATE_", extra="forbid", env_ignore_empty=True
+    )
+
+    host: str = Field("127.0.0.1", min_length=1)
+    port: int = Field(8000, ge=0, le=65535)
+    api_key: SecretStr | None = None
+    no_auth: bool = False
+    cors_origins: Words = []
+    backend: Annotated[str | None, AnyCase] = None
+    home: Path = Field(default_factory=default_home)
+    max_body_mb: int = Field(16, ge=1, le=1024)
+    heartbeat_seconds: float = Field(15, gt=0)
+    shutdown_seconds: float = Field(120, ge=0)
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] = "info"
+
+    @field_validator("api_key")
+    @classmethod
+    def _fits_a_header(cls, key: SecretStr | None) -> SecretStr | None:
+        if key is not None and not re.fullmatch(r"[!-~]+", key.get_secret_value()):
+            raise ValueError("A key must be printable ASCII without spaces, and not empty")
+        return key
+
+    @field_validator("cors_origins")
+    @classmethod
+    def _as_browsers_send_them(cls, origins: list[str]) -> list[str]:
+        origins = [origin.lower().rstrip("/") for origin in origins]
+        for origin in origins:
+            if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*]+", origin):
+                raise ValueError(
+                    f"{origin!r} is not an origin such as https://app.example.com, or *"
+                )
+        return origins
+
+    @field_validator("home")
+    @classmethod
+    def _absolute(cls, home: Path) -> Path:
+        return home.expanduser().absolute()
+
+
+class Defaults(SamplingFields):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class ModelSettings(ModelSpec):
+    aliases: Words = []
+    max_queue: int = Field(256, ge=0, le=100_000)
+    chat_template: str | None = None
+    defaults: Defaults = Defaults()
+    overflow: Annotated[Literal["error", "truncate"], AnyCase] = "error"
+    token_arrays: Annotated[Literal["cl100k_base", "native"], AnyCase] = "cl100k_base"
+
+
+class Settings(BaseModel):
+    server: ServerSettings
+    models: dict[str, ModelSettings]

@@ -1,0 +1,160 @@
+"""POST /v1/chat/completions"""
+
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, Field, field_validator, model_validator
+
+from schemas.common import Items, Omitted, RequestModel, refusal
+from schemas.generation import (
+    MAX_TOP_LOGPROBS,
+    FinishReason,
+    GenerationReply,
+    GenerationRequest,
+    TokenLimit,
+)
+
+MAX_MESSAGES = 10_000
+
+_NO_TOOLS = "this server does not make tool calls"
+_TEXT_ONLY = "the models here read and write only text"
+
+
+class TextPart(RequestModel):
+    type: Literal["text", "refusal"]
+    text: str = ""
+    refusal: str = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_text(cls, part: Any) -> Any:
+        if not isinstance(part, dict):
+            return part
+        kind = part.get("type")
+        if isinstance(kind, str) and kind not in ("text", "refusal"):
+            raise refusal("type", f"A part of type {kind[:40]!r} is not supported, as {_TEXT_ONLY}")
+        if isinstance(kind, str) and part.get(kind) is None:
+            raise refusal(kind, "Field required", "missing_required_parameter")
+        return part
+
+
+class FunctionCall(RequestModel):
+    name: str
+    arguments: str | dict[str, Any] = "{}"
+
+
+class ToolCall(RequestModel):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+
+class Message(RequestModel):
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {"audio": (_TEXT_ONLY,)}
+
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Items[TextPart] | None = None
+    name: str | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: Items[ToolCall] = []
+    function_call: FunctionCall | None = None
+    tool_call_id: str | None = None
+
+    @field_validator("content", mode="before", json_schema_input_type=str | list[TextPart] | None)
+    @classmethod
+    def _as_parts(cls, content: Any) -> Any:
+        if not isinstance(content, str | list):
+            raise ValueError("Input should be a string or a list of text parts")
+        return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+    @model_validator(mode="after")
+    def _has_content(self) -> Self:
+        if self.content is None and self.role in ("system", "developer", "user"):
+            raise refusal("content", "Field required", "missing_required_parameter")
+        return self
+
+    @property
+    def text(self) -> str:
+        return (
+            "".join(part.text + part.refusal for part in self.content or []) or self.refusal or ""
+        )
+
+
+class ChatRequest(GenerationRequest):
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = GenerationRequest.unsupported | {
+        "tools": (_NO_TOOLS,),
+        "functions": (_NO_TOOLS,),
+        "tool_choice": (_NO_TOOLS, "none", "auto"),
+        "function_call": (_NO_TOOLS, "none", "auto"),
+        "audio": (_TEXT_ONLY,),
+        "modalities": (_TEXT_ONLY, ["text"]),
+        "web_search_options": ("this server does not search the web",),
+        "moderation": ("this server has no moderation model",),
+        "store": ("this server keeps no completions", False),
+        "verbosity": ("the models here have no such control", "medium"),
+    }
+
+    messages: Items[Message] = Field(max_length=MAX_MESSAGES)
+    max_completion_tokens: TokenLimit | None = Field(None, description="Wins over `max_tokens`.")
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    reasoning_effort: str | None = Field(None, description="Passed to the chat template.")
+    chat_template_kwargs: dict[str, Any] = {}
+
+    @model_validator(mode="after")
+    def _reconcile(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise refusal("top_logprobs", "Set `logprobs` to true as well", "invalid_value")
+        if self.max_completion_tokens is not None:
+            self.max_tokens = self.max_completion_tokens
+        return self
+
+
+class TopLogprob(BaseModel):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class TokenLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+class ChatLogprobs(BaseModel):
+    content: list[TokenLogprob]
+    refusal: None = None
+
+
+class ReplyMessage(BaseModel):
+    role: Literal["assistant"] = "assistant"
+    content: str
+    refusal: None = None
+
+
+class ChatChoice(BaseModel):
+    index: int
+    message: ReplyMessage
+    logprobs: ChatLogprobs | None
+    finish_reason: FinishReason
+
+
+class ChatCompletion(GenerationReply):
+    object: Literal["chat.completion"] = "chat.completion"
+    choices: list[ChatChoice]
+
+
+class ChatDelta(BaseModel):
+    role: Omitted[Literal["assistant"]] = None
+    content: Omitted[str] = None
+
+
+class ChunkChoice(BaseModel):
+    index: int
+    delta: ChatDelta
+    logprobs: ChatLogprobs | None = None
+    finish_reason: FinishReason | None = None
+
+
+class ChatChunk(GenerationReply):
+    object: Literal["chat.completion.chunk"] = "chat.completion.chunk"
+    choices: list[ChunkChoice]

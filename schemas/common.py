@@ -1,0 +1,89 @@
+"""What every request and reply shares."""
+
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    StrictInt,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
+from pydantic_core import PydanticCustomError
+
+T = TypeVar("T")
+
+# A reply field that is left out, rather than null, when it has no value.
+Omitted = Annotated[T | None, Field(exclude_if=lambda value: value is None)]
+# Stops at the first bad item: a million of them would otherwise make a million errors.
+Items = Annotated[list[T], Field(fail_fast=True)]
+TokenIds = Items[StrictInt]
+
+
+def expecting(description: str) -> WrapValidator:
+    """One plain error for a union, in place of one for each of its members."""
+
+    def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise PydanticCustomError("shape", f"Input should be {description}") from None
+
+    return WrapValidator(validate)
+
+
+TextsOrTokens = Annotated[
+    str | Items[str] | TokenIds | Items[TokenIds],
+    expecting("a string, a list of strings, a list of token ids, or a list of such lists"),
+]
+
+
+def as_batch(value: str | list[str] | list[int] | list[list[int]]) -> list[Any]:
+    """A list of strings, or a list of token lists."""
+    return [value] if isinstance(value, str) or isinstance(value[0], int) else value
+
+
+def refusal(param: str, reason: str, code: str = "unsupported_parameter") -> PydanticCustomError:
+    context = {"param": param, "code": code, "reason": reason}
+    return PydanticCustomError("refusal", "{reason}", context)
+
+
+class RequestModel(BaseModel):
+    """Null, an empty list and an unknown field all count as absent."""
+
+    model_config = ConfigDict(extra="ignore", allow_inf_nan=False)
+
+    # Fields that we know and cannot honour: the reason, then the values that ask for nothing.
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        given = {name: value for name, value in data.items() if value not in (None, [])}
+        for name, (reason, *harmless) in cls.unsupported.items():
+            if name in given and given[name] not in harmless:
+                raise refusal(name, f"Not supported, as {reason}. Leave it out")
+        return given
+
+
+class ErrorDetail(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorReply(BaseModel):
+    error: ErrorDetail
+
+
+class Timings(BaseModel):
+    queue_ms: float
+    prompt_ms: float
+    generation_ms: float
+    tokens_per_second: float = Field(description="Tokens after the first, over `generation_ms`.")

@@ -1,0 +1,32 @@
+"""POST /v1/embeddings"""
+
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from schemas.common import RequestModel, TextsOrTokens
+
+
+class EmbeddingRequest(RequestModel):
+    model: str
+    input: TextsOrTokens
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = Field(None, ge=1)
+
+
+class Embedding(BaseModel):
+    object: Literal["embedding"] = "embedding"
+    index: int
+    embedding: list[float] | str = Field(description="As base64: little-endian float32.")
+
+
+class EmbeddingUsage(BaseModel):
+    prompt_tokens: int
+    total_tokens: int
+
+
+class EmbeddingList(BaseModel):
+    object: Literal["list"] = "list"
+    model: str
+    usage: EmbeddingUsage
+    data: list[Embedding]
