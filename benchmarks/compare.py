@@ -1,0 +1,125 @@
+"""Runs the workloads against Hearthgate and its peers, interleaved, and prints a table.
+
+python -m benchmarks.compare --llama-server /path/to/llama-server
+"""
+
+import argparse
+import asyncio
+import random
+import shlex
+import statistics
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+from openai import APIStatusError
+
+from backends.hardware import usable_cores
+from benchmarks.client import Result, measure
+from benchmarks.servers import Server, running
+from benchmarks.workloads import WORKLOADS
+
+HEARTHGATE = str(Path(sys.executable).with_name("hearthgate"))
+OURS = "hearthgate"
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", help=f"default: {' '.join(WORKLOADS)}")
+    parser.add_argument("--chat-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--embedding-model", default="sentence-transformers/all-MiniLM-L6-v2")
+    parser.add_argument("--llama-server", metavar="PATH", help="adds it as a peer, in two settings")
+    parser.add_argument(
+        "--peer",
+        action="append",
+        default=[],
+        metavar="NAME=COMMAND",
+        help="any other server; {model} and {port} in the command are filled in",
+    )
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--plain", action="store_true", help="do not stream")
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.workloads) - set(WORKLOADS):
+        parser.error(f"no such workload: {', '.join(unknown)}")
+    return arguments
+
+
+def commands(arguments: argparse.Namespace, embeds: bool) -> dict[str, str]:
+    found = {OURS: f"{shlex.quote(HEARTHGATE)} serve {{model}} --port {{port}}"}
+    if arguments.llama_server:
+        llama = (
+            f"{shlex.quote(arguments.llama_server)} -m {{model}} --host 127.0.0.1 --port {{port}}"
+        )
+        llama += f" -t {usable_cores()}" + (" --embeddings" if embeds else "")
+        slots = 32 if embeds else 16
+        found |= {"llama-server": llama, f"llama-server -np {slots}": f"{llama} -np {slots}"}
+    return found | dict(peer.split("=", 1) for peer in arguments.peer)
+
+
+def run_workload(
+    name: str, servers: list[Server], arguments: argparse.Namespace
+) -> dict[str, list[Result]]:
+    workload = WORKLOADS[name]
+    results: dict[str, list[Result]] = {server.name: [] for server in servers}
+    # Round 0 warms the servers and the client, and is not counted.
+    for number in range(arguments.rounds + 1):
+        bodies = workload.requests(random.Random(f"{arguments.seed} {name} {number}"))
+        turn = number % len(servers)
+        for server in servers[turn:] + servers[:turn]:
+            try:
+                some = bodies if number else bodies[:1]
+                result = asyncio.run(measure(server, workload, some, not arguments.plain))
+            except APIStatusError as error:
+                print(f"{name}: {server.name} refuses: {error.message}", file=sys.stderr)
+                continue
+            if number:
+                results[server.name].append(result)
+                print(f"{name} {number} {server.name}: {result.seconds:.2f} s", file=sys.stderr)
+    return results
+
+
+def row(workload: str, server: Server, results: list[Result], ours: list[Result]) -> str:
+    if not results:
+        return f"| {workload} | {server.name} | refuses | | | | |"
+    seconds = [result.seconds for result in results]
+    # Paired by round, which cancels the machine's drift.
+    ratios = [theirs / mine.seconds for theirs, mine in zip(seconds, ours, strict=False)]
+    cells = [
+        workload,
+        server.name,
+        f"{statistics.median(seconds):.2f} ({min(seconds):.2f} to {max(seconds):.2f})",
+        f"{statistics.median(ratios):.2f}" if ratios and server.name != OURS else "",
+        f"{statistics.median(result.first_token_seconds for result in results):.2f}",
+        f"{statistics.median(result.tokens for result in results):.0f}",
+        " + ".join(f"{megabytes:.0f}" for megabytes in server.peak_megabytes()),
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    print("| Workload | Server | Seconds | Our speed-up | First token, s | Tokens | Peak MB |")
+    print("|---|---|---|---|---|---|---|")
+    for name in arguments.workloads or WORKLOADS:
+        embeds = WORKLOADS[name].embeds
+        source = arguments.embedding_model if embeds else arguments.chat_model
+        # Every server loads the very same file.
+        model = source if Path(source).exists() else _pull(source)
+        with ExitStack() as stack:
+            servers = [
+                stack.enter_context(running(label, command, model))
+                for label, command in commands(arguments, embeds).items()
+            ]
+            results = run_workload(name, servers, arguments)
+            for server in servers:
+                print(row(name, server, results[server.name], results[OURS]), flush=True)
+
+
+def _pull(source: str) -> str:
+    return subprocess.check_output([HEARTHGATE, "pull", source], text=True).strip()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""Starts the servers under test on loopback, and watches their memory."""
+
+import shlex
+import socket
+import subprocess
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+_START_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Server:
+    name: str
+    base_url: str
+    model: str
+    process: psutil.Process
+
+    def peak_megabytes(self) -> list[float]:
+        """The most resident memory of each of its processes so far, the first one first."""
+        return [
+            _peak(each) / 1e6 for each in (self.process, *self.process.children(recursive=True))
+        ]
+
+
+def _peak(process: psutil.Process) -> int:
+    with suppress(OSError):
+        for line in Path(f"/proc/{process.pid}/status").read_text().splitlines():
+            if line.startswith("VmHWM:"):
+                return int(line.split()[1]) * 1024
+    # Only Linux keeps a high-water mark.
+    return int(process.memory_info().rss)
+
+
+@contextmanager
+def running(name: str, template: str, model: str) -> Iterator[Server]:
+    """`template` is a command with {model} and {port} in it."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [
+        word.replace("{model}", model).replace("{port}", str(port))
+        for word in shlex.split(template)
+    ]
+    origin = f"http://127.0.0.1:{port}"
+    with (
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen(command, stdout=log, stderr=log) as child,
+    ):
+        try:
+            if not _wait_until_ready(child, origin):
+                log.seek(0)
+                raise SystemExit(f"{name} did not start:\n{log.read().decode(errors='replace')}")
+            yield Server(name, f"{origin}/v1", model, psutil.Process(child.pid))
+        finally:
+            child.terminate()
+
+
+def _wait_until_ready(child: subprocess.Popen[bytes], origin: str) -> bool:
+    deadline = time.monotonic() + _START_SECONDS
+    while child.poll() is None and time.monotonic() < deadline:
+        try:
+            urllib.request.urlopen(f"{origin}/health", timeout=5).close()
+        except OSError as error:
+            # A server without that route is up once it says so.
+            if getattr(error, "code", None) != 404:
+                time.sleep(0.2)
+                continue
+        return True
+    return False

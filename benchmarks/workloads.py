@@ -1,0 +1,85 @@
+"""The workloads. Each round has new text, and every server gets the same text in a round."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+Body = dict[str, Any]
+
+_WORDS = """
+river garden window market winter letter bridge forest engine harbor teacher village morning
+kitchen mountain library station doctor island summer machine painter valley evening farmer
+school ocean castle ticket music paper stone light water story money table horse cloud street
+small quiet early bright heavy simple green ancient careful distant warm narrow busy fresh
+builds carries follows opens finds watches brings keeps crosses needs holds makes shows leaves
+""".split()  # noqa: SIM905 (easier to read than a list)
+
+TICKET_SCHEMA = {
+    "type": "object",
+    "properties": {
+        "customer_sentiment_category": {"enum": ["positive", "neutral", "negative"]},
+        "responsible_department_name": {"enum": ["billing", "shipping", "technical", "sales"]},
+        "ticket_priority_level": {"enum": ["low", "medium", "high"]},
+        "requires_human_escalation": {"type": "boolean"},
+        "contains_personal_information": {"type": "boolean"},
+        "customer_requests_refund": {"type": "boolean"},
+    },
+    "additionalProperties": False,
+}
+TICKET_SCHEMA["required"] = list(TICKET_SCHEMA["properties"])  # type: ignore[call-overload]
+
+
+@dataclass(frozen=True)
+class Workload:
+    clients: int
+    requests: Callable[[random.Random], list[Body]]
+    embeds: bool = False
+
+
+def words(rng: random.Random, count: int) -> str:
+    """Each of these words is one token in common vocabularies."""
+    return " ".join(rng.choices(_WORDS, k=count))
+
+
+def _chat(rng: random.Random, tokens: int, system: str | None = None) -> Body:
+    question = {"role": "user", "content": f"{words(rng, 8)}. Write a long story about this."}
+    return {
+        "messages": [{"role": "system", "content": system}, question] if system else [question],
+        "max_tokens": tokens,
+        "temperature": 0.8,
+        "top_p": 0.95,
+        # Every server then writes the same number of tokens.
+        "extra_body": {"ignore_eos": True},
+    }
+
+
+def _shared_prefix(rng: random.Random) -> list[Body]:
+    system = words(rng, 900)
+    return [_chat(rng, 16, system) for _ in range(16)]
+
+
+def _ticket(rng: random.Random) -> Body:
+    schema = {"name": "ticket", "schema": TICKET_SCHEMA, "strict": True}
+    return {
+        "messages": [
+            {"role": "user", "content": f"Classify this ticket as JSON: {words(rng, 20)}"}
+        ],
+        "response_format": {"type": "json_schema", "json_schema": schema},
+        "max_tokens": 400,
+        "temperature": 0.8,
+        "top_p": 0.95,
+    }
+
+
+def _texts(rng: random.Random) -> Body:
+    return {"input": [words(rng, rng.randint(8, 60)) for _ in range(64)]}
+
+
+WORKLOADS = {
+    "single": Workload(1, lambda rng: [_chat(rng, 128) for _ in range(2)]),
+    "concurrent": Workload(16, lambda rng: [_chat(rng, 64) for _ in range(16)]),
+    "shared-prefix": Workload(8, _shared_prefix),
+    "json-schema": Workload(1, lambda rng: [_ticket(rng) for _ in range(4)]),
+    "embeddings": Workload(4, lambda rng: [_texts(rng) for _ in range(4)], embeds=True),
+}
