@@ -1,5 +1,6 @@
 """The program that a worker process runs: load one model, then step it for the gateway."""
 
+import gc
 import logging
 import os
 import queue
@@ -44,6 +45,8 @@ class Host:
             log.debug("loading failed", exc_info=True)
             self._send(_explain(error))
             return
+        # What loading made lives for good, and would only lengthen each collection.
+        gc.freeze()
         self._send(self._engine.info)
         while True:
             self._take_commands()

@@ -19,6 +19,14 @@ class _Job:
     remaining: deque[int]
     vectors: list[bytes]
 
+    def take(self, room: int) -> int | None:
+        """The longest input that is left or, to fill a gap, the shortest."""
+        for end, pop in ((0, self.remaining.popleft), (-1, self.remaining.pop)):
+            if self.remaining and len(self.request.inputs[self.remaining[end]]) <= room:
+                self.progress.start()
+                return pop()
+        return None
+
 
 class EmbeddingEngine:
     def __init__(
@@ -29,6 +37,7 @@ class EmbeddingEngine:
         self._encoder = encoder
         self._normalize = normalize
         self._jobs: dict[int, _Job] = {}
+        self._smallest_first = False
 
     @property
     def busy(self) -> bool:
@@ -60,23 +69,24 @@ class EmbeddingEngine:
         return [event for number in finished for event in self._end(number)]
 
     def _schedule(self) -> list[tuple[_Job, int]]:
-        """Jobs take turns to go first, so a query is not stuck behind a whole corpus."""
+        """The oldest job and the smallest take turns to go first.
+
+        So a query is not stuck behind a corpus, nor a corpus behind a flood of queries.
+        """
+        jobs = list(self._jobs.values())
+        self._smallest_first = not self._smallest_first
+        if self._smallest_first:
+            jobs.sort(key=lambda job: len(job.remaining))
         batch: list[tuple[_Job, int]] = []
         room = self._encoder.batch_tokens
-        for job in self._jobs.values():
-            while job.remaining and len(batch) < self._encoder.batch_inputs:
-                # The longest input that is left, or failing that the shortest, to fill the gap.
-                ends = [
-                    end for end in (0, -1) if len(job.request.inputs[job.remaining[end]]) <= room
-                ]
-                if batch and not ends:
+        for job in jobs:
+            while len(batch) < self._encoder.batch_inputs:
+                # The first input goes in even if it is longer than a batch should be.
+                at = job.take(room if batch else self.info.context)
+                if at is None:
                     break
-                at = job.remaining.pop() if ends == [-1] and batch else job.remaining.popleft()
-                job.progress.start()
                 batch.append((job, at))
                 room -= len(job.request.inputs[at])
-        first = next(iter(self._jobs))
-        self._jobs[first] = self._jobs.pop(first)
         return batch
 
     def _pack(self, vector: Floats, dimensions: int | None) -> bytes:

@@ -12,7 +12,10 @@ from backends.engine.scheduler import Scheduler
 from backends.engine.sequence import Sequence
 from backends.errors import BackendError
 
-# How often a job that is not streamed reports, so that a crash loses little of its count.
+# Each report wakes the gateway and a client, which take a core from the compute threads. So
+# steps that are faster than this share one. A job's first and last tokens never wait.
+STREAM_REPORT_SECONDS = 0.03
+# A job that is not streamed reports too, so that a crash loses little of its count.
 QUIET_REPORT_SECONDS = 0.5
 
 
@@ -21,6 +24,14 @@ class _Job:
     progress: Progress
     streams: bool
     unfinished: set[Sequence]
+    has_spoken: bool = False
+
+    def has_news(self, now: float, streams_are_due: bool) -> bool:
+        if not self.progress.deltas:
+            return False
+        if self.streams:
+            return streams_are_due or not self.has_spoken
+        return now - self.progress.reported_at > QUIET_REPORT_SECONDS
 
 
 class GenerationEngine:
@@ -32,6 +43,7 @@ class GenerationEngine:
         self._shared = Shared(tokenizer, info.context)
         self._jobs: dict[int, _Job] = {}
         self._choices: dict[Sequence, Choice] = {}
+        self._next_report = 0.0
 
     @property
     def busy(self) -> bool:
@@ -65,7 +77,7 @@ class GenerationEngine:
             except BackendError as error:
                 return self._fail(jobs, str(error))
             else:
-                return self._advance(batch, logits) + self._report(jobs)
+                return self._advance(batch, logits) + self._report()
 
     def _advance(self, batch: dict[Sequence, Chunk], logits: Floats) -> list[Event]:
         failures: dict[int, str] = {}
@@ -82,15 +94,17 @@ class GenerationEngine:
                 self._retire(sequence)
         return [event for job, error in failures.items() for event in self._end(job, error)]
 
-    def _report(self, jobs: list[int]) -> list[Event]:
+    def _report(self) -> list[Event]:
+        now = time.monotonic()
+        if is_due := now >= self._next_report:
+            self._next_report = now + STREAM_REPORT_SECONDS
         events = []
-        quiet_since = time.monotonic() - QUIET_REPORT_SECONDS
-        for job in filter(None, map(self._jobs.get, jobs)):
-            progress = job.progress
+        for number, job in list(self._jobs.items()):
             if not job.unfinished:
-                events += self._end(progress.job)
-            elif (job.streams and progress.deltas) or progress.reported_at < quiet_since:
-                events.append(progress.report())
+                events += self._end(number)
+            elif job.has_news(now, is_due):
+                job.has_spoken = True
+                events.append(job.progress.report())
         return events
 
     def _fail(self, jobs: list[int], error: str) -> list[Event]:

@@ -1,6 +1,8 @@
 """Draws a token from one row of logits, exactly and without sorting the vocabulary."""
 
+import math
 from collections.abc import Callable, MutableSequence, Sequence
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,7 +47,7 @@ class Sampler:
         if self._sampling.temperature < _GREEDY_TEMPERATURE:
             token = best
         else:
-            token = self._draw(weights_of(scores, scores[best], self._sampling))
+            token = self._choose(scores, best)
         if self._draws is not None:
             if self._count == len(self._draws):
                 self._draws.append(token)
@@ -75,11 +77,25 @@ class Sampler:
         if self._repeated is not None and is_new:
             self._repeated = np.append(self._repeated, token)
 
-    def _draw(self, weights: Floats) -> int:
-        """Pick a block of tokens, then a token in it, so that few random numbers are needed."""
-        totals = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))
+    def _choose(self, scores: Floats, best: int) -> int:
+        sampling = self._sampling
+        weights = scores - scores[best]
+        if sampling.temperature != 1:
+            weights *= 1 / sampling.temperature
+        np.exp(weights, out=weights)
+        if sampling.top_k <= 0:
+            # A draw from all tokens nearly always passes the filters, and is then a draw from
+            # the filtered ones. Checking one token costs far less than finding the cutoff.
+            token, total = self._draw(weights)
+            if token == best or _passes(weights, weights[token], total, sampling):
+                return token
+        return self._draw(filtered(weights, sampling))[0]
+
+    def _draw(self, weights: Floats) -> tuple[int, float]:
+        """A token and the total weight. Picking a block first needs few random numbers."""
+        totals = np.add.reduceat(weights, _block_starts(len(weights)))
         start = self._race(totals, len(totals)) * _BLOCK
-        return start + self._race(weights[start : start + _BLOCK], _BLOCK)
+        return start + self._race(weights[start : start + _BLOCK], _BLOCK), sum(totals.tolist())
 
     def _race(self, weights: Floats, lanes: int) -> int:
         # The largest weight over exponential noise wins in proportion to its weight. Unlike
@@ -88,11 +104,19 @@ class Sampler:
         return int((weights / (noise + 1e-300)).argmax())
 
 
-def weights_of(scores: Floats, best: np.float32, sampling: Sampling) -> Floats:
-    """Unnormalised probabilities, zero where filtered. Ties at a cutoff are all kept."""
-    weights = scores - best
-    weights *= np.float32(1 / sampling.temperature)
-    np.exp(weights, out=weights)
+@cache
+def _block_starts(size: int) -> NDArray[np.intp]:
+    return np.arange(0, size, _BLOCK)
+
+
+def _passes(weights: Floats, weight: np.float32, total: float, sampling: Sampling) -> bool:
+    if weight < sampling.min_p:
+        return False
+    return bool(sampling.top_p == 1 or weights[weights > weight].sum() < sampling.top_p * total)
+
+
+def filtered(weights: Floats, sampling: Sampling) -> Floats:
+    """Zeroes, in place, what the filters drop. The best weight is 1; ties at a cutoff all stay."""
     if 0 < sampling.top_k < len(weights):
         head = _sorted_head(weights, lambda head: len(head) >= sampling.top_k)
         weights *= weights >= head[: sampling.top_k][-1]
@@ -130,5 +154,5 @@ def most_likely(logprobs: Floats, count: int) -> NDArray[np.intp]:
 
 
 def _check_finite(best: np.float32) -> None:
-    if not np.isfinite(best):
+    if not math.isfinite(best):
         raise BackendError("the model gave logits that are not numbers; its file may be damaged")

@@ -1,6 +1,8 @@
 """The Runtime and the Encoder over libllama."""
 
+import ctypes
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -14,6 +16,15 @@ from backends.spec import ModelSpec
 
 # Forks and evictions need a few slots beyond those of the running sequences.
 SPARE_SLOTS = 4
+# More slots would park more prompts, but libllama's cost per step grows with their square.
+PARKING_SLOTS = 32
+
+
+@lru_cache(maxsize=64)
+def _view(address: int, rows: int, columns: int) -> Floats:
+    """libllama reuses its buffer, and wrapping it anew is a measurable part of a small step."""
+    buffer = (ctypes.c_float * (rows * columns)).from_address(address)
+    return np.frombuffer(buffer, np.float32).reshape(rows, columns)
 
 
 class LlamaRuntime:
@@ -26,7 +37,8 @@ class LlamaRuntime:
         most_slots: int = lib.llama_max_parallel_sequences()
         if self.max_running + SPARE_SLOTS > most_slots:
             raise LoadError(f"`max_running` can be at most {most_slots - SPARE_SLOTS} on llama.cpp")
-        self.slots = self.max_running + SPARE_SLOTS if self._has_state else most_slots
+        spare = SPARE_SLOTS if self._has_state else PARKING_SLOTS
+        self.slots = min(self.max_running + spare, most_slots)
         cache_tokens = spec.cache_tokens or 2 * context
         if cache_tokens < context:
             raise LoadError(
@@ -48,10 +60,11 @@ class LlamaRuntime:
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
         self._context.process(chunks)
-        shape = (sum(chunk.rows for chunk in chunks), self._vocab_size)
-        if shape[0] == 0:
-            return np.empty(shape, np.float32)
-        return np.ctypeslib.as_array(lib.llama_get_logits(self._context.handle), shape)
+        rows = sum(chunk.rows for chunk in chunks)
+        if rows == 0:
+            return np.empty((0, self._vocab_size), np.float32)
+        logits = lib.llama_get_logits(self._context.handle)
+        return _view(ctypes.addressof(logits.contents), rows, self._vocab_size)
 
     def fork(self, source: int, target: int, length: int) -> None:
         lib.llama_memory_seq_cp(self._memory, source, target, 0, length)
