@@ -7,7 +7,7 @@ from pathlib import Path
 from backends.errors import LoadError
 
 _REPO = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_QUANT_SUFFIX = re.compile(r"(.+):(\w+)")
+_QUANT_SUFFIX = re.compile(r"(.+):([\w-]+)")
 _SPLIT_PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
 

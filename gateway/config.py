@@ -96,6 +96,9 @@ def _server_settings(path: Path, table: Table, flags: Table) -> ServerSettings:
 
 
 def _model_settings(path: Path, name: str, table: Table) -> ModelSettings:
+    for key, inner in table.items():
+        if isinstance(inner, dict) and "source" in inner:
+            raise ConfigError(f'{path}: an id with a dot needs quotes: [models."{name}.{key}"]')
     try:
         model = ModelSettings.model_validate(table)
     except ValidationError as error:

@@ -1,0 +1,40 @@
+import pytest
+from langchain_core.exceptions import ContextOverflowError
+from langchain_core.vectorstores import InMemoryVectorStore
+from langchain_openai import ChatOpenAI, OpenAIEmbeddings
+from llama_index.llms.openai import OpenAI
+from llama_index.llms.openai_like import OpenAILike
+
+QUESTION = "What is the capital of France?"
+
+
+@pytest.fixture
+def langchain(server):
+    return ChatOpenAI(model="chat", base_url=server.base_url, api_key="any", temperature=0)
+
+
+def test_langchain_invokes_streams_and_batches(langchain):
+    reply = langchain.invoke(QUESTION)
+    assert "Paris" in reply.content
+    assert "".join(chunk.content for chunk in langchain.stream(QUESTION)) == reply.content
+    replies = langchain.batch([QUESTION, "What is the capital of Italy?"], max_tokens=12)
+    assert ["Rome" in each.content for each in replies] == [False, True]
+
+
+def test_langchain_recognises_an_overflow(langchain):
+    with pytest.raises(ContextOverflowError):
+        langchain.invoke("word " * 3000)
+
+
+def test_langchains_default_embeddings_fill_a_vector_store(server):
+    embeddings = OpenAIEmbeddings(base_url=server.base_url, api_key="any")
+    texts = ["Cats purr and chase mice.", "", "Bonds pay interest."]
+    store = InMemoryVectorStore.from_texts(texts, embeddings)
+    assert store.similarity_search("a kitten", k=1)[0].page_content == texts[0]
+
+
+def test_llamaindex_completes_and_chats_through_an_alias(server):
+    settings = {"api_base": server.base_url, "api_key": "any", "temperature": 0}
+    like = OpenAILike(model="chat", max_tokens=3, **settings)
+    assert like.complete("One, two, three,").text == " four, five"
+    assert "Paris" in OpenAI(model="gpt-4o-mini", **settings).complete(QUESTION).text

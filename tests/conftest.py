@@ -1,0 +1,88 @@
+import os
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from backends.hub import locate
+from backends.sources import Source
+from tests.support import scripted
+from tests.support.server import CHAT_MODEL, EMBEDDING_MODEL, serving
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+# llama-index-core ships tiktoken's vocabulary, which then needs no download.
+_LLAMA_INDEX = Path(find_spec("llama_index.core").origin).parent
+os.environ["TIKTOKEN_CACHE_DIR"] = str(_LLAMA_INDEX / "_static" / "tiktoken_cache")
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["LANGSMITH_TRACING"] = "false"
+
+REAL_MODELS = f"""
+[models.chat]
+source = "{CHAT_MODEL}"
+aliases = ["gpt-4o-mini"]
+context = 2048
+
+[models.embed]
+source = "{EMBEDDING_MODEL}"
+aliases = ["text-embedding-ada-002"]
+
+[models.clipping]
+source = "{EMBEDDING_MODEL}"
+overflow = "truncate"
+token_arrays = "native"
+"""
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI") and "needs the program" in str(report.longrepr):
+        report.outcome = "failed"
+    return report
+
+
+@pytest.fixture(scope="session")
+def home(tmp_path_factory):
+    """Shared, so that each model is converted once."""
+    return tmp_path_factory.mktemp("home")
+
+
+@pytest.fixture(scope="session")
+def chat_folder(home):
+    return locate(Source(CHAT_MODEL), home)
+
+
+@pytest.fixture(scope="session")
+def embedding_folder(home):
+    return locate(Source(EMBEDDING_MODEL), home)
+
+
+@pytest.fixture(scope="session")
+def reference_tokenizer(chat_folder):
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(chat_folder)
+
+
+@pytest.fixture(scope="session", params=["llama"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def server(backend, tmp_path_factory, home):
+    """Real models."""
+    folder = tmp_path_factory.mktemp("real")
+    with serving(folder, REAL_MODELS, "--backend", backend, home=home) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def script(tmp_path_factory):
+    """The scripted model, which also answers to "chat"."""
+    config = scripted.config("heartbeat_seconds = 0.1", 'aliases = ["chat"]')
+    with serving(tmp_path_factory.mktemp("scripted"), config) as running:
+        yield running

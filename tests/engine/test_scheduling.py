@@ -1,0 +1,180 @@
+"""The scripted runtime's replies hash its whole cache, so they are right only if it is."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from backends.base import Sampling
+from backends.engine.runtime import Chunk
+from tests.support import scripted
+from tests.support.driving import finish, greedy, run
+from tests.support.runtimes import CAPACITY, RUNTIMES
+from tests.support.scripted import ScriptedRuntime
+
+PREFIX = list(range(100, 200))
+
+
+def make(context=256, **options):
+    runtime = ScriptedRuntime(**options)
+    return scripted.engine(runtime, context), runtime
+
+
+def computed(runtime):
+    return sum(len(chunk.tokens) for chunks in runtime.passes for chunk in chunks)
+
+
+def assert_idle(engine, runtime):
+    scheduler = engine.scheduler
+    assert not scheduler.running
+    assert not scheduler.waiting
+    assert sorted([*scheduler.cache.free, *scheduler.cache.parked]) == list(range(runtime.slots))
+    while scheduler.cache.evict():
+        pass
+    assert runtime.used == 0
+
+
+def test_requests_that_arrive_together_compute_their_prefix_once():
+    engine, runtime = make()
+    outcomes = run(engine, *(greedy([*PREFIX, i, i], max_tokens=1) for i in range(6)))
+    assert computed(runtime) == len(PREFIX) + 6 * 2
+    assert [each.usage.cached_tokens for each in outcomes] == [0] + [len(PREFIX)] * 5
+
+
+@pytest.mark.parametrize("rewinds", [True, False])
+@pytest.mark.parametrize("length", [3, 100])
+def test_samples_fork_from_one_prefill(rewinds, length):
+    engine, runtime = make(rewinds=rewinds)
+    [outcome] = run(engine, greedy(PREFIX[:length], max_tokens=1, n=4, sampling=Sampling()))
+    assert computed(runtime) == length - 1 + 4
+    assert (outcome.usage.prompt_tokens, outcome.usage.cached_tokens) == (length, 0)
+
+
+def test_a_long_prompt_is_chunked_and_does_not_hold_a_stream_up():
+    engine, runtime = make(batch_tokens=16)
+    engine.add(0, greedy([1], max_tokens=50), 0.0)
+    events = engine.step()
+    engine.add(1, greedy(PREFIX, max_tokens=1), 0.0)
+    finish(engine, events)
+    assert [[len(c.tokens) for c in chunks] for chunks in runtime.passes[1:7]] == [[1, 15]] * 6
+
+
+def test_a_conversation_continues_from_its_last_turn_and_replaces_it():
+    engine, _ = make()
+    [first] = run(engine, greedy(PREFIX))
+    reply = [scripted.PIECES.index(score.piece) for score in first.scores[0]]
+    [second] = run(engine, greedy([*PREFIX, *reply, 1, 2]))
+    assert second.usage.cached_tokens == len(PREFIX) + len(reply) - 1
+    assert len(engine.scheduler.cache.parked) == 1
+
+
+def test_the_least_recently_used_prompt_is_evicted_first():
+    engine, _ = make(capacity=100)
+    first, second, third = ([start] * 40 for start in (1, 2, 3))
+    for prompt in (first, second, [*first, 9], third):
+        run(engine, greedy(prompt, max_tokens=1))
+    cached = [run(engine, greedy(p, max_tokens=1))[0].usage.cached_tokens for p in (first, second)]
+    assert cached == [39, 0]
+
+
+def test_a_full_cache_preempts_the_newest_without_thrashing():
+    engine, runtime = make(capacity=128, context=128)
+    requests = [greedy([i] * 20, max_tokens=80) for i in range(5)]
+    for job, request in enumerate(requests):
+        engine.add(job, request, 0.0)
+    outcomes = finish(engine)
+    assert list(outcomes) == [0, 1, 2, 3, 4]
+    assert 5 * 99 < computed(runtime) < 2 * 5 * 99
+    for job, request in enumerate(requests):
+        assert outcomes[job].scores == run(make()[0], request)[0].scores
+
+
+def test_cancelling_takes_effect_before_the_next_pass_and_frees_waiters():
+    engine, runtime = make(batch_tokens=16)
+    for job in range(2):
+        engine.add(job, greedy([*PREFIX, job]), 0.0)
+    engine.step()
+    [last] = engine.cancel(0)
+    assert (last.done, engine.cancel(0)) == (True, [])
+    assert finish(engine)[1].usage.cached_tokens == 16
+    assert all(len(chunks) == 1 for chunks in runtime.passes)
+    assert_idle(engine, runtime)
+
+
+_requests = st.builds(
+    lambda stem, length, tail, **options: greedy(([stem] * length) + tail, **options),
+    stem=st.integers(1, 2),
+    length=st.sampled_from([0, 5, 30, 40]),
+    tail=st.lists(st.integers(1, 3), min_size=1, max_size=6),
+    max_tokens=st.integers(0, 30),
+    n=st.integers(1, 3),
+    score_prompt=st.booleans(),
+    sampling=st.sampled_from([Sampling(temperature=0), Sampling(seed=1, frequency_penalty=1)]),
+)
+
+
+@settings(max_examples=120)
+@given(
+    plan=st.lists(
+        st.tuples(_requests, st.integers(0, 6), st.none() | st.integers(0, 7)), max_size=8
+    ),
+    capacity=st.sampled_from([64, 100, 1000]),
+    max_running=st.sampled_from([1, 3, 20]),
+    batch_tokens=st.sampled_from([8, 64]),
+    rewinds=st.booleans(),
+)
+def test_any_traffic_gives_what_each_request_gives_alone(plan, **options):
+    engine, runtime = make(context=64, **options)
+    events, cancelled = [], set()
+    for job, (request, steps, victim) in enumerate(plan):
+        engine.add(job, request, 0.0)
+        for _ in range(steps):
+            events += engine.step() if engine.busy else []
+        if victim is not None and (last := engine.cancel(victim)):
+            events += last
+            cancelled.add(victim)
+    outcomes = finish(engine, events)
+    assert sorted(outcomes) == list(range(len(plan)))
+    for job in outcomes.keys() - cancelled:
+        [alone] = run(make(context=64)[0], plan[job][0])
+        assert (outcomes[job].error, outcomes[job].scores) == (None, alone.scores)
+        assert outcomes[job].usage.completion_tokens == alone.usage.completion_tokens
+    assert_idle(engine, runtime)
+
+
+class _Recorder(scripted.ScriptedTokenizer):
+    """Spells each token as its id, so that a reply can be fed back."""
+
+    def piece(self, token):
+        return b"%d " % token
+
+    hidden_tokens = frozenset()
+
+
+@pytest.mark.parametrize("name", [name for name in RUNTIMES if name != "scripted"])
+def test_real_caches_give_right_results_under_reuse_and_pressure(name, tmp_path_factory):
+    runtime, fresh = (RUNTIMES[name](tmp_path_factory.mktemp("runtime")) for _ in range(2))
+    engine = type(make()[0])(make(CAPACITY)[0].info, runtime, _Recorder())
+    random = np.random.default_rng(1)
+    stems = random.integers(10, 250, (2, 70)).tolist()
+    reused = 0
+    for _ in range(3):
+        prompts = [[*stems[i % 2][: random.integers(20, 70)], i + 10] for i in range(5)]
+        outcomes = run(engine, *(greedy(p, max_tokens=60, n=2) for p in prompts))
+        for prompt, outcome in zip(prompts, outcomes, strict=True):
+            reused += outcome.usage.cached_tokens
+            for scores in outcome.scores.values():
+                reply = [int(score.piece) for score in scores]
+                expected = _recompute(fresh, prompt, reply)
+                assert [score.logprob for score in scores] == pytest.approx(expected, abs=0.05)
+        stems[0] = prompt + reply[:5]
+    assert reused > 0 or name.endswith(("recurrent", "hybrid"))
+
+
+def _recompute(runtime, prompt, reply):
+    runtime.truncate(0, 0)
+    tokens, logprobs = prompt + reply, []
+    for at in range(len(tokens) - 1):
+        [row] = runtime.forward([Chunk(0, at, tokens[at : at + 1], 1)])
+        logprobs.append(row[tokens[at + 1]] - np.logaddexp.reduce(row))
+    return logprobs[len(prompt) - 1 :]

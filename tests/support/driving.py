@@ -1,0 +1,46 @@
+"""Drives an engine in the test's own process."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from backends.base import Generate, Sampling, Usage
+
+GREEDY = Sampling(temperature=0)
+
+
+@dataclass
+class Outcome:
+    texts: dict = field(default_factory=lambda: defaultdict(str))
+    scores: dict = field(default_factory=lambda: defaultdict(list))
+    usage: Usage | None = None
+    error: str | None = None
+    vectors: list | None = None
+
+
+def greedy(prompt, max_tokens=8, **options):
+    options = {"sampling": GREEDY, "ignore_eos": True, "logprobs": 0} | options
+    return Generate([list(prompt)], max_tokens=max_tokens, **options)
+
+
+def finish(engine, events=()):
+    """Steps until idle. The outcomes are keyed by job, in the order that they ended."""
+    events, outcomes, ended = list(events), defaultdict(Outcome), {}
+    while engine.busy:
+        events += engine.step()
+    for event in events:
+        assert event.job not in ended
+        outcome = outcomes[event.job]
+        for delta in event.deltas:
+            outcome.texts[delta.index] += delta.text
+            outcome.scores[delta.index] += delta.prompt_scores + delta.scores
+        if event.done:
+            outcome.usage, outcome.error, outcome.vectors = event.usage, event.error, event.vectors
+            ended[event.job] = outcome
+    return ended
+
+
+def run(engine, *requests):
+    for job, request in enumerate(requests):
+        engine.add(job, request, 0.0)
+    outcomes = finish(engine)
+    return [outcomes[job] for job in range(len(requests))]

@@ -1,0 +1,48 @@
+"""A model hub on loopback, serving one folder as one repository."""
+
+import hashlib
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+REPO = "acme/tiny-GGUF"
+
+
+@contextmanager
+def hub(folder):
+    """Yields the hub's address and the list of paths that it has been asked for."""
+    requests = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            requests.append(self.path)
+            files = sorted(path for path in folder.rglob("*") if path.is_file())
+            commit = hashlib.sha1(b"".join(path.read_bytes() for path in files)).hexdigest()
+            status, headers = 200, {"X-Repo-Commit": commit}
+            if self.path.startswith(f"/api/models/{REPO}"):
+                siblings = [{"rfilename": str(path.relative_to(folder))} for path in files]
+                body = json.dumps({"id": REPO, "sha": commit, "siblings": siblings}).encode()
+            elif self.path.startswith(f"/{REPO}/resolve/"):
+                body = (folder / self.path.split("/", 5)[5]).read_bytes()
+            else:
+                status, headers, body = 404, {"X-Error-Code": "RepoNotFound"}, b"{}"
+            self.send_response(status)
+            headers |= {"Content-Length": len(body), "ETag": hashlib.sha256(body).hexdigest()}
+            for name, value in headers.items():
+                self.send_header(name, value)
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(body)
+
+        do_HEAD = do_GET
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", requests
+        finally:
+            server.shutdown()

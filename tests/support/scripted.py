@@ -1,0 +1,159 @@
+"""A runtime that says what a prompt tells it to, for what a small model cannot be made to say.
+
+Without a script, its logits are a hash of everything in the slot, so that any slip in the
+cache changes the reply.
+"""
+
+import os
+import re
+import time
+import zlib
+from itertools import count
+
+import numpy as np
+
+from backends.base import ModelInfo, Vocabulary
+from backends.engine.generation import GenerationEngine
+from backends.engine.runtime import CacheFullError
+from backends.errors import BackendError
+from backends.escaping import any_of, unescape
+
+CONTROL = ["<|im_start|>", "<|im_end|>", "<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]
+WORDS = ["one", " two", " three", "END", "ST", "OP now"]
+PIECES = [bytes([byte]) for byte in range(256)] + [text.encode() for text in CONTROL + WORDS]
+END = PIECES.index(b"<|im_end|>")
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_SCRIPT = re.compile(rb"\[say ([0-9a-f]*) ([0-9.]+)\]")
+
+
+def say(reply, delay=0.0):
+    """A prompt that gets `reply`, at `delay` seconds a step. ☠ aborts, ☹ fails, ☢ is NaN."""
+    data = reply if isinstance(reply, bytes) else reply.encode()
+    return f"[say {data.hex()} {delay}]"
+
+
+class ScriptedTokenizer:
+    end_tokens = frozenset([END])
+    hidden_tokens = frozenset(range(256, 256 + len(CONTROL)))
+    adds_space = False
+    vocabulary = Vocabulary(
+        size=len(PIECES),
+        longest_token=max(map(len, PIECES)),
+        control_tokens=CONTROL,
+        named_tokens={"eos_token": "<|im_end|>"},
+        fill_in=tuple(CONTROL[2:5]),
+    )
+
+    def encode(self, text, add_special):
+        tokens = []
+        for part in re.split(f"({any_of(CONTROL)})", text):
+            tokens += [256 + CONTROL.index(part)] if part in CONTROL else unescape(part).encode()
+        return tokens
+
+    def decode(self, tokens):
+        return b"".join(map(self.piece, tokens)).decode(errors="replace")
+
+    def piece(self, token):
+        return PIECES[token]
+
+
+class ScriptedRuntime:
+    def __init__(self, capacity=4096, max_running=8, batch_tokens=64, rewinds=True):
+        self.capacity = capacity
+        self.max_running = max_running
+        self.slots = max_running + 4
+        self.batch_tokens = batch_tokens
+        self.batch_rows = 16
+        self.passes = []
+        self._rewinds = rewinds
+        # Each slot is a list of (cell, token). Forks share cells.
+        self._held = [[] for _ in range(self.slots)]
+        self._cells = count()
+
+    @property
+    def used(self):
+        return len({cell for held in self._held for cell, _ in held})
+
+    def forward(self, chunks):
+        total = sum(len(chunk.tokens) for chunk in chunks)
+        assert 0 < total <= self.batch_tokens
+        assert sum(chunk.rows for chunk in chunks) <= self.batch_rows
+        if self.used + total > self.capacity:
+            raise CacheFullError
+        self.passes.append(list(chunks))
+        rows, delays = [], [0.0]
+        for chunk in chunks:
+            held = self._held[chunk.slot]
+            assert chunk.start == len(held)
+            held += [(next(self._cells), token) for token in chunk.tokens]
+            pieces = [PIECES[token] for _, token in held]
+            for end in range(len(held) - chunk.rows + 1, len(held) + 1):
+                rows.append(_logits(b"".join(pieces[:end]), delays))
+        time.sleep(max(delays))
+        return np.array(rows, np.float32).reshape(-1, len(PIECES))
+
+    def fork(self, source, target, length):
+        assert not self._held[target]
+        assert self.can_resume(source, length)
+        self._held[target] = self._held[source][:length]
+
+    def truncate(self, slot, length):
+        assert length == 0 or self.can_resume(slot, length)
+        del self._held[slot][length:]
+
+    def can_resume(self, slot, length):
+        held = len(self._held[slot])
+        return length <= held if self._rewinds else length == held
+
+
+def _logits(text, delays):
+    scripts = list(_SCRIPT.finditer(text))
+    if not scripts:
+        return np.random.default_rng(zlib.crc32(text)).normal(0, 3, len(PIECES))
+    script = scripts[-1]
+    delays.append(float(script[2]))
+    said = text[script.end() :].rpartition(b"<|im_start|>assistant\n")[2]
+    rest = bytes.fromhex(script[1].decode())[len(said) :]
+    if rest.startswith("☠".encode()):
+        os.abort()
+    if rest.startswith("☹".encode()):
+        raise BackendError("the device fell over")
+    logits = np.full(len(PIECES), np.nan if rest.startswith("☢".encode()) else 0.0)
+    fitting = [piece for piece in PIECES if rest.startswith(piece)]
+    logits[PIECES.index(max(fitting, key=len)) if fitting else END] += 50
+    return logits
+
+
+def engine(runtime, context=1024, template=TEMPLATE):
+    info = ModelInfo(
+        task="generate",
+        backend="scripted",
+        architecture="scripted",
+        parameters=0,
+        size_bytes=0,
+        quantization="none",
+        device="cpu",
+        context=context,
+        max_running=runtime.max_running,
+        vocabulary=ScriptedTokenizer.vocabulary,
+        chat_template=template,
+        sampling_defaults={"temperature": 0.0, "top_k": 1} if template else {},
+    )
+    return GenerationEngine(info, runtime, ScriptedTokenizer())
+
+
+def load(spec, home):
+    if (home / "refuse-to-load").exists():
+        raise BackendError("told not to load")
+    while (home / "hold-loading").exists():
+        time.sleep(0.05)
+    context = spec.context or 4096
+    runtime = ScriptedRuntime(spec.cache_tokens or 4 * context, spec.max_running or 8, 512)
+    return engine(runtime, context)
+
+
+def config(server="", model=""):
+    return f'[server]\n{server}\n[models.script]\nsource = "a/b"\nbackend = "scripted"\n{model}\n'

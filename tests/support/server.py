@@ -1,0 +1,108 @@
+"""Runs the real `hearthgate` command for tests."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+
+HEARTHGATE = str(Path(sys.executable).with_name("hearthgate"))
+ROOT = Path(__file__).parents[2]
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+# Holds the metadata that registers the scripted backend, as an installed plug-in's would.
+PLUGINS = Path(__file__).with_name("plugins")
+
+
+def environment(home, **extra):
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith("HEARTHGATE_")}
+    path = os.pathsep.join([str(PLUGINS), str(ROOT)])
+    return inherited | {"HEARTHGATE_HOME": str(home), "PYTHONPATH": path} | extra
+
+
+def run(*arguments, home, cwd=None, **variables):
+    return subprocess.run(
+        [HEARTHGATE, *map(str, arguments)],
+        env=environment(home, **variables),
+        cwd=cwd or home,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+    return result
+
+
+def events(text):
+    """The data of each event of a finished stream, which may hold nothing else."""
+    lines = [line for line in text.splitlines() if line]
+    assert all(line.startswith("data: ") for line in lines)
+    assert lines[-1] == "data: [DONE]"
+    return [json.loads(line.removeprefix("data: ")) for line in lines[:-1]]
+
+
+class Server:
+    def __init__(self, process, log_path):
+        self.process = process
+        self._log_path = log_path
+
+    def wait_until_ready(self):
+        def ready():
+            assert self.process.poll() is None, self.log
+            return re.search(r"ready at (http://\S+)/v1", self.log)
+
+        self.origin = wait_for(ready, 600)[1]
+        self.base_url = f"{self.origin}/v1"
+        self.http = httpx.Client(base_url=self.origin, timeout=120)
+        self.client = openai.OpenAI(base_url=self.base_url, api_key="any", max_retries=0)
+
+    @property
+    def log(self):
+        return self._log_path.read_text()
+
+    @property
+    def workers(self):
+        return psutil.Process(self.process.pid).children()
+
+    def record(self, request_id):
+        """The fields of the line that accounts for a request."""
+        line = wait_for(lambda: re.search(rf"{request_id} \S+ (model=.*)\n", self.log))[1]
+        return dict(field.split("=") for field in line.split())
+
+
+@contextmanager
+def serving(folder, config="", *arguments, home=None, command=HEARTHGATE, ready=True, **variables):
+    folder.mkdir(exist_ok=True)
+    if config:
+        (folder / "config.toml").write_text(config)
+    log_path = folder / "server.log"
+    with log_path.open("w") as log:
+        process = subprocess.Popen(
+            [command, "serve", "--port", "0", *map(str, arguments)],
+            env=environment(home or folder, **variables),
+            cwd=folder,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+    server = Server(process, log_path)
+    try:
+        if ready:
+            server.wait_until_ready()
+        yield server
+    finally:
+        process.kill()
+        process.wait()
