@@ -3,6 +3,7 @@
 import difflib
 import logging
 import os
+import re
 import tomllib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -21,6 +22,13 @@ log = logging.getLogger(__name__)
 Table = dict[str, Any]
 
 _SECTIONS = ("server", "models")
+# What pasting from a page or a file manager brings along.
+_TOML_HINTS = {
+    r'"[A-Za-z]:\\': "put a Windows path in single quotes",
+    "\u00a0": "replace its non-breaking spaces",
+    "[\u201c\u201d]": "replace its curly quotes",
+    "```": "remove its ``` lines",
+}
 
 
 def load_settings(file: Path | None = None, models: Sequence[str] = (), **flags: Any) -> Settings:
@@ -46,15 +54,7 @@ def _read_document(file: Path | None) -> tuple[Path, Table]:
     path = Path(named or "config.toml").expanduser()
     if not named and not path.is_file():
         return path, {}
-    try:
-        document = tomllib.loads(read_text(path))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        hint = (
-            "; put a Windows path in single quotes"
-            if "\\" in str(error) or "hex" in str(error)
-            else ""
-        )
-        raise ConfigError(f"{path} is not valid TOML: {error}{hint}") from error
+    document = _parse(path, read_text(path))
     if not named and document and not any(key.lower() in _SECTIONS for key in document):
         # Many other programs keep a file of this name.
         log.warning("ignoring %s, which has no [server] or [models] section", path)
@@ -62,6 +62,14 @@ def _read_document(file: Path | None) -> tuple[Path, Table]:
     for key in document.keys() - set(_SECTIONS):
         raise ConfigError(f"{path}: {_unknown(key, _SECTIONS)}")
     return path, document
+
+
+def _parse(path: Path, text: str) -> Table:
+    try:
+        return tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        hints = [hint for sign, hint in _TOML_HINTS.items() if re.search(sign, text)]
+        raise ConfigError("; ".join([f"{path} is not valid TOML: {error}", *hints])) from error
 
 
 def _table(parent: Table, key: str, path: Path) -> Table:

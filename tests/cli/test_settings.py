@@ -64,6 +64,8 @@ def test_a_file_as_people_save_it_gives_the_clean_result(saved):
         ('[models]\nsource = "a/b"', "`source` is misplaced"),
         ('[models.llama-3.2]\nsource = "a/b"', r'\[models."llama-3.2"\]'),
         ('[models.m]\nsource = "C:\\Users\\m.gguf"', "single quotes"),
+        ("[server]\nport\u00a0= 1", "non-breaking"),
+        ("[server]\nhost = “localhost”", "curly"),
         ("[server]\nport = ", "not valid TOML.*end of document"),
         ('[server]\napi_key = ""', "not empty"),
         ('[server]\ncors_origins = ["app.example"]', "not an origin"),

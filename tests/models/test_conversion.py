@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 
@@ -100,6 +101,14 @@ def test_libllama_tokenises_a_converted_bert_as_transformers_does(embedding_fold
     reference = transformers.AutoTokenizer.from_pretrained(embedding_folder)
     for text in tiny.SAMPLES:
         assert ours.encode(text, True) == reference.encode(text)
+
+
+def test_a_tokenizer_file_that_states_no_type_is_converted(embedding_folder, tmp_path):
+    folder = shutil.copytree(embedding_folder, tmp_path / "model")
+    definition = json.loads((folder / "tokenizer.json").read_text())
+    del definition["model"]["type"]
+    (folder / "tokenizer.json").write_text(json.dumps(definition))
+    assert GGUFModel(convert(folder, tmp_path, None)).metadata("tokenizer.ggml.model") == "bert"
 
 
 @pytest.mark.parametrize(

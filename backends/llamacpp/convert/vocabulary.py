@@ -38,14 +38,14 @@ def write_vocabulary(writer: GGUFWriter, checkpoint: Checkpoint, size: int) -> N
     definition = checkpoint.tokenizer
     tokens, types = _token_table(definition, size)
     _write_special_tokens(writer, checkpoint, tokens)
-    kind = definition["model"].get("type")
+    kind = _model_type(definition["model"])
     if kind == "WordPiece":
         tokens = _write_wordpiece(writer, definition, tokens, types)
     elif kind == "Unigram":
         _write_unigram(writer, definition, size)
     elif definition["model"].get("byte_fallback"):
         _write_sentencepiece(writer, definition, tokens, types)
-    elif "merges" in definition["model"]:
+    elif kind == "BPE":
         _write_byte_level(writer, definition)
     else:
         raise LoadError(f"a {kind} tokenizer cannot be converted; serve a GGUF of this model")
@@ -54,6 +54,12 @@ def write_vocabulary(writer: GGUFWriter, checkpoint: Checkpoint, size: int) -> N
     writer.add_string(TOKENIZER_KEY, json.dumps(definition, ensure_ascii=False))
     if checkpoint.chat_template:
         writer.add_chat_template(checkpoint.chat_template)
+
+
+def _model_type(model: dict[str, Any]) -> str:
+    """Files from early versions of `tokenizers` do not state it."""
+    signs = {"merges": "BPE", "max_input_chars_per_word": "WordPiece", "unk_id": "Unigram"}
+    return str(model.get("type") or next((signs[key] for key in signs if key in model), "unknown"))
 
 
 def _token_table(definition: dict[str, Any], size: int) -> tuple[list[str], list[int]]:
