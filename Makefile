@@ -7,7 +7,8 @@ INPUTS := pyproject.toml constraints.txt
 serve: install
 	@exec $(VENV)/bin/hearthgate serve $(ARGS)
 
-install: $(VENV)/.installed
+# EXTRAS=torch adds the torch backend.
+install: $(VENV)/.installed$(EXTRAS)
 
 test: $(VENV)/.installed-dev
 	$(VENV)/bin/pytest $(ARGS)
@@ -18,8 +19,8 @@ lint: $(VENV)/.installed-dev
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 
-$(VENV)/.installed: $(INPUTS)
-	@sh scripts/install.sh $(VENV)
+$(VENV)/.installed$(EXTRAS): $(INPUTS)
+	@sh scripts/install.sh $(VENV) $(EXTRAS)
 	@touch $@
 
 $(VENV)/.installed-dev: $(INPUTS)

@@ -1,14 +1,14 @@
 """The per-request seam: what the gateway asks of a backend and what it hears back."""
 
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
-
-from msgspec import Struct, field
 
 Task = Literal["generate", "embed"]
 FinishReason = Literal["stop", "length"]
 
 
-class Sampling(Struct, frozen=True):
+@dataclass(frozen=True, slots=True)
+class Sampling:
     """How to choose each token. The defaults leave the model's distribution as it is."""
 
     temperature: float = 1.0
@@ -18,27 +18,29 @@ class Sampling(Struct, frozen=True):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    logit_bias: dict[int, float] = {}
+    logit_bias: dict[int, float] = field(default_factory=dict)
     seed: int | None = None
 
 
-class Vocabulary(Struct, frozen=True):
+@dataclass(frozen=True, slots=True)
+class Vocabulary:
     """What the gateway must know of a tokenizer to build prompts without loading it."""
 
     size: int
     # No text has fewer tokens than its length over this, which refuses huge prompts unread.
     longest_token: int
     # Spellings that steer the model, and so must be escaped in users' text.
-    control_tokens: list[str] = []
+    control_tokens: list[str] = field(default_factory=list)
     # bos_token, eos_token and so on: the variables that chat templates use.
-    named_tokens: dict[str, str] = {}
+    named_tokens: dict[str, str] = field(default_factory=dict)
     # The fill-in-the-middle markers for prefix, suffix and middle.
     fill_in: tuple[str, str, str] | None = None
     # Text that a chat must open with even where its template leaves it out.
     chat_opening: str = ""
 
 
-class ModelInfo(Struct, frozen=True):
+@dataclass(frozen=True, slots=True)
+class ModelInfo:
     task: Task
     backend: str
     architecture: str
@@ -51,19 +53,20 @@ class ModelInfo(Struct, frozen=True):
     vocabulary: Vocabulary
     chat_template: str | None = None
     # The model's generation config, under the field names of Sampling.
-    sampling_defaults: dict[str, int | float] = {}
+    sampling_defaults: dict[str, int | float] = field(default_factory=dict)
     dimensions: int | None = None
 
 
-class Generate(Struct, frozen=True, tag=True):
+@dataclass(frozen=True, slots=True)
+class Generate:
     """`n` continuations of each prompt. Choice `p * n + i` is sample `i` of prompt `p`."""
 
     prompts: list[list[int]]
-    sampling: Sampling = Sampling()
+    sampling: Sampling = field(default_factory=Sampling)
     n: int = 1
     max_tokens: int | None = None
-    stop: list[str] = []
-    stop_tokens: list[int] = []
+    stop: list[str] = field(default_factory=list)
+    stop_tokens: list[int] = field(default_factory=list)
     ignore_eos: bool = False
     # None for no logprobs, else how many alternatives to give beside each token.
     logprobs: int | None = None
@@ -74,12 +77,14 @@ class Generate(Struct, frozen=True, tag=True):
     stream: bool = True
 
 
-class Embed(Struct, frozen=True, tag=True):
+@dataclass(frozen=True, slots=True)
+class Embed:
     inputs: list[list[int]]
     dimensions: int | None = None
 
 
-class Tokenize(Struct, frozen=True, tag=True):
+@dataclass(frozen=True, slots=True)
+class Tokenize:
     """Control tokens in `texts` are read as such, unless `backends.escaping` broke them."""
 
     texts: list[str]
@@ -88,19 +93,22 @@ class Tokenize(Struct, frozen=True, tag=True):
     truncate: int | None = None
 
 
-class Detokenize(Struct, frozen=True, tag=True):
+@dataclass(frozen=True, slots=True)
+class Detokenize:
     inputs: list[list[int]]
 
 
 Request = Generate | Embed | Tokenize | Detokenize
 
 
-class Candidate(Struct, frozen=True, array_like=True):
+@dataclass(frozen=True, slots=True)
+class Candidate:
     piece: bytes
     logprob: float
 
 
-class TokenScore(Struct, frozen=True, array_like=True):
+@dataclass(frozen=True, slots=True)
+class TokenScore:
     piece: bytes
     # None for a prompt's first token, which nothing predicts.
     logprob: float | None
@@ -109,17 +117,19 @@ class TokenScore(Struct, frozen=True, array_like=True):
     shown: bool = True
 
 
-class Delta(Struct, omit_defaults=True):
+@dataclass(slots=True)
+class Delta:
     """What one choice gained. `prompt_scores` comes once, before any text."""
 
     index: int
     text: str = ""
-    scores: list[TokenScore] = []
-    prompt_scores: list[TokenScore] = []
+    scores: list[TokenScore] = field(default_factory=list)
+    prompt_scores: list[TokenScore] = field(default_factory=list)
     finish_reason: FinishReason | None = None
 
 
-class Usage(Struct, array_like=True):
+@dataclass(slots=True)
+class Usage:
     """Running totals, so that a request which is cut short still has its count."""
 
     prompt_tokens: int = 0
@@ -130,18 +140,19 @@ class Usage(Struct, array_like=True):
     generation_seconds: float = 0.0
 
 
-class Event(Struct, omit_defaults=True):
+@dataclass(slots=True)
+class Event:
     """News of one job. Each job has exactly one event with `done`, its last."""
 
     job: int
     done: bool = False
     error: str | None = None
     usage: Usage = field(default_factory=Usage)
-    deltas: list[Delta] = []
+    deltas: list[Delta] = field(default_factory=list)
     # Little-endian float32, one per input.
-    vectors: list[bytes] = []
-    tokens: list[list[int]] = []
-    texts: list[str] = []
+    vectors: list[bytes] = field(default_factory=list)
+    tokens: list[list[int]] = field(default_factory=list)
+    texts: list[str] = field(default_factory=list)
 
 
 class Listener(Protocol):

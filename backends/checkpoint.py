@@ -1,10 +1,9 @@
 """The JSON files that transformers and sentence-transformers save beside the weights."""
 
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-
-from msgspec import Struct
 
 from backends.errors import LoadError
 from backends.files import read_json, read_text
@@ -19,12 +18,13 @@ _POOLING_FLAGS: dict[str, Pooling] = {
 _POOLING_NAMES: dict[str, Pooling] = {"mean": "mean", "cls": "cls", "lasttoken": "last"}
 
 
-class Conventions(Struct, frozen=True):
+@dataclass(frozen=True, slots=True)
+class Conventions:
     """How a model's authors meant it to be run, beyond its weights and its vocabulary."""
 
-    named_tokens: dict[str, str] = {}
-    end_tokens: list[int] = []
-    sampling_defaults: dict[str, int | float] = {}
+    named_tokens: dict[str, str] = field(default_factory=dict)
+    end_tokens: list[int] = field(default_factory=list)
+    sampling_defaults: dict[str, int | float] = field(default_factory=dict)
     normalize: bool = True
     max_input_tokens: int | None = None
 

@@ -25,6 +25,22 @@ def cpu_quotas(root: Path = CGROUP_ROOT, membership: Path = CGROUP_MEMBERSHIP) -
         yield from _ratio(_read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us"))
 
 
+def available_memory(root: Path = CGROUP_ROOT, membership: Path = CGROUP_MEMBERSHIP) -> int:
+    """Bytes that can still be used, within the limits of this process's control groups."""
+    room = [psutil.virtual_memory().available]
+    versions = [
+        (_groups(root, membership, ""), "memory.max", "anon"),
+        (_groups(root / "memory", membership, "memory"), "memory.limit_in_bytes", "total_rss"),
+    ]
+    for groups, limit_file, used_key in versions:
+        for group in groups:
+            if (limit := _read(group / limit_file)).isdigit():
+                # Cached files count against the limit too, but give way.
+                used = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+                room.append(int(limit) - int(used.get(used_key, 0)))
+    return max(0, min(room))
+
+
 def _groups(mount: Path, membership: Path, controller: str) -> set[Path]:
     """A group is bound by its ancestors' limits as well as its own."""
     groups = {mount}

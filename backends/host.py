@@ -18,7 +18,7 @@ from backends.base import Detokenize, Embed, Event, Generate, ModelInfo, Tokeniz
 from backends.engine.runtime import Engine, Tokenizer
 from backends.errors import BackendError
 from backends.logs import configure_logging, one_line
-from backends.registry import loader_for
+from backends.registry import loader_named
 from backends.spec import ModelSpec
 
 log = logging.getLogger("backends.host")
@@ -39,7 +39,7 @@ class Host:
     def run(self, spec: ModelSpec, home: Path) -> None:
         threading.Thread(target=self._listen, daemon=True).start()
         try:
-            self._engine = loader_for(spec).load(spec, home)
+            self._engine = loader_named(spec.backend).load(spec, home)
             _warm(self._engine)
         except Exception as error:
             log.debug("loading failed", exc_info=True)
@@ -66,7 +66,7 @@ class Host:
         try:
             with suppress(OSError), self._connection.makefile("rb") as stream:
                 while header := stream.read(wire.HEADER.size):
-                    self._dispatch(wire.commands.decode(stream.read(*wire.HEADER.unpack(header))))
+                    self._dispatch(wire.read_command(stream.read(*wire.HEADER.unpack(header))))
         except Exception:
             log.exception("the worker cannot read its commands")
         os._exit(0)

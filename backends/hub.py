@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from fnmatch import fnmatch
 from pathlib import Path
 from urllib.parse import quote
@@ -13,15 +14,17 @@ from backends.sources import Source, choose_gguf, is_gguf, split_parts
 
 log = logging.getLogger(__name__)
 
-# No pickles, no code and none of the other runtimes' exports that repositories carry.
-_CHECKPOINT_FILES = ["*.json", "chat_template.jinja", "model*.safetensors"]
+# None of the other runtimes' exports that repositories carry.
+_DESCRIPTIONS = ["*.json", "chat_template.jinja", "[0-9]_*/config.json"]
+_OLDER_TOKENIZERS = ["vocab.txt", "merges.txt", "*.model"]
 
 
 def locate(source: Source, home: Path, *, refresh: bool = False) -> Path:
     """A GGUF file (the first, if it is split) or a folder with a safetensors checkpoint."""
     if source.is_local:
-        return _locate_on_disk(source.path, source.quant)
-    record = home / "downloads" / f"{quote(f'{source.location}:{source.quant}', safe='')}.json"
+        return _locate_on_disk(source)
+    name = f"{source.location}:{source.quant or ''}{'+bin' * source.pickles}{'+py' * source.code}"
+    record = home / "downloads" / f"{quote(name, safe='')}.json"
     known = read_json(record, {})
     if refresh or not known or not all(Path(known["root"], n).exists() for n in known["files"]):
         root, files = _download(source)
@@ -33,13 +36,14 @@ def locate(source: Source, home: Path, *, refresh: bool = False) -> Path:
     return Path(known["root"], first) if is_gguf(first) else Path(known["root"])
 
 
-def _locate_on_disk(path: Path, quant: str | None) -> Path:
+def _locate_on_disk(source: Source) -> Path:
+    path = source.path
     if not path.exists():
         raise LoadError(
             f"{path} does not exist; a source is a .gguf file, a folder or a hub repo (owner/name)"
         )
     if path.is_dir():
-        files = _choose([child.name for child in path.iterdir()], quant, str(path))
+        files = _choose([child.name for child in path.iterdir()], source)
         if not is_gguf(files[0]):
             return path
         path /= files[0]
@@ -51,29 +55,40 @@ def _locate_on_disk(path: Path, quant: str | None) -> Path:
     return parts[0]
 
 
-def _choose(names: list[str], quant: str | None, where: str) -> list[str]:
-    has_weights = any(fnmatch(name, "model*.safetensors") for name in names)
-    if has_weights and "config.json" in names:
-        return [name for name in names if _is_checkpoint_file(name)]
+def _choose(names: list[str], source: Source) -> list[str]:
+    def matching(*patterns: str) -> list[str]:
+        return [
+            name
+            for name in names
+            if any(name.count("/") == each.count("/") and fnmatch(name, each) for each in patterns)
+        ]
+
+    pickles = matching("pytorch_model*.bin")
+    weights = matching("model*.safetensors") or (pickles if source.pickles else [])
+    if weights and "config.json" in names:
+        tokenizer = [] if "tokenizer.json" in names else _OLDER_TOKENIZERS
+        return matching(*_DESCRIPTIONS, *tokenizer, *["*.py"] * source.code) + weights
     if any(map(is_gguf, names)):
-        return choose_gguf(names, quant, where)
-    raise LoadError(f"{where} has neither a .gguf file nor config.json with model.safetensors")
-
-
-def _is_checkpoint_file(name: str) -> bool:
-    if "/" in name:
-        return fnmatch(name, "[0-9]_*/config.json")
-    return any(fnmatch(name, pattern) for pattern in _CHECKPOINT_FILES)
+        return choose_gguf(names, source.quant, source.location)
+    if pickles:
+        raise LoadError(
+            f"{source.location} has only pickled weights, which can run code when they are "
+            "loaded; if you trust them, set `allow_pickle`"
+        )
+    raise LoadError(
+        f"{source.location} has neither a .gguf file nor config.json with model.safetensors"
+    )
 
 
 def _download(source: Source) -> tuple[Path, list[str]]:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import errors, hf_hub_download, model_info
 
     repo = source.location
     log.info("fetching %s", repo)
     try:
         listing = model_info(repo, timeout=30)
-        files = _choose([file.rfilename for file in listing.siblings or []], source.quant, repo)
+        files = _choose([file.rfilename for file in listing.siblings or []], source)
         paths = [hf_hub_download(repo, name, revision=listing.sha) for name in files]
     except LoadError:
         raise

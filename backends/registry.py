@@ -26,8 +26,9 @@ def backend_names() -> list[str]:
     return sorted(entry_points(group=GROUP).names)
 
 
-def loader_for(spec: ModelSpec) -> Loader:
-    name = "llama" if spec.backend == "auto" else spec.backend
+def loader_named(name: str) -> Loader:
     if name not in backend_names():
-        raise LoadError(f"there is no backend {name!r}; use auto or {' or '.join(backend_names())}")
+        raise LoadError(
+            f"there is no backend {name!r}; the choices are {', '.join(backend_names())}"
+        )
     return cast(Loader, entry_points(group=GROUP)[name].load())

@@ -15,6 +15,9 @@ _SPLIT_PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 class Source:
     location: str
     quant: str | None = None
+    # Whether files that can run code may be fetched.
+    pickles: bool = False
+    code: bool = False
 
     @classmethod
     def parse(cls, text: str, quant: str | None = None) -> "Source":

@@ -1,5 +1,6 @@
 """The settings that a backend needs in order to load one model."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -7,6 +8,7 @@ import platformdirs
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from backends.errors import LoadError
+from backends.sources import Source
 
 # Models claim up to a million tokens, whose cache few machines could hold.
 DEFAULT_CONTEXT = 8192
@@ -40,6 +42,17 @@ class ModelSpec(BaseModel):
     gpu_layers: int = Field(-1, ge=-1, le=4096)
     flash_attention: bool | None = None
     pooling: Annotated[Pooling | None, AnyCase] = None
+    device: Annotated[str, AnyCase] = "auto"
+    dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], AnyCase] = "auto"
+    memory_fraction: float | None = Field(None, gt=0, le=1)
+    fast_path: bool = True
+    allow_pickle: bool = False
+    trust_remote_code: bool = False
+
+    @property
+    def parsed_source(self) -> Source:
+        source = Source.parse(self.source, self.quantize)
+        return replace(source, pickles=self.allow_pickle, code=self.trust_remote_code)
 
     def context_for(self, trained: int, intended: int | None = None) -> int:
         """`trained` is the most that the model can take; `intended`, what its authors use."""

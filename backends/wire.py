@@ -1,6 +1,7 @@
 """The messages between the gateway and a worker process: MessagePack behind a length."""
 
 import struct
+from typing import NamedTuple, get_args
 
 import msgspec
 
@@ -9,18 +10,30 @@ from backends.base import Event, ModelInfo, Request
 HEADER = struct.Struct("<I")
 
 
-class Command(msgspec.Struct, array_like=True):
+_REQUEST_DECODERS = {kind.__name__: msgspec.msgpack.Decoder(kind) for kind in get_args(Request)}
+_commands = msgspec.msgpack.Decoder(tuple[int, str, msgspec.Raw])
+
+# A worker's first message says what it loaded, or why it could not.
+greetings = msgspec.msgpack.Decoder(ModelInfo | str)
+events = msgspec.msgpack.Decoder(list[Event])
+
+
+class Command(NamedTuple):
     job: int
     # None cancels the job.
     request: Request | None
 
 
-# A worker's first message says what it loaded, or why it could not.
-greetings = msgspec.msgpack.Decoder(ModelInfo | str)
-commands = msgspec.msgpack.Decoder(Command)
-events = msgspec.msgpack.Decoder(list[Event])
-
-
 def frame(message: Command | list[Event] | ModelInfo | str) -> bytes:
-    body = msgspec.msgpack.encode(message)
+    if isinstance(message, Command):
+        body = msgspec.msgpack.encode(
+            (message.job, type(message.request).__name__, message.request)
+        )
+    else:
+        body = msgspec.msgpack.encode(message)
     return HEADER.pack(len(body)) + body
+
+
+def read_command(body: bytes) -> Command:
+    job, kind, request = _commands.decode(body)
+    return Command(job, None if kind == "NoneType" else _REQUEST_DECODERS[kind].decode(request))

@@ -27,6 +27,8 @@ async def measure(server: Server, workload: Workload, bodies: list[Body], stream
     async def client(api: AsyncOpenAI) -> None:
         for body in pending:
             request = body | {"model": server.model}
+            if not workload.embeds and "response_format" not in body:
+                request["extra_body"] = server.peer.full_length
             if workload.embeds:
                 replies.append(await _embed(api, request))
             else:
@@ -54,8 +56,8 @@ async def _chat(api: AsyncOpenAI, request: Body) -> tuple[float, int]:
 
 async def _stream(api: AsyncOpenAI, request: Body) -> tuple[float, int]:
     start, first, tokens = time.perf_counter(), None, 0
-    options: Body = {"stream": True, "stream_options": {"include_usage": True}}
-    async for chunk in await api.chat.completions.create(**request | options):
+    request = request | {"stream_options": {"include_usage": True}}
+    async for chunk in await api.chat.completions.create(**request, stream=True):
         if first is None and any(choice.delta.content for choice in chunk.choices):
             first = time.perf_counter()
         tokens = chunk.usage.completion_tokens if chunk.usage else tokens

@@ -5,23 +5,26 @@ python -m benchmarks.compare --llama-server /path/to/llama-server
 
 import argparse
 import asyncio
+import os
 import random
-import shlex
 import statistics
 import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from openai import APIStatusError
 
-from backends.hardware import usable_cores
+from benchmarks import peers
 from benchmarks.client import Result, measure
+from benchmarks.in_process import InProcessEmbedder
+from benchmarks.peers import OURS
 from benchmarks.servers import Server, running
 from benchmarks.workloads import WORKLOADS
 
-HEARTHGATE = str(Path(sys.executable).with_name("hearthgate"))
-OURS = "hearthgate"
+Contender = Server | InProcessEmbedder
+_GGUF = {"HEARTHGATE_BACKEND": "llama"}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -37,6 +40,7 @@ def parse_arguments() -> argparse.Namespace:
         metavar="NAME=COMMAND",
         help="any other server; {model} and {port} in the command are filled in",
     )
+    parser.add_argument("--torch", action="store_true", help="the torch backend and its peers")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--plain", action="store_true", help="do not stream")
     parser.add_argument("--seed", type=int, default=0)
@@ -46,31 +50,38 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def commands(arguments: argparse.Namespace, embeds: bool) -> dict[str, str]:
-    found = {OURS: f"{shlex.quote(HEARTHGATE)} serve {{model}} --port {{port}}"}
-    if arguments.llama_server:
-        llama = (
-            f"{shlex.quote(arguments.llama_server)} -m {{model}} --host 127.0.0.1 --port {{port}}"
-        )
-        llama += f" -t {usable_cores()}" + (" --embeddings" if embeds else "")
-        slots = 32 if embeds else 16
-        found |= {"llama-server": llama, f"llama-server -np {slots}": f"{llama} -np {slots}"}
-    return found | dict(peer.split("=", 1) for peer in arguments.peer)
+def start_all(name: str, arguments: argparse.Namespace, stack: ExitStack) -> list[Contender]:
+    embeds = WORKLOADS[name].embeds
+    model = arguments.embedding_model if embeds else arguments.chat_model
+    if arguments.torch:
+        chosen = peers.for_torch(model, Path(stack.enter_context(TemporaryDirectory())), embeds)
+    else:
+        # Every server loads the very same file.
+        pull = [peers.program(OURS), "pull", model]
+        model = subprocess.check_output(pull, text=True, env=os.environ | _GGUF).strip()
+        chosen = peers.for_gguf(arguments.llama_server, embeds)
+    for given in arguments.peer:
+        label, command = given.split("=", 1)
+        chosen[label] = peers.Peer(command)
+    servers = [stack.enter_context(running(label, peer, model)) for label, peer in chosen.items()]
+    return [*servers, InProcessEmbedder(model)] if arguments.torch and embeds else [*servers]
 
 
 def run_workload(
-    name: str, servers: list[Server], arguments: argparse.Namespace
+    name: str, servers: list[Contender], arguments: argparse.Namespace
 ) -> dict[str, list[Result]]:
     workload = WORKLOADS[name]
     results: dict[str, list[Result]] = {server.name: [] for server in servers}
     # Round 0 warms the servers and the client, and is not counted.
     for number in range(arguments.rounds + 1):
         bodies = workload.requests(random.Random(f"{arguments.seed} {name} {number}"))
-        turn = number % len(servers)
+        bodies, turn = bodies if number else bodies[:1], number % len(servers)
         for server in servers[turn:] + servers[:turn]:
             try:
-                some = bodies if number else bodies[:1]
-                result = asyncio.run(measure(server, workload, some, not arguments.plain))
+                if isinstance(server, Server):
+                    result = asyncio.run(measure(server, workload, bodies, not arguments.plain))
+                else:
+                    result = server.measure(bodies)
             except APIStatusError as error:
                 print(f"{name}: {server.name} refuses: {error.message}", file=sys.stderr)
                 continue
@@ -80,7 +91,7 @@ def run_workload(
     return results
 
 
-def row(workload: str, server: Server, results: list[Result], ours: list[Result]) -> str:
+def row(workload: str, server: Contender, results: list[Result], ours: list[Result]) -> str:
     if not results:
         return f"| {workload} | {server.name} | refuses | | | | |"
     seconds = [result.seconds for result in results]
@@ -103,22 +114,11 @@ def main() -> None:
     print("| Workload | Server | Seconds | Our speed-up | First token, s | Tokens | Peak MB |")
     print("|---|---|---|---|---|---|---|")
     for name in arguments.workloads or WORKLOADS:
-        embeds = WORKLOADS[name].embeds
-        source = arguments.embedding_model if embeds else arguments.chat_model
-        # Every server loads the very same file.
-        model = source if Path(source).exists() else _pull(source)
         with ExitStack() as stack:
-            servers = [
-                stack.enter_context(running(label, command, model))
-                for label, command in commands(arguments, embeds).items()
-            ]
+            servers = start_all(name, arguments, stack)
             results = run_workload(name, servers, arguments)
             for server in servers:
                 print(row(name, server, results[server.name], results[OURS]), flush=True)
-
-
-def _pull(source: str) -> str:
-    return subprocess.check_output([HEARTHGATE, "pull", source], text=True).strip()
 
 
 if __name__ == "__main__":

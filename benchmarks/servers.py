@@ -13,6 +13,8 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.peers import Peer
+
 _START_SECONDS = 600
 
 
@@ -22,6 +24,7 @@ class Server:
     base_url: str
     model: str
     process: psutil.Process
+    peer: Peer
 
     def peak_megabytes(self) -> list[float]:
         """The most resident memory of each of its processes so far, the first one first."""
@@ -40,13 +43,12 @@ def _peak(process: psutil.Process) -> int:
 
 
 @contextmanager
-def running(name: str, template: str, model: str) -> Iterator[Server]:
-    """`template` is a command with {model} and {port} in it."""
+def running(name: str, peer: Peer, model: str) -> Iterator[Server]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [
         word.replace("{model}", model).replace("{port}", str(port))
-        for word in shlex.split(template)
+        for word in shlex.split(peer.command)
     ]
     origin = f"http://127.0.0.1:{port}"
     with (
@@ -57,7 +59,7 @@ def running(name: str, template: str, model: str) -> Iterator[Server]:
             if not _wait_until_ready(child, origin):
                 log.seek(0)
                 raise SystemExit(f"{name} did not start:\n{log.read().decode(errors='replace')}")
-            yield Server(name, f"{origin}/v1", model, psutil.Process(child.pid))
+            yield Server(name, f"{origin}/v1", model, psutil.Process(child.pid), peer)
         finally:
             child.terminate()
 

@@ -49,8 +49,6 @@ def _chat(rng: random.Random, tokens: int, system: str | None = None) -> Body:
         "max_tokens": tokens,
         "temperature": 0.8,
         "top_p": 0.95,
-        # Every server then writes the same number of tokens.
-        "extra_body": {"ignore_eos": True},
     }
 
 

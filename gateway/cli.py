@@ -49,7 +49,9 @@ def serve(
     config: Config = None,
     host: Annotated[str | None, typer.Option(help="Default: 127.0.0.1.")] = None,
     port: Annotated[int | None, typer.Option(help="Default: 8000. 0 picks a free one.")] = None,
-    backend: Annotated[str | None, typer.Option(help="auto or llama.")] = None,
+    backend: Annotated[
+        str | None, typer.Option(help="auto, llama, torch or a plug-in's name.")
+    ] = None,
     api_key: Annotated[str | None, typer.Option(help="The bearer token to require.")] = None,
     no_auth: Annotated[
         bool | None, typer.Option("--no-auth", help="Let anyone in, on any address.")
@@ -70,11 +72,11 @@ def pull(
     config: Config = None,
 ) -> None:
     """Download and convert models ahead of time, or update them, and print their paths."""
-    from backends.registry import loader_for
+    from backends.registry import loader_named
 
     settings = _settings(config, models or [])
     for model in settings.models.values():
-        print(loader_for(model).fetch(model, settings.server.home, refresh=True))
+        print(loader_named(model.backend).fetch(model, settings.server.home, refresh=True))
 
 
 @app.command()

@@ -14,6 +14,7 @@ import psutil
 
 from backends.errors import BackendError, ConfigError
 from backends.hardware import usable_cores
+from backends.pytorch.loader import INSTALL_COMMAND, is_installed
 from backends.registry import backend_names
 from backends.sources import Source
 from gateway.config import load_settings
@@ -22,6 +23,11 @@ from gateway.config import load_settings
 _LLAMA_PROBE = """
 from backends.llamacpp.library import device, llama_cpp, system_info
 print(llama_cpp.__version__, device(), system_info())
+"""
+_TORCH_PROBE = """
+import torch, transformers
+from backends.pytorch.devices import choose_device
+print(f"{torch.__version__} with transformers {transformers.__version__} on", choose_device("auto"))
 """
 _REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir llama-cpp-python"
 
@@ -45,6 +51,7 @@ def examine(config: Path | None) -> Iterator[Finding]:
     yield Finding("ok", "gpu", gpu or "none found")
     yield Finding("ok", "backends", ", ".join(backend_names()))
     yield from _llama(gpu)
+    yield _torch(gpu)
     yield _compiler()
     yield from _settings(config)
 
@@ -66,8 +73,7 @@ def _gpu() -> str | None:
 def _llama(gpu: str | None) -> Iterator[Finding]:
     answer = _run(sys.executable, "-P", "-c", _LLAMA_PROBE)
     if answer.returncode != 0:
-        causes = [line for line in answer.stderr.splitlines() if "Error" in line.split(":")[0]]
-        cause = causes[0] if causes else f"exit status {answer.returncode}"
+        cause = _cause(answer)
         yield Finding("FAIL", "llama.cpp", f"does not load ({cause}). Build it with: {_REBUILD}")
         return
     release, device, summary = answer.stdout.split(maxsplit=2)
@@ -78,6 +84,24 @@ def _llama(gpu: str | None) -> Iterator[Finding]:
     if gpu and device == "cpu":
         flag = "METAL" if sys.platform == "darwin" else "CUDA"
         yield Finding("note", "llama.cpp", f"for the GPU: CMAKE_ARGS=-DGGML_{flag}=on {_REBUILD}")
+
+
+def _torch(gpu: str | None) -> Finding:
+    if not is_installed():
+        return Finding("note", "torch", f"not installed; {INSTALL_COMMAND}")
+    answer = _run(sys.executable, "-P", "-c", _TORCH_PROBE)
+    if answer.returncode != 0:
+        return Finding("FAIL", "torch", f"does not load ({_cause(answer)}); {INSTALL_COMMAND}")
+    if gpu and answer.stdout.split()[-1] == "cpu":
+        return Finding(
+            "note", "torch", f"{answer.stdout.strip()}; pytorch.org has builds for the GPU"
+        )
+    return Finding("ok", "torch", answer.stdout.strip())
+
+
+def _cause(answer: subprocess.CompletedProcess[str]) -> str:
+    causes = [line for line in answer.stderr.splitlines() if "Error" in line.split(":")[0]]
+    return causes[0] if causes else f"exit status {answer.returncode}"
 
 
 def _compiler() -> Finding:

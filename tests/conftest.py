@@ -3,6 +3,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
 
 from backends.hub import locate
@@ -17,6 +18,8 @@ settings.load_profile("seeded")
 _LLAMA_INDEX = Path(find_spec("llama_index.core").origin).parent
 os.environ["TIKTOKEN_CACHE_DIR"] = str(_LLAMA_INDEX / "_static" / "tiktoken_cache")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# Without a GPU, Triton's kernels run in its interpreter. It reads this when first imported.
+os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")
 os.environ["LANGSMITH_TRACING"] = "false"
 
 REAL_MODELS = f"""
@@ -24,6 +27,7 @@ REAL_MODELS = f"""
 source = "{CHAT_MODEL}"
 aliases = ["gpt-4o-mini"]
 context = 2048
+dtype = "float32"
 
 [models.embed]
 source = "{EMBEDDING_MODEL}"
@@ -67,7 +71,7 @@ def reference_tokenizer(chat_folder):
     return AutoTokenizer.from_pretrained(chat_folder)
 
 
-@pytest.fixture(scope="session", params=["llama"])
+@pytest.fixture(scope="session", params=["llama", "torch"])
 def backend(request):
     return request.param
 

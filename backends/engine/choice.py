@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from backends.base import Candidate, Delta, FinishReason, Generate, TokenScore
+from backends.engine.draws import Draw, Drawn
 from backends.engine.progress import Progress
-from backends.engine.runtime import Floats, Tokenizer
-from backends.engine.sampler import Sampler, log_probabilities, most_likely
+from backends.engine.runtime import Tokenizer
+from backends.engine.sampler import Sampler
 from backends.engine.seeds import SeedMemory
 from backends.engine.sequence import Sequence
 from backends.engine.stops import TextStream
@@ -32,7 +33,7 @@ class Choice:
         shared: Shared,
     ) -> None:
         tokenizer, context = shared.tokenizer, shared.context
-        self._seeds = shared.seeds
+        self._record = shared.seeds.draws(request, prompt, index % request.n)
         self.index = index
         self.request = request
         self.progress = progress
@@ -63,18 +64,31 @@ class Choice:
             if self.index % self.request.n == 0:
                 self.progress.cached_tokens += self.sequence.reused
 
-    def advance(self, logits: Floats) -> None:
+    def draws(self, rows: int) -> list[Draw]:
+        """What is wanted from the next `rows` rows. Each predicts the token after its own."""
+        tokens, logprobs = self.sequence.tokens, self.request.logprobs
+        first = self.sequence.next_row + 1
+        draws = [Draw(token=token, logprobs=logprobs) for token in tokens[first : first + rows]]
+        if len(draws) < rows:
+            written, record = len(tokens) - self.sequence.prompt_length, self._record
+            if record and written < len(record):
+                draws.append(Draw(token=record[written], logprobs=logprobs))
+            else:
+                draws.append(Draw(self._sampler, logprobs=logprobs))
+        return draws
+
+    def advance(self, drawn: Drawn) -> None:
         sequence = self.sequence
         sequence.next_row += 1
         if sequence.next_row < sequence.prompt_length:
-            self._prompt_scores.append(self._score(logits, sequence.tokens[sequence.next_row]))
+            self._prompt_scores.append(self._score(drawn))
             return
         if sequence.next_row == sequence.prompt_length and self.request.score_prompt:
             self.progress.deltas.append(Delta(self.index, prompt_scores=self._prompt_scores))
         if len(sequence.tokens) >= self._max_length:
             self.finish("length")
         else:
-            self._accept(self._sampler.sample(logits), logits)
+            self._accept(drawn)
 
     def finish(self, reason: FinishReason) -> None:
         text, scores = self._text.flush()
@@ -84,19 +98,27 @@ class Choice:
     @cached_property
     def _sampler(self) -> Sampler:
         # Made late, because penalties take memory that a queued choice should not hold.
-        prompt, sample = self.sequence.tokens, self.index % self.request.n
-        draws = self._seeds.draws(self.request, prompt, sample)
-        return Sampler(self.request.sampling, prompt, sample, draws)
+        return Sampler(self.request.sampling, self.sequence.tokens, self.index % self.request.n)
 
-    def _accept(self, token: int, logits: Floats) -> None:
-        request, tokenizer = self.request, self._tokenizer
+    def _add_to_record(self, token: int) -> None:
+        written = len(self.sequence.tokens) - self.sequence.prompt_length
+        if self._record is not None and written == len(self._record):
+            self._record.append(token)
+        elif self._record is not None and self._record[written] != token:
+            # An identical request in the same step drew otherwise, and keeps the record.
+            self._record = None
+
+    def _accept(self, drawn: Drawn) -> None:
+        request, tokenizer, token = self.request, self._tokenizer, drawn.token
+        self._sampler.remember(token)
+        self._add_to_record(token)
         self.sequence.append(token)
         self.progress.count_token()
         ends = token in request.stop_tokens or (
             token in tokenizer.end_tokens and not request.ignore_eos
         )
         shown = not ends and token not in tokenizer.hidden_tokens
-        score = None if request.logprobs is None else self._score(logits, token, shown)
+        score = None if request.logprobs is None else self._score(drawn, shown)
         text, scores = self._text.push(tokenizer.piece(token) if shown else b"", score)
         if text or scores:
             self.progress.deltas.append(Delta(self.index, text, scores))
@@ -105,9 +127,7 @@ class Choice:
         elif len(self.sequence.tokens) >= self._max_length:
             self.finish("length")
 
-    def _score(self, logits: Floats, token: int, shown: bool = True) -> TokenScore:
-        """The model's own probabilities, whatever the sampling settings."""
-        logprobs, piece = log_probabilities(logits), self._tokenizer.piece
-        top = most_likely(logprobs, self.request.logprobs or 0).tolist()
-        candidates = [Candidate(piece(each), float(logprobs[each])) for each in top]
-        return TokenScore(piece(token), float(logprobs[token]), candidates, shown)
+    def _score(self, drawn: Drawn, shown: bool = True) -> TokenScore:
+        piece = self._tokenizer.piece
+        top = [Candidate(piece(token), logprob) for token, logprob in drawn.top]
+        return TokenScore(piece(drawn.token), drawn.logprob, top, shown)

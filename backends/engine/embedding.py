@@ -1,13 +1,14 @@
 """The embedding loop: fills each pass with inputs from all waiting requests."""
 
-from collections import deque
+from bisect import bisect_left
 from dataclasses import dataclass
 
 import numpy as np
 
 from backends.base import Embed, Event, ModelInfo
 from backends.engine.progress import Progress
-from backends.engine.runtime import Encoder, Floats, Tokenizer
+from backends.engine.runtime import Encoder, Tokenizer
+from backends.engine.sampler import Floats
 from backends.errors import BackendError
 
 
@@ -15,17 +16,17 @@ from backends.errors import BackendError
 class _Job:
     request: Embed
     progress: Progress
-    # Positions of the inputs still to do, longest first: like lengths batch best.
-    remaining: deque[int]
+    # The length and position of each input that is still to do, in order.
+    remaining: list[tuple[int, int]]
     vectors: list[bytes]
 
     def take(self, room: int) -> int | None:
-        """The longest input that is left or, to fill a gap, the shortest."""
-        for end, pop in ((0, self.remaining.popleft), (-1, self.remaining.pop)):
-            if self.remaining and len(self.request.inputs[self.remaining[end]]) <= room:
-                self.progress.start()
-                return pop()
-        return None
+        """The longest input that fits. So like lengths go together, and gaps get filled."""
+        fitting = bisect_left(self.remaining, (room + 1, 0))
+        if fitting == 0:
+            return None
+        self.progress.start()
+        return self.remaining.pop(fitting - 1)[1]
 
 
 class EmbeddingEngine:
@@ -44,10 +45,9 @@ class EmbeddingEngine:
         return bool(self._jobs)
 
     def add(self, job: int, request: Embed, arrived: float) -> None:
-        inputs = request.inputs
-        order = sorted(range(len(inputs)), key=lambda position: -len(inputs[position]))
+        remaining = sorted((len(tokens), at) for at, tokens in enumerate(request.inputs))
         self._jobs[job] = _Job(
-            request, Progress(job, 0, arrived), deque(order), [b""] * len(inputs)
+            request, Progress(job, 0, arrived), remaining, [b""] * len(remaining)
         )
 
     def cancel(self, job: int) -> list[Event]:

@@ -2,12 +2,15 @@
 
 import time
 from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import islice
+from typing import Any
 
 from backends.base import Event, Generate, ModelInfo
 from backends.engine.choice import Choice, Shared
 from backends.engine.progress import Progress
-from backends.engine.runtime import CacheFullError, Chunk, Floats, Runtime, Tokenizer
+from backends.engine.runtime import CacheFullError, Chunk, OutOfMemoryError, Runtime, Tokenizer
 from backends.engine.scheduler import Scheduler
 from backends.engine.sequence import Sequence
 from backends.errors import BackendError
@@ -68,31 +71,36 @@ class GenerationEngine:
             batch = self.scheduler.schedule()
             for sequence in batch:
                 self._choices[sequence].start()
-            jobs = list(dict.fromkeys(self._choices[sequence].progress.job for sequence in batch))
             try:
                 logits = self._runtime.forward(list(batch.values()))
+                return self._advance(batch, logits) + self._report()
             except CacheFullError:
                 if not self.scheduler.make_room():
-                    return self._fail(jobs, "the request does not fit in the model's cache")
+                    return self._fail(batch, "the request does not fit in the model's cache")
+            except OutOfMemoryError as error:
+                # The others get another try without it.
+                return self._fail(
+                    [max(batch, key=lambda each: len(batch[each].tokens))], str(error)
+                )
             except BackendError as error:
-                return self._fail(jobs, str(error))
-            else:
-                return self._advance(batch, logits) + self._report()
+                return self._fail(batch, str(error))
 
-    def _advance(self, batch: dict[Sequence, Chunk], logits: Floats) -> list[Event]:
-        failures: dict[int, str] = {}
-        for sequence, chunk in batch.items():
-            choice = self._choices[sequence]
-            rows, logits = logits[: chunk.rows], logits[chunk.rows :]
-            sequence.computed += len(chunk.tokens)
-            try:
-                for row in rows:
-                    choice.advance(row)
-            except BackendError as error:
-                failures[choice.progress.job] = str(error)
+    def _advance(self, batch: dict[Sequence, Chunk], logits: Any) -> list[Event]:
+        choices = [self._choices[sequence] for sequence in batch]
+        draws = [draw for each in choices for draw in each.draws(batch[each.sequence].rows)]
+        results = iter(self._runtime.draw(logits, draws) if draws else [])
+        broken = []
+        for choice, chunk in zip(choices, batch.values(), strict=True):
+            choice.sequence.computed += len(chunk.tokens)
+            rows = list(islice(results, chunk.rows))
+            if not all(rows):
+                broken.append(choice.sequence)
+                continue
+            for drawn in filter(None, rows):
+                choice.advance(drawn)
             if choice.finished:
-                self._retire(sequence)
-        return [event for job, error in failures.items() for event in self._end(job, error)]
+                self._retire(choice.sequence)
+        return self._fail(broken, "the model gave logits that are not numbers") if broken else []
 
     def _report(self) -> list[Event]:
         now = time.monotonic()
@@ -107,7 +115,8 @@ class GenerationEngine:
                 events.append(job.progress.report())
         return events
 
-    def _fail(self, jobs: list[int], error: str) -> list[Event]:
+    def _fail(self, sequences: Iterable[Sequence], error: str) -> list[Event]:
+        jobs = [self._choices[sequence].progress.job for sequence in sequences]
         return [event for job in jobs for event in self._end(job, error)]
 
     def _end(self, number: int, error: str | None = None) -> list[Event]:

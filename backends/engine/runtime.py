@@ -4,16 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
 from backends.base import Event, ModelInfo, Vocabulary
-
-Floats = NDArray[np.float32]
+from backends.engine.draws import Draw, Drawn
+from backends.engine.sampler import Floats
+from backends.errors import BackendError
 
 
 class CacheFullError(Exception):
     """The chunks do not fit in the cache. Nothing has changed."""
+
+
+class OutOfMemoryError(BackendError):
+    """The pass needs more working memory than the device has. Nothing has changed."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,8 +38,11 @@ class Runtime(Protocol):
     batch_tokens: int
     batch_rows: int
 
-    def forward(self, chunks: Sequence[Chunk]) -> Floats:
-        """The wanted rows in order, valid until the next call. May raise CacheFullError."""
+    def forward(self, chunks: Sequence[Chunk]) -> Any:
+        """The wanted rows in order, valid until the next call. May raise either error above."""
+
+    def draw(self, logits: Any, draws: Sequence[Draw], /) -> list[Drawn | None]:
+        """One result for each row. `draw_on_host` does it for a numpy array."""
 
     def fork(self, source: int, target: int, length: int) -> None:
         """Make the empty slot `target` share the first `length` tokens of `source`."""

@@ -1,15 +1,15 @@
 """Draws a token from one row of logits, exactly and without sorting the vocabulary."""
 
 import math
-from collections.abc import Callable, MutableSequence, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
 
 from backends.base import Sampling
-from backends.engine.runtime import Floats
-from backends.errors import BackendError
+
+Floats = NDArray[np.float32]
 
 # Below this, dividing by the temperature can overflow, and the draw is the argmax anyway.
 _GREEDY_TEMPERATURE = 1e-5
@@ -18,67 +18,57 @@ _BLOCK = 256
 _FLOORS = (1e-2, 1e-3, 1e-4, 1e-6, 1e-9, 1e-15)
 # What OpenAI reports for an impossible token; JSON has no infinity.
 LOWEST_LOGPROB = -9999.0
+_UNSEEDED = np.random.default_rng()
 
 
 class Sampler:
     """One choice's sampler: penalties and bias, then temperature, top_k, top_p and min_p."""
 
-    def __init__(
-        self,
-        sampling: Sampling,
-        prompt: Sequence[int],
-        sample_index: int = 0,
-        draws: MutableSequence[int] | None = None,
-    ) -> None:
-        """`draws` is this seed's record, if it has one: see `backends.engine.seeds`."""
-        self._sampling = sampling
-        self._draws = draws
-        self._count = 0
-        seed = None if sampling.seed is None else [sampling.seed % 2**64, sample_index]
-        self._random = np.random.default_rng(seed)
+    def __init__(self, sampling: Sampling, prompt: Sequence[int], sample_index: int = 0) -> None:
+        self.sampling = sampling
+        self.is_greedy = sampling.temperature < _GREEDY_TEMPERATURE
+        # What is added to each token's logit, and the tokens that the repetition penalty hits.
+        self.offsets = dict(sampling.logit_bias)
+        self.repeated = np.unique(np.array(prompt if sampling.repetition_penalty != 1 else [], int))
+        self._sample_index = sample_index
         self._generated: set[int] = set()
-        self._repeated = np.unique(prompt) if sampling.repetition_penalty != 1 else None
-        self._offsets: Floats | None = None
+        self._count = 0
 
-    def sample(self, logits: Floats) -> int:
+    def random(self) -> np.random.Generator:
+        """With a seed, each position has numbers of its own, however earlier ones were settled."""
+        if self.sampling.seed is None:
+            return _UNSEEDED
+        return np.random.default_rng([self.sampling.seed % 2**64, self._sample_index, self._count])
+
+    def sample(self, logits: Floats) -> int | None:
+        """None if the logits are not numbers."""
         scores = self._adjust(logits)
         best = int(scores.argmax())
-        _check_finite(scores[best])
-        if self._sampling.temperature < _GREEDY_TEMPERATURE:
-            token = best
-        else:
-            token = self._choose(scores, best)
-        if self._draws is not None:
-            if self._count == len(self._draws):
-                self._draws.append(token)
-            token = self._draws[self._count]
+        if not math.isfinite(scores[best]):
+            return None
+        return best if self.is_greedy else self._choose(scores, best)
+
+    def remember(self, token: int) -> None:
+        """Note the reply's next token, sampled or not."""
+        sampling, is_new = self.sampling, token not in self._generated
+        self._generated.add(token)
         self._count += 1
-        self._remember(token)
-        return token
+        if penalty := sampling.frequency_penalty + is_new * sampling.presence_penalty:
+            self.offsets[token] = self.offsets.get(token, 0.0) - penalty
+        if is_new and sampling.repetition_penalty != 1:
+            self.repeated = np.union1d(self.repeated, [token])
 
     def _adjust(self, logits: Floats) -> Floats:
-        sampling = self._sampling
-        if self._repeated is not None:
-            logits = logits.copy()
-            seen, penalty = logits[self._repeated], sampling.repetition_penalty
-            logits[self._repeated] = np.where(seen > 0, seen / penalty, seen * penalty)
-        adds = sampling.logit_bias or sampling.presence_penalty or sampling.frequency_penalty
-        if self._offsets is None and adds:
-            self._offsets = np.zeros_like(logits)
-            self._offsets[list(sampling.logit_bias)] = list(sampling.logit_bias.values())
-        return logits if self._offsets is None else logits + self._offsets
-
-    def _remember(self, token: int) -> None:
-        is_new = token not in self._generated
-        self._generated.add(token)
-        if self._offsets is not None:
-            sampling = self._sampling
-            self._offsets[token] -= sampling.frequency_penalty + is_new * sampling.presence_penalty
-        if self._repeated is not None and is_new:
-            self._repeated = np.append(self._repeated, token)
+        if not self.offsets and not len(self.repeated):
+            return logits
+        scores = logits.copy()
+        seen, penalty = scores[self.repeated], self.sampling.repetition_penalty
+        scores[self.repeated] = np.where(seen > 0, seen / penalty, seen * penalty)
+        scores[list(self.offsets)] += list(self.offsets.values())
+        return scores
 
     def _choose(self, scores: Floats, best: int) -> int:
-        sampling = self._sampling
+        sampling, random = self.sampling, self.random()
         weights = scores - scores[best]
         if sampling.temperature != 1:
             weights *= 1 / sampling.temperature
@@ -86,22 +76,21 @@ class Sampler:
         if sampling.top_k <= 0:
             # A draw from all tokens nearly always passes the filters, and is then a draw from
             # the filtered ones. Checking one token costs far less than finding the cutoff.
-            token, total = self._draw(weights)
+            token, total = _draw(weights, random)
             if token == best or _passes(weights, weights[token], total, sampling):
                 return token
-        return self._draw(filtered(weights, sampling))[0]
+        return _draw(filtered(weights, sampling), random)[0]
 
-    def _draw(self, weights: Floats) -> tuple[int, float]:
-        """A token and the total weight. Picking a block first needs few random numbers."""
-        totals = np.add.reduceat(weights, _block_starts(len(weights)))
-        start = self._race(totals, len(totals)) * _BLOCK
-        return start + self._race(weights[start : start + _BLOCK], _BLOCK), sum(totals.tolist())
 
-    def _race(self, weights: Floats, lanes: int) -> int:
-        # The largest weight over exponential noise wins in proportion to its weight. Unlike
-        # a walk along the cumulative sum, a seed's winner survives small changes in rounding.
-        noise = self._random.standard_exponential(lanes)[: len(weights)]
-        return int((weights / (noise + 1e-300)).argmax())
+def _draw(weights: Floats, random: np.random.Generator) -> tuple[int, float]:
+    """A token and the total weight. Picking a block first needs few random numbers."""
+    totals = np.add.reduceat(weights, _block_starts(len(weights)))
+    noise = random.standard_exponential(len(totals) + _BLOCK) + 1e-300
+    # The largest weight over exponential noise wins in proportion to its weight. Unlike a
+    # walk along the cumulative sum, a seed's winner survives small changes in rounding.
+    start = int((totals / noise[_BLOCK:]).argmax()) * _BLOCK
+    block = weights[start : start + _BLOCK]
+    return start + int((block / noise[: len(block)]).argmax()), sum(totals.tolist())
 
 
 @cache
@@ -139,9 +128,7 @@ def _sorted_head(weights: Floats, is_enough: Callable[[Floats], bool | np.bool_]
 
 
 def log_probabilities(logits: Floats) -> Floats:
-    best = logits.max()
-    _check_finite(best)
-    shifted = logits - best
+    shifted = logits - logits.max()
     return np.asarray(np.maximum(shifted - np.log(np.exp(shifted).sum()), LOWEST_LOGPROB))
 
 
@@ -151,8 +138,3 @@ def most_likely(logprobs: Floats, count: int) -> NDArray[np.intp]:
         return np.empty(0, np.intp)
     top = np.argpartition(logprobs, -count)[-count:]
     return top[np.lexsort((top, -logprobs[top]))]
-
-
-def _check_finite(best: np.float32) -> None:
-    if not math.isfinite(best):
-        raise BackendError("the model gave logits that are not numbers; its file may be damaged")

@@ -8,8 +8,7 @@ those draws when the request comes again.
 
 import hashlib
 from array import array
-
-import msgspec
+from dataclasses import replace
 
 from backends.base import Generate
 
@@ -26,10 +25,10 @@ class SeedMemory:
         if request.sampling.seed is None:
             return None
         # What only cuts or reports a reply has no bearing on its tokens.
-        essence = msgspec.structs.replace(
+        essence = replace(
             request, prompts=[], n=1, max_tokens=None, stop=[], logprobs=None, stream=True
         )
-        key = hashlib.sha256(msgspec.msgpack.encode((essence, sample, prompt.tobytes()))).digest()
+        key = hashlib.sha256(repr((essence, sample)).encode() + prompt.tobytes()).digest()
         draws = self._draws[key] = self._draws.pop(key, array("i"))
         if len(self._draws) > REMEMBERED_CHOICES:
             del self._draws[next(iter(self._draws))]

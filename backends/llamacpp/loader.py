@@ -13,13 +13,12 @@ from backends.llamacpp.keys import POOLING_TYPES
 from backends.llamacpp.library import device, lib
 from backends.llamacpp.model import GGUFModel
 from backends.llamacpp.runtime import LlamaEncoder, LlamaRuntime
-from backends.sources import Source
 from backends.spec import ModelSpec
 
 
 def fetch(spec: ModelSpec, home: Path, *, refresh: bool = False) -> Path:
     """The GGUF file to serve, downloaded and converted as needed."""
-    source = Source.parse(spec.source, spec.quantize)
+    source = spec.parsed_source
     path = locate(source, home, refresh=refresh)
     return converted(path, source, home) if path.is_dir() else path
 

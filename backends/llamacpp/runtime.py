@@ -6,7 +6,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from backends.engine.runtime import Chunk, Floats
+from backends.engine.draws import draw_on_host
+from backends.engine.runtime import Chunk
+from backends.engine.sampler import Floats
 from backends.errors import BackendError, LoadError
 from backends.llamacpp.context import Context
 from backends.llamacpp.keys import POOLING_TYPES
@@ -24,10 +26,12 @@ PARKING_SLOTS = 32
 def _view(address: int, rows: int, columns: int) -> Floats:
     """libllama reuses its buffer, and wrapping it anew is a measurable part of a small step."""
     buffer = (ctypes.c_float * (rows * columns)).from_address(address)
-    return np.frombuffer(buffer, np.float32).reshape(rows, columns)
+    return np.frombuffer(memoryview(buffer), np.float32).reshape(rows, columns)
 
 
 class LlamaRuntime:
+    draw = staticmethod(draw_on_host)
+
     def __init__(self, model: GGUFModel, spec: ModelSpec, context: int) -> None:
         self._vocab_size = model.vocab_size
         self._has_state = model.has_state

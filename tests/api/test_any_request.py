@@ -167,7 +167,8 @@ def test_models_are_listed_without_slashes_and_described(server, backend):
     model = server.client.models.retrieve("gpt-4o-mini")
     assert (model.alias_of, model.backend, model.architecture) == ("chat", backend, "llama")
     assert (model.parameters, model.context) == (134_515_008, 2048)
-    assert (model.quantization, round(model.bytes / 1e6)) == ("Q8_0", 143)
+    sizes = {"llama": ("Q8_0", 143), "torch": ("F32", 538)}
+    assert (model.quantization, round(model.bytes / 1e6)) == sizes[backend]
     assert server.client.models.retrieve("embed").dimensions == 384
 
 

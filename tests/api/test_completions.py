@@ -51,7 +51,7 @@ def test_token_ids_give_what_their_text_gives(server, reference_tokenizer):
 
 @pytest.mark.parametrize("max_tokens", [0, 1])
 def test_echo_scores_every_prompt_token_as_transformers_does(
-    server, chat_folder, reference_tokenizer, max_tokens
+    server, backend, chat_folder, reference_tokenizer, max_tokens
 ):
     # Longer than the rows of one pass, and cached by the second case.
     ids = reference_tokenizer.encode(" ".join(f"{TEXT} {number}." for number in range(9)))
@@ -67,7 +67,7 @@ def test_echo_scores_every_prompt_token_as_transformers_does(
     errors = (torch.tensor(logprobs.token_logprobs[1 : len(ids)]) - expected).abs()
     # Q8_0 is this far from float32; an entry out of place would be off by several units.
     assert errors.mean() < 0.06
-    assert errors.max() < 1
+    assert errors.max() < {"llama": 1, "torch": 1e-3}[backend]
     for token, offset in zip(logprobs.tokens, logprobs.text_offset, strict=True):
         assert reply.choices[0].text.startswith(token, offset)
 

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import scripted, tiny
 from tests.support.server import ROOT, run, serving
+from tests.support.tiny_gguf import write_gguf
 from tests.support.wire import chat
 
 
@@ -42,7 +43,7 @@ def test_the_banners_example_runs_as_pasted(server):
     ],
 )
 def test_a_damaged_gguf_gives_one_line(tmp_path, damage, cause):
-    path = tiny.write_gguf(tmp_path / "m.gguf")
+    path = write_gguf(tmp_path / "m.gguf")
     path.write_bytes(damage(path.read_bytes()))
     line = failure(run("serve", "m.gguf", "--port", 0, home=tmp_path))
     assert cause in line
@@ -76,13 +77,13 @@ def test_a_wrong_argument_gives_one_line(tmp_path, arguments, cause):
     ],
 )
 def test_a_wrong_setting_gives_one_line(tmp_path, setting, cause):
-    tiny.write_gguf(tmp_path / "m.gguf")
+    write_gguf(tmp_path / "m.gguf")
     (tmp_path / "config.toml").write_text(f'[models.m]\nsource = "m.gguf"\n{setting}')
     assert cause in failure(run("serve", "--port", 0, home=tmp_path))
 
 
 def test_a_missing_part_and_truncated_safetensors_give_one_line(tmp_path):
-    tiny.write_gguf(tmp_path / "m.gguf", split_tensors=15)
+    write_gguf(tmp_path / "m.gguf", split_tensors=15)
     (tmp_path / "m-00002-of-00002.gguf").unlink()
     assert "00002-of-00002.gguf is missing" in failure(
         run("pull", "m-00001-of-00002.gguf", home=tmp_path)

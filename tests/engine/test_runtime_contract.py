@@ -23,7 +23,7 @@ def runtime(loaded):
 
 
 def feed(runtime, slot, tokens, start=0, rows=1):
-    return runtime.forward([Chunk(slot, start, tokens, rows)]).copy()
+    return np.asarray(runtime.forward([Chunk(slot, start, tokens, rows)])).copy()
 
 
 def fill(runtime, slot, tokens):
@@ -60,7 +60,7 @@ def test_batched_equals_alone(runtime):
         Chunk(3, 0, OTHER[:7], 3),
         Chunk(4, 10, TOKENS[50:51], 1),
     ]
-    assert_close(runtime.forward(chunks), np.vstack(alone))
+    assert_close(np.asarray(runtime.forward(chunks)), np.vstack(alone))
 
 
 @pytest.mark.parametrize("length", [5, 19, 20])

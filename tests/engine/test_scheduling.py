@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from backends.base import Sampling
-from backends.engine.runtime import Chunk
+from backends.engine.runtime import Chunk, OutOfMemoryError
 from tests.support import scripted
 from tests.support.driving import finish, greedy, run
 from tests.support.runtimes import CAPACITY, RUNTIMES
@@ -101,6 +101,35 @@ def test_cancelling_takes_effect_before_the_next_pass_and_frees_waiters():
     assert_idle(engine, runtime)
 
 
+def test_running_out_of_memory_fails_only_the_largest_request():
+    class Cramped(ScriptedRuntime):
+        def forward(self, chunks):
+            if sum(len(chunk.tokens) for chunk in chunks) > 30:
+                raise OutOfMemoryError("no memory")
+            return super().forward(chunks)
+
+    runtime = Cramped()
+    engine = scripted.engine(runtime)
+    outcomes = run(engine, greedy([1] * 5), greedy([2] * 40), greedy([3] * 5))
+    assert [outcome.error for outcome in outcomes] == [None, "no memory", None]
+    assert_idle(engine, runtime)
+
+
+def test_a_seed_repeats_even_when_the_logits_do_not():
+    class Drifting(ScriptedRuntime):
+        def forward(self, chunks):
+            logits = super().forward(chunks)
+            return logits + np.random.default_rng(len(self.passes)).normal(0, 2, logits.shape)
+
+    engine = scripted.engine(Drifting())
+    short, long, other = (
+        run(engine, greedy([1], max_tokens=count, sampling=Sampling(seed=seed)))[0].scores[0]
+        for seed, count in ((1, 20), (1, 30), (2, 30))
+    )
+    pieces = [[score.piece for score in scores] for scores in (short, long, other)]
+    assert pieces[0] == pieces[1][:20] != pieces[2][:20]
+
+
 _requests = st.builds(
     lambda stem, length, tail, **options: greedy(([stem] * length) + tail, **options),
     stem=st.integers(1, 2),
@@ -175,6 +204,6 @@ def _recompute(runtime, prompt, reply):
     runtime.truncate(0, 0)
     tokens, logprobs = prompt + reply, []
     for at in range(len(tokens) - 1):
-        [row] = runtime.forward([Chunk(0, at, tokens[at : at + 1], 1)])
+        [row] = np.asarray(runtime.forward([Chunk(0, at, tokens[at : at + 1], 1)]))
         logprobs.append(row[tokens[at + 1]] - np.logaddexp.reduce(row))
     return logprobs[len(prompt) - 1 :]

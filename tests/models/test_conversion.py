@@ -17,6 +17,7 @@ from backends.llamacpp.convert import writer
 from backends.llamacpp.model import GGUFModel
 from backends.llamacpp.runtime import LlamaRuntime
 from backends.llamacpp.tokenizer import GGUFTokenizer
+from backends.registry import loader_named
 from backends.spec import ModelSpec
 from tests.support import tiny
 from tests.support.driving import run
@@ -115,10 +116,12 @@ def test_a_tokenizer_file_that_states_no_type_is_converted(embedding_folder, tmp
     ("model_type", "pooling", "normalize"), [("bert", "cls", False), ("qwen3", "lasttoken", True)]
 )
 def test_an_embedders_own_pooling_and_normalisation_are_kept(
-    tmp_path, model_type, pooling, normalize
+    tmp_path, backend, model_type, pooling, normalize
 ):
     reference = tiny.save_embedder(tmp_path / "model", model_type, pooling, normalize)
-    engine = loader.load(ModelSpec(source=str(tmp_path / "model"), quantize="f32"), tmp_path)
+    quantize = "f32" if backend == "llama" else None
+    spec = ModelSpec(source=str(tmp_path / "model"), quantize=quantize)
+    engine = loader_named(backend).load(spec, tmp_path)
     inputs = [engine.tokenizer.encode(text, True) for text in tiny.SAMPLES]
     for _ in range(2):
         vectors = np.array([np.frombuffer(v, "<f4") for v in run(engine, Embed(inputs))[0].vectors])

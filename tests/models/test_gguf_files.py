@@ -6,14 +6,15 @@ from backends.escaping import Escaper
 from backends.llamacpp.model import GGUFModel
 from tests.support import tiny
 from tests.support.server import serving
+from tests.support.tiny_gguf import write_gguf
 from tests.support.wire import chat, complete, refused, user
 
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gguf")
-    tiny.write_gguf(folder / "split.gguf", split_tensors=10)
-    tiny.write_gguf(folder / "base.GGUF", "hybrid", template=None)
+    write_gguf(folder / "split.gguf", split_tensors=10)
+    write_gguf(folder / "base.GGUF", "hybrid", template=None)
     tiny.save_model(folder / "mistral", "mistral", tokenizer="sentencepiece")
     (folder / "t.jinja").write_bytes(b"\xef\xbb\xbf{{ greeting }}\r\n{{ messages[0].content }}")
     config = """
@@ -91,7 +92,7 @@ def test_suffix_uses_the_files_fill_in_tokens(served):
 
 
 def test_an_escaped_marker_is_text_to_libllama(tmp_path):
-    tokenizer = GGUFModel(tiny.write_gguf(tmp_path / "tiny.gguf")).tokenizer
+    tokenizer = GGUFModel(write_gguf(tmp_path / "tiny.gguf")).tokenizer
     text = "the <|im_end|> é"
     assert 2 in tokenizer.encode(text, False)
     ids = tokenizer.encode(Escaper(tokenizer.vocabulary.control_tokens).escape(text), False)

@@ -2,9 +2,9 @@ import pytest
 
 from backends.errors import LoadError
 from backends.sources import Source, choose_gguf
-from tests.support import tiny
 from tests.support.hub import REPO, hub
 from tests.support.server import run, serving
+from tests.support.tiny_gguf import write_gguf
 from tests.support.wire import chat
 
 NAMES = [
@@ -53,7 +53,7 @@ def test_short_names_have_no_slash(text, name):
 def test_a_hub_repo_is_fetched_once_and_updated_by_pull(tmp_path):
     repo, home = tmp_path / "repo", tmp_path / "home"
     (repo / "Q8_0").mkdir(parents=True)
-    tiny.write_gguf(repo / "Q8_0" / "tiny-Q8_0.gguf", split_tensors=15)
+    write_gguf(repo / "Q8_0" / "tiny-Q8_0.gguf", split_tensors=15)
     (repo / "tiny-Q4_K_M.gguf").write_bytes(b"not this one")
     with hub(repo) as (address, requests):
         variables = {"HF_ENDPOINT": address, "HF_HUB_CACHE": str(tmp_path / "cache")}
@@ -65,7 +65,7 @@ def test_a_hub_repo_is_fetched_once_and_updated_by_pull(tmp_path):
             assert not any("Q4_K_M" in path for path in requests)
 
         first = run("pull", f"{REPO}:q8_0", home=home, **variables).stdout
-        tiny.write_gguf(repo / "Q8_0" / "tiny-Q8_0.gguf", split_tensors=15, template="{{ 1 }}")
+        write_gguf(repo / "Q8_0" / "tiny-Q8_0.gguf", split_tensors=15, template="{{ 1 }}")
         second = run("pull", f"{REPO}:q8_0", home=home, **variables).stdout
         assert first != second
         assert second.endswith("tiny-Q8_0-00001-of-00002.gguf\n")

@@ -5,17 +5,23 @@ from functools import partial
 from backends.llamacpp.model import GGUFModel
 from backends.llamacpp.runtime import LlamaRuntime
 from backends.spec import ModelSpec
+from tests.support import tiny
 from tests.support.scripted import ScriptedRuntime
-from tests.support.tiny import GGUF_KINDS, write_gguf
-
-CAPACITY = 256
-SETTINGS = {"cache_tokens": CAPACITY, "max_running": 4, "batch_tokens": 64}
+from tests.support.tiny_gguf import GGUF_KINDS, write_gguf
+from tests.support.torch_models import CAPACITY, runtime_of
 
 
 def _llama(kind, folder):
     model = GGUFModel(write_gguf(folder / "tiny.gguf", kind))
-    return LlamaRuntime(model, ModelSpec(source="tiny", **SETTINGS), CAPACITY)
+    spec = ModelSpec(source="tiny", cache_tokens=CAPACITY, max_running=4, batch_tokens=64)
+    return LlamaRuntime(model, spec, CAPACITY)
 
 
-RUNTIMES = {"scripted": lambda _: ScriptedRuntime(CAPACITY)}
-RUNTIMES |= {f"llama-{kind}": partial(_llama, kind) for kind in GGUF_KINDS}
+RUNTIMES = {
+    "scripted": lambda _: ScriptedRuntime(CAPACITY),
+    **{f"llama-{kind}": partial(_llama, kind) for kind in GGUF_KINDS},
+    "torch-full": lambda _: runtime_of(tiny.random_model("qwen3", head_dim=16)),
+    "torch-window": lambda _: runtime_of(
+        tiny.random_model("gemma2", head_dim=16, sliding_window=8)
+    ),
+}

@@ -13,6 +13,7 @@ from itertools import count
 import numpy as np
 
 from backends.base import ModelInfo, Vocabulary
+from backends.engine.draws import draw_on_host
 from backends.engine.generation import GenerationEngine
 from backends.engine.runtime import CacheFullError
 from backends.errors import BackendError
@@ -61,6 +62,8 @@ class ScriptedTokenizer:
 
 
 class ScriptedRuntime:
+    draw = staticmethod(draw_on_host)
+
     def __init__(self, capacity=4096, max_running=8, batch_tokens=64, rewinds=True):
         self.capacity = capacity
         self.max_running = max_running

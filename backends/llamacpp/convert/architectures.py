@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from gguf import MODEL_ARCH, GGUFWriter, RopeScalingType
 
-from backends.engine.runtime import Floats
+from backends.checkpoint import Checkpoint
+from backends.engine.sampler import Floats
 from backends.errors import LoadError
 
 Config = dict[str, Any]
@@ -35,8 +36,8 @@ class UnsupportedError(LoadError):
     def __init__(self, what: str) -> None:
         super().__init__(
             f"cannot convert {what}: the converter takes unquantised Llama, Mistral, Qwen2, Qwen3 "
-            "and BERT models. Serve a GGUF repo of it (owner/name-GGUF:Q4_K_M), or make a .gguf "
-            "file with llama.cpp's convert_hf_to_gguf.py"
+            "and BERT models. Use the torch backend, serve a GGUF repo of it "
+            "(owner/name-GGUF:Q4_K_M), or make a file with llama.cpp's convert_hf_to_gguf.py"
         )
 
 
@@ -53,6 +54,13 @@ def architecture_of(config: Config) -> MODEL_ARCH:
         if config.get(key, allowed[0]) not in allowed:
             raise UnsupportedError(f"a model with {key} = {config[key]!r}")
     return _ARCHITECTURES[kind]
+
+
+def check_convertible(checkpoint: Checkpoint) -> None:
+    """Raises what a conversion would raise before it came to the tensors."""
+    architecture_of(checkpoint.config)
+    _check_rope(checkpoint.config)
+    checkpoint.weight_files, checkpoint.tokenizer  # noqa: B018 (each raises if its file is absent)
 
 
 def head_size(config: Config) -> int:
@@ -105,18 +113,24 @@ def _original_length(config: Config) -> int:
     return int(original or config["max_position_embeddings"])
 
 
-def _write_rope(writer: GGUFWriter, config: Config) -> None:
+def _check_rope(config: Config) -> None:
     rope = _rope(config)
     kind = rope["rope_type"]
+    # Dynamic scaling only begins past `max_position_embeddings`, where the context ends.
+    is_plain = kind in ("default", "dynamic", "linear") or rope_divisors(config) is not None
+    if not (is_plain or (kind == "yarn" and rope.keys() <= _YARN_FIELDS)):
+        raise UnsupportedError(f"a model with RoPE settings {rope}")
+
+
+def _write_rope(writer: GGUFWriter, config: Config) -> None:
+    _check_rope(config)
+    rope = _rope(config)
     writer.add_rope_dimension_count(head_size(config))
     writer.add_rope_freq_base(rope["rope_theta"])
-    if kind == "linear" or (kind == "yarn" and rope.keys() <= _YARN_FIELDS):
-        writer.add_rope_scaling_type(RopeScalingType(kind))
+    if rope["rope_type"] in ("linear", "yarn"):
+        writer.add_rope_scaling_type(RopeScalingType(rope["rope_type"]))
         writer.add_rope_scaling_factor(rope["factor"])
         writer.add_rope_scaling_orig_ctx_len(_original_length(config))
-    # Dynamic scaling only begins past `max_position_embeddings`, where the context ends.
-    elif kind not in ("default", "dynamic") and rope_divisors(config) is None:
-        raise UnsupportedError(f"a model with RoPE settings {rope}")
 
 
 def rope_divisors(config: Config) -> Floats | None:

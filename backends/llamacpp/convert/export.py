@@ -7,14 +7,13 @@ from backends.errors import LoadError
 from backends.hub import locate
 from backends.llamacpp.convert.formats import choose_format
 from backends.llamacpp.convert.writer import convert
-from backends.sources import Source
 from backends.spec import ModelSpec
 
 
 def export(spec: ModelSpec, home: Path, quant: str | None, output: Path | None) -> Path:
     if output and output.is_dir():
         raise LoadError(f"{output} is a folder; name the .gguf file to write")
-    source = Source.parse(spec.source, spec.quantize)
+    source = spec.parsed_source
     folder = locate(source, home)
     if not folder.is_dir():
         raise LoadError(f"{spec.source} is a GGUF model already, and can be served as it is")

@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from backends.base import Sampling
+from backends.engine.draws import Draw, draw_on_host
 from backends.engine.sampler import Sampler, filtered, log_probabilities, most_likely
+from backends.pytorch.device_sampler import draw_on_device
+from tests.support.torch_models import DEVICE
 
 
 def reference(logits, sampling):
@@ -18,19 +19,32 @@ def reference(logits, sampling):
     return scores[0].softmax(-1).numpy()
 
 
+@pytest.fixture(params=["host", "device"])
+def draw(request):
+    if request.param == "host":
+        return draw_on_host
+    return lambda logits, draws: draw_on_device(torch.from_numpy(logits).to(DEVICE), draws)
+
+
+def sequence(draw, sampler, logits, length):
+    tokens = []
+    for _ in range(length):
+        tokens.append(draw(logits[None], [Draw(sampler)])[0].token)
+        sampler.remember(tokens[-1])
+    return tokens
+
+
 def random_logits(size, spread, seed=0):
     return np.random.default_rng(seed).normal(0, spread, size).astype(np.float32)
 
 
-@given(
-    seed=st.integers(0, 1000),
-    spread=st.sampled_from([0.1, 2, 10]),
-    top_k=st.sampled_from([0, 1, 40, 4000, 10**6]),
-    top_p=st.sampled_from([0.01, 0.5, 0.95, 0.9999, 1]),
-    min_p=st.sampled_from([0, 0.05, 1]),
+@pytest.mark.parametrize("spread", [0.1, 2, 10])
+@pytest.mark.parametrize("top_k", [0, 40, 4000, 10**6])
+@pytest.mark.parametrize(
+    ("top_p", "min_p"), [(0.01, 0), (0.5, 0.05), (0.95, 0), (0.9999, 0), (1, 1)]
 )
-def test_the_filters_keep_what_a_full_sort_keeps(seed, spread, **filters):
-    logits, sampling = random_logits(5000, spread, seed), Sampling(**filters)
+def test_the_filters_keep_what_a_full_sort_keeps(spread, top_k, top_p, min_p):
+    logits, sampling = random_logits(5000, spread), Sampling(1, top_p, top_k, min_p)
     weights = filtered(np.exp(logits - logits.max()), sampling)
     assert np.abs(weights / weights.sum() - reference(logits, sampling)).sum() < 2e-3
 
@@ -45,11 +59,12 @@ def test_the_filters_keep_what_a_full_sort_keeps(seed, spread, **filters):
         {"min_p": 0.05, "top_p": 0.95},
     ],
 )
-def test_draws_follow_the_exact_distribution(options):
+def test_draws_follow_the_exact_distribution(draw, options):
     logits, draws = random_logits(700, 2.5), 20_000
     sampling = Sampling(seed=1, **options)
-    sampler = Sampler(sampling, [0])
-    counts = np.bincount([sampler.sample(logits) for _ in range(draws)], minlength=len(logits))
+    rows = [Draw(Sampler(sampling, [0], sample)) for sample in range(draws)]
+    tokens = [each.token for each in draw(np.tile(logits, (draws, 1)), rows)]
+    counts = np.bincount(tokens, minlength=len(logits))
     expected = reference(logits, sampling) * draws
     assert not counts[expected == 0].any()
     common = expected > 10
@@ -68,26 +83,34 @@ def test_draws_follow_the_exact_distribution(options):
         ({"logit_bias": {2: 1.5, 0: -1}}, [2, 2, 2, 2]),
     ],
 )
-def test_penalties_and_bias(options, expected):
+def test_penalties_and_bias(draw, options, expected):
     logits = np.array([3, 2, 1, -1], np.float32)
     sampler = Sampler(Sampling(temperature=0, **options), [1])
-    assert [sampler.sample(logits) for _ in expected] == expected
+    assert sequence(draw, sampler, logits, 4) == expected
     assert logits.tolist() == [3, 2, 1, -1]
 
 
-def test_a_seeds_record_settles_draws_and_is_extended():
-    logits, draws = random_logits(700, 1), [5, 6]
-    sampler = Sampler(Sampling(seed=1), [0], draws=draws)
-    assert [sampler.sample(logits) for _ in range(4)] == draws
-    assert (draws[:2], len(draws)) == ([5, 6], 4)
-
-
-def test_a_seed_repeats_without_a_record():
+def test_a_seed_repeats(draw):
     def draws(seed, sample):
-        sampler = Sampler(Sampling(seed=seed), [0], sample)
-        return [sampler.sample(random_logits(700, 1)) for _ in range(8)]
+        return sequence(draw, Sampler(Sampling(seed=seed), [0], sample), random_logits(700, 1), 8)
 
     assert draws(7, 0) == draws(7, 0) != draws(7, 1) != draws(8, 0)
+
+
+def test_rows_of_every_kind_share_a_batch(draw):
+    logits = np.stack([random_logits(300, 3, seed) for seed in range(5)])
+    logits[4, 7] = np.nan
+    narrow = [Sampling(temperature=0), Sampling(top_k=1), Sampling(top_p=0), Sampling(), Sampling()]
+    draws = [
+        Draw(Sampler(sampling, [0]), logprobs=row or None) for row, sampling in enumerate(narrow)
+    ]
+    draws[3] = Draw(token=9, logprobs=0)
+    results = draw(logits, draws)
+    logprobs = torch.tensor(logits).log_softmax(-1)
+    assert [each.token for each in results[:4]] == [*logits[:3].argmax(1), 9]
+    assert (results[0].logprob, results[3].top, results[4]) == (None, [], None)
+    assert results[3].logprob == pytest.approx(logprobs[3, 9].item(), abs=1e-5)
+    assert [token for token, _ in results[2].top] == logprobs[2].topk(2).indices.tolist()
 
 
 def test_logprobs_are_finite_for_impossible_tokens():

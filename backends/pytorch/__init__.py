@@ -1,0 +1,1 @@
+"""Safetensors models through transformers, with our own attention and KV pool."""

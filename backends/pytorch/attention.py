@@ -1,0 +1,94 @@
+"""The attention function that transformers calls in place of its own.
+
+The model sees one packed row of tokens and no mask. What each token may attend to is known
+to the `Step` that travels down to every layer as a keyword argument.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+from backends.errors import LoadError
+
+NAME = "hearthgate"
+# Arguments that change the result in ways that neither of our paths implements.
+_REFUSED = {"s_aux": "attention sinks", "position_bias": "an attention bias", "alibi": "ALiBi"}
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One attention call of a forward pass."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+
+
+class Method(Protocol):
+    def __call__(self, layer: Layer, query: Tensor, pool: Tensor, /) -> Tensor:
+        """`query` and the result are [tokens, heads, size]; `pool` already has the new tokens."""
+
+
+class Step:
+    """One forward pass. Layers are told apart by the order in which they call."""
+
+    def __init__(
+        self, layers: Sequence[Layer], pools: Sequence[Tensor], cells: Tensor, method: Method
+    ) -> None:
+        self._upcoming = zip(layers, pools, strict=True)
+        self._cells = cells
+        self._method = method
+        # Fused layers keep here what they all derive from the positions.
+        self.rotation: tuple[Tensor, Tensor] | None = None
+
+    def attend(self, query: Tensor, keys_and_values: Tensor) -> Tensor:
+        """A pool is [cells, key heads then value heads, size], and so is the second argument."""
+        layer, pool = next(self._upcoming)
+        pool[self._cells] = keys_and_values
+        return self._method(layer, query, pool)
+
+
+class Survey:
+    """Stands in for a Step once, to learn what the model's layers ask for."""
+
+    def __init__(self) -> None:
+        self.layers: list[Layer] = []
+
+    def record(self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> None:
+        for name, what in _REFUSED.items():
+            if options.get(name) is not None:
+                raise LoadError(f"it uses {what}")
+        if key.shape != value.shape or key.shape[2] != query.shape[2]:
+            raise LoadError("its keys and values differ in shape")
+        _, heads, _, size = query.shape
+        scale = options.get("scaling") or size**-0.5
+        window, softcap = options.get("sliding_window"), options.get("softcap")
+        self.layers.append(Layer(heads, key.shape[1], size, scale, window, softcap))
+
+
+def _attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    step: Step | Survey | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    if step is None or attention_mask is not None:
+        raise LoadError("its attention layers cannot be given a cache")
+    if isinstance(step, Survey):
+        step.record(query, key, value, options)
+        return torch.zeros_like(query).transpose(1, 2).contiguous(), None
+    keys_and_values = torch.cat([key[0].transpose(0, 1), value[0].transpose(0, 1)], dim=1)
+    return step.attend(query[0].transpose(0, 1), keys_and_values)[None], None
+
+
+AttentionInterface.register(NAME, _attention)

@@ -1,0 +1,148 @@
+"""From a model's settings and its folder to an engine."""
+
+import dataclasses
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from backends.base import ModelInfo
+from backends.checkpoint import Checkpoint
+from backends.engine.embedding import EmbeddingEngine
+from backends.engine.generation import GenerationEngine
+from backends.engine.runtime import Engine
+from backends.errors import LoadError
+from backends.hardware import available_memory, usable_cores
+from backends.hf_tokenizer import HFTokenizer
+from backends.pytorch import preparation
+from backends.pytorch.devices import choose_device, choose_dtype, free_device_bytes
+from backends.pytorch.encoder import TorchEncoder
+from backends.pytorch.linear import reroute_linears
+from backends.pytorch.runtime import Limits, TorchRuntime, bytes_per_token
+from backends.pytorch.weights import load_config, load_weights
+from backends.spec import ModelSpec
+
+log = logging.getLogger(__name__)
+
+# Long enough to cross several blocks of the kernels.
+_CHECK_TOKENS = 200
+
+
+def build(spec: ModelSpec, folder: Path) -> Engine:
+    torch.set_num_threads(spec.threads or usable_cores())
+    checkpoint, config = Checkpoint(folder), load_config(spec, folder)
+    device = choose_device(spec.device)
+    pooling = spec.pooling or checkpoint.pooling or _default_pooling(config)
+    if pooling:
+        # Vectors are stored and compared for a long time, so they keep the weights' precision.
+        stored = torch.float32 if config.dtype in (None, torch.float32) else None
+        dtype = (
+            stored
+            if spec.dtype == "auto" and stored
+            else choose_dtype(spec.dtype, device, config.dtype)
+        )
+        model = load_weights(spec, folder, transformers.AutoModel, device, dtype)
+        return _embedder(spec, checkpoint, model, pooling)
+    preparation.check_config(config)
+    dtype = choose_dtype(spec.dtype, device, config.dtype)
+    model = load_weights(spec, folder, transformers.AutoModelForCausalLM, device, dtype, "eager")
+    return _generator(spec, checkpoint, model)
+
+
+def _default_pooling(config: Any) -> str | None:
+    names = config.architectures or []
+    if config.is_encoder_decoder or any("Classification" in name for name in names):
+        raise LoadError(f"it is a {' '.join(names)}; only causal models and embedders are served")
+    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    return "mean" if is_encoder and not getattr(config, "is_decoder", False) else None
+
+
+def _embedder(spec: ModelSpec, checkpoint: Checkpoint, model: Any, pooling: str) -> Engine:
+    most, _ = preparation.context_limits(model.config)
+    # RoBERTa and MPNet start counting positions after their padding index.
+    positions = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
+    if getattr(positions, "padding_idx", None) is not None:
+        most -= positions.padding_idx + 1  # type: ignore[union-attr]
+    context = spec.context_for(most, checkpoint.conventions.max_input_tokens)
+    encoder = TorchEncoder(model, pooling, spec.batch_tokens)
+    tokenizer, info = _describe(spec, checkpoint, model)
+    if spec.fast_path:
+        reroute_linears(model, lay_out=True)
+    dimensions = encoder.encode([[0]]).shape[1]
+    info = dataclasses.replace(info, task="embed", context=context, dimensions=dimensions)
+    return EmbeddingEngine(info, encoder, tokenizer, normalize=checkpoint.conventions.normalize)
+
+
+def _generator(spec: ModelSpec, checkpoint: Checkpoint, model: Any) -> Engine:
+    tokenizer, info = _describe(spec, checkpoint, model)
+    most, exact = preparation.context_limits(model.config)
+    layers = preparation.prepare(model, spec.context_for(most, exact), fuse=spec.fast_path)
+    most = min(most, preparation.unannounced_window(model.config, layers) or most)
+    token_bytes = bytes_per_token(layers, model.dtype)
+    limits = _limits(spec, model.device, spec.context_for(most, exact), token_bytes)
+    runtime = TorchRuntime(model, layers, limits)
+    if model.device.type == "cuda" and spec.fast_path and limits.context >= 16:
+        preparation.choose_path(runtime, model, min(_CHECK_TOKENS, limits.context // 2))
+    megabytes = limits.cache_tokens * token_bytes / 1e6
+    log.info(
+        "KV pool: %d tokens, %.0f MB; attention: %s", limits.cache_tokens, megabytes, runtime.path
+    )
+    info = dataclasses.replace(info, context=limits.context, max_running=limits.max_running)
+    return GenerationEngine(info, runtime, tokenizer)
+
+
+def _limits(spec: ModelSpec, device: torch.device, context: int, token_bytes: int) -> Limits:
+    on_gpu = device.type == "cuda"
+    max_running = spec.max_running or (256 if on_gpu else 64)
+    free = free_device_bytes(device) or available_memory()
+    affordable = int(free * (spec.memory_fraction or (0.8 if on_gpu else 0.5))) // token_bytes
+    # Main memory has other users, and a CPU could not keep a larger pool busy.
+    cache_tokens = spec.cache_tokens or min(affordable, context * (max_running if on_gpu else 4))
+    if cache_tokens * token_bytes > free:
+        raise LoadError(
+            f"`cache_tokens` needs {cache_tokens * token_bytes / 1e6:,.0f} MB, "
+            f"and {free / 1e6:,.0f} MB are free"
+        )
+    if cache_tokens < context:
+        if spec.context or cache_tokens < 16:
+            raise LoadError(
+                f"the KV pool holds {cache_tokens} tokens and must be at least `context` "
+                f"({context}); lower that, or raise `cache_tokens` or `memory_fraction`"
+            )
+        log.warning("memory is short, so the context is %d tokens", cache_tokens)
+    batch_tokens = min(spec.batch_tokens or (2048 if on_gpu else 512), cache_tokens)
+    return Limits(min(context, cache_tokens), cache_tokens, max_running, batch_tokens)
+
+
+def _describe(spec: ModelSpec, checkpoint: Checkpoint, model: Any) -> tuple[HFTokenizer, ModelInfo]:
+    """The caller fills in the limits."""
+    loaded: Any = transformers.AutoTokenizer.from_pretrained(
+        checkpoint.folder, trust_remote_code=spec.trust_remote_code
+    )
+    if not hasattr(loaded, "backend_tokenizer"):
+        raise LoadError("its tokenizer has no form that the `tokenizers` library can run")
+    named = {
+        name: text for name, text in loaded.special_tokens_map.items() if isinstance(text, str)
+    }
+    conventions = dataclasses.replace(checkpoint.conventions, named_tokens=named)
+    size = min(
+        model.get_input_embeddings().num_embeddings, model.config.get_text_config().vocab_size
+    )
+    tokenizer = HFTokenizer(json.loads(loaded.backend_tokenizer.to_str()), size, conventions)
+    return tokenizer, ModelInfo(
+        task="generate",
+        backend="torch",
+        architecture=model.config.model_type,
+        parameters=model.num_parameters(),
+        size_bytes=sum(parameter.nbytes for parameter in model.parameters()),
+        quantization={torch.float32: "F32", torch.float16: "F16"}.get(model.dtype, "BF16"),
+        device=str(model.device),
+        context=0,
+        max_running=64,
+        vocabulary=tokenizer.vocabulary,
+        chat_template=checkpoint.chat_template,
+        sampling_defaults=conventions.sampling_defaults,
+    )

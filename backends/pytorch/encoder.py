@@ -1,0 +1,62 @@
+"""The Encoder over a transformers model."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from backends.engine.sampler import Floats
+from backends.errors import BackendError
+from backends.pytorch.devices import is_out_of_memory, upload
+
+
+class TorchEncoder:
+    def __init__(self, model: Any, pooling: str, batch_tokens: int | None) -> None:
+        on_cpu = model.device.type == "cpu"
+        self.batch_tokens = batch_tokens or (2048 if on_cpu else 16384)
+        self.batch_inputs = 512
+        self._model = model
+        self._pooling = pooling
+        # RoBERTa and MPNet number their positions by telling padding from text.
+        self._padding: int = getattr(model.config, "pad_token_id", None) or 0
+        # About what one more pass costs, in tokens of padding.
+        self._pass_cost = 24 if on_cpu else 2048
+
+    @torch.inference_mode()
+    def encode(self, inputs: Sequence[Sequence[int]]) -> Floats:
+        order = sorted(range(len(inputs)), key=lambda position: -len(inputs[position]))
+        try:
+            groups = self._like_lengths([inputs[position] for position in order])
+            vectors: Floats = torch.cat(list(map(self._encode_group, groups))).cpu().numpy()
+        except (RuntimeError, MemoryError) as error:
+            if is_out_of_memory(error):
+                raise BackendError("the device ran out of memory; lower `batch_tokens`") from error
+            raise
+        return vectors[np.argsort(order)]
+
+    def _like_lengths(self, inputs: list[Sequence[int]]) -> Iterator[list[Sequence[int]]]:
+        """`inputs` is longest first. A new pass starts when padding has cost as much as one."""
+        group: list[Sequence[int]] = []
+        padding = 0
+        for tokens in inputs:
+            padding += len(group[0]) - len(tokens) if group else 0
+            if padding > self._pass_cost:
+                yield group
+                group, padding = [], 0
+            group.append(tokens)
+        yield group
+
+    def _encode_group(self, group: list[Sequence[int]]) -> Tensor:
+        device, width = self._model.device, len(group[0])
+        padded = [[*tokens, *[self._padding] * (width - len(tokens))] for tokens in group]
+        lengths = upload(list(map(len, group)), np.int64, device)[:, None]
+        mask = torch.arange(width, device=device) < lengths
+        output = self._model(input_ids=upload(padded, np.int64, device), attention_mask=mask.long())
+        states: Tensor = output.last_hidden_state.float()
+        if self._pooling == "cls":
+            return states[:, 0]
+        if self._pooling == "last":
+            return states[torch.arange(len(group), device=device), lengths[:, 0] - 1]
+        return (states * mask[..., None]).sum(1) / lengths

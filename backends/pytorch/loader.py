@@ -1,0 +1,50 @@
+"""The `torch` backend's entry point. It imports torch only to load."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from backends.errors import LoadError
+from backends.hub import locate
+from backends.spec import ModelSpec
+
+if TYPE_CHECKING:
+    from backends.engine.runtime import Engine
+
+INSTALL_COMMAND = (
+    'in Hearthgate\'s folder run `make install EXTRAS=torch` or `pip install ".[torch]"`'
+)
+
+
+def is_installed() -> bool:
+    return all(find_spec(name) for name in ("torch", "transformers"))
+
+
+def fetch(spec: ModelSpec, home: Path, *, refresh: bool = False) -> Path:
+    source = spec.parsed_source
+    advice = "which the torch backend does not serve; use the llama backend"
+    if source.quant:
+        raise LoadError(f"{source.quant.upper()} is a GGUF format, {advice}, or set `dtype`")
+    folder = locate(source, home, refresh=refresh)
+    if not folder.is_dir():
+        raise LoadError(f"{spec.source} is a GGUF model, {advice}")
+    return folder
+
+
+def load(spec: ModelSpec, home: Path) -> "Engine":
+    if not is_installed():
+        raise LoadError(f"the torch backend is not installed; {INSTALL_COMMAND}")
+    from backends.pytorch.building import build
+    from backends.pytorch.devices import is_out_of_memory
+    from backends.pytorch.memory import lean_loading
+
+    folder = fetch(spec, home)
+    try:
+        with lean_loading():
+            return build(spec, folder)
+    except (RuntimeError, MemoryError) as error:
+        if is_out_of_memory(error):
+            raise LoadError(
+                "it does not fit in the device's memory; serve a quantised GGUF"
+            ) from error
+        raise

@@ -1,0 +1,160 @@
+"""Turns a transformers model into a Runtime, and proves at load that it gives the same logits."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from backends.engine.runtime import Chunk
+from backends.errors import LoadError
+from backends.logs import one_line
+from backends.pytorch import attention
+from backends.pytorch.attention import Layer
+from backends.pytorch.devices import is_out_of_memory
+from backends.pytorch.fusion import fuse_layers
+from backends.pytorch.linear import reroute_linears
+from backends.pytorch.runtime import Limits, Path, TorchRuntime
+
+log = logging.getLogger(__name__)
+
+_SERVED_LAYERS = {"full_attention", "sliding_attention"}
+_PROBE_TOKENS = 5
+
+
+class UnservableError(LoadError):
+    def __init__(self, reason: object) -> None:
+        super().__init__(f"the torch backend cannot serve this model: {reason}. Serve a GGUF of it")
+
+
+def check_config(config: Any) -> None:
+    """What can be refused before the weights are read."""
+    config = config.get_text_config()
+    if foreign := set(getattr(config, "layer_types", None) or ()) - _SERVED_LAYERS:
+        raise UnservableError(f"it has {', '.join(sorted(foreign))} layers")
+    if getattr(config, "attention_chunk_size", None):
+        raise UnservableError("it has chunked attention")
+
+
+def context_limits(config: Any) -> tuple[int, int | None]:
+    """The most tokens that the model can take, and fewer that it is exact for, if any."""
+    config = config.get_text_config()
+    most = getattr(config, "max_position_embeddings", None) or 2048
+    rope = getattr(config, "rope_parameters", None) or {}
+    original = rope.get("original_max_position_embeddings")
+    if rope.get("rope_type") == "yarn" and original and rope.get("factor"):
+        most = max(most, int(original * rope["factor"]))
+    return most, original if rope.get("rope_type") == "longrope" else None
+
+
+def unannounced_window(config: Any, layers: Sequence[Layer]) -> int | None:
+    """A window that the model applies only through the masks that we do not take from it."""
+    config = config.get_text_config()
+    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+    announced = any(layer.window for layer in layers)
+    return getattr(config, "sliding_window", None) if slides and not announced else None
+
+
+@torch.inference_mode()
+def prepare(model: Any, context: int, *, fuse: bool = True) -> list[Layer]:
+    """`model` has eager attention, and leaves with ours."""
+    _freeze_rope(model, context)
+    tokens = _probe_tokens(model, _PROBE_TOKENS)
+    expected = model(input_ids=torch.tensor(tokens, device=model.device), use_cache=False).logits
+    try:
+        layers = _survey(model)
+        if fuse:
+            fuse_layers(model)
+            reroute_linears(model)
+        # A token at a time, with two sequences side by side: a layer that carries anything
+        # from token to token outside attention then goes wrong on every row.
+        runtime = TorchRuntime(model, layers, Limits(_PROBE_TOKENS, 2 * _PROBE_TOKENS, 2, 2))
+        steps = [
+            runtime.forward([Chunk(slot, at, tokens[slot][at : at + 1], 1) for slot in range(2)])
+            for at in range(_PROBE_TOKENS)
+        ]
+    except Exception as error:  # Architectures fail in every way when their attention is replaced.
+        if is_out_of_memory(error):
+            raise
+        raise UnservableError(one_line(error)) from error
+    if not _agree(torch.stack(steps, 1), expected):
+        raise UnservableError("its logits change when its attention is replaced")
+    return layers
+
+
+def _survey(model: Any) -> list[Layer]:
+    model.set_attn_implementation(attention.NAME)
+    survey, zeros = attention.Survey(), torch.zeros((1, 2), dtype=torch.long, device=model.device)
+    model(input_ids=zeros, position_ids=zeros, use_cache=False, step=survey)
+    if not survey.layers:
+        raise LoadError("it has no attention layer that can be replaced")
+    return survey.layers
+
+
+def _freeze_rope(model: Any, context: int) -> None:
+    """These kinds pick frequencies by the longest sequence in a batch, coupling its requests."""
+    for module in model.modules():
+        kind = getattr(module, "rope_type", None)
+        if isinstance(kind, dict) and {"dynamic", "longrope"} & set(kind.values()):
+            raise UnservableError("its RoPE depends on the batch")
+        if kind in ("dynamic", "longrope"):
+            last = torch.tensor([[context - 1]], device=model.device)
+            module(last.to(model.dtype), last)
+            module.rope_type = "default"
+
+
+@torch.inference_mode()
+def choose_path(runtime: TorchRuntime, model: Any, length: int) -> Path:
+    """The fastest way to run attention that works here and agrees with SDPA."""
+    tokens = _probe_tokens(model, length)
+    expected = _exercise(runtime, tokens)
+    paths: tuple[Path, ...] = ("graphs", "triton")
+    for path in paths:
+        try:
+            runtime.use(path)
+            if _agree(_exercise(runtime, tokens), expected):
+                return path
+            cause = "its logits differ from SDPA's"
+        except Exception as error:  # Triton may be absent, or fail to compile for this GPU.
+            cause = one_line(repr(error))[:300]
+        log.warning("not using the %s fast path: %s", path, cause)
+    runtime.use("sdpa")
+    return "sdpa"
+
+
+def _exercise(runtime: TorchRuntime, tokens: list[list[int]]) -> Tensor:
+    """Prefill, a fork, prefill after a cached prefix beside a decode, then decodes with padding."""
+    own, other = tokens
+    half = len(own) // 2
+    try:
+        rows = [runtime.forward([Chunk(0, 0, own[:half], 2)]).clone()]
+        for slot in (1, 2):
+            runtime.fork(0, slot, half - slot)
+        mixed = [Chunk(0, half, own[half:-3], 2), Chunk(1, half - 1, other[:1], 1)]
+        rows.append(runtime.forward(mixed).clone())
+        for step in range(3):
+            starts = (len(own) - 3, half, half - 2)[: runtime.max_running]
+            chunks = [Chunk(s, at + step, [other[s + step]], 1) for s, at in enumerate(starts)]
+            rows.append(runtime.forward(chunks).clone())
+        return torch.cat(rows)
+    finally:
+        for slot in range(3):
+            runtime.truncate(slot, 0)
+
+
+def _probe_tokens(model: Any, length: int) -> list[list[int]]:
+    size = model.get_input_embeddings().num_embeddings
+    tokens: list[list[int]] = (
+        np.random.default_rng(0).integers(size // 8, size // 2, (2, length)).tolist()
+    )
+    return tokens
+
+
+def _agree(actual: Tensor, expected: Tensor) -> bool:
+    """Rounding may send one token to another expert, so the worst row is excused."""
+    tolerance = 1e-3 if actual.dtype == torch.float32 else 0.2
+    actual, expected = actual.float().flatten(0, -2), expected.float().flatten(0, -2)
+    errors = (actual - expected).std(-1) / expected.std(-1)
+    return bool(errors.isfinite().all() and errors.topk(2).values[1] < tolerance)

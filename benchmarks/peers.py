@@ -1,0 +1,51 @@
+"""The command that starts each server. In each, {model} and {port} are filled in."""
+
+import json
+import shlex
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from backends.hardware import usable_cores
+
+OURS = "hearthgate"
+
+
+def program(name: str) -> str:
+    return str(Path(sys.executable).with_name(name))
+
+
+@dataclass(frozen=True)
+class Peer:
+    command: str
+    # What makes it write exactly `max_tokens`, so that every server does the same work.
+    full_length: dict[str, Any] = field(default_factory=lambda: {"ignore_eos": True})
+
+
+def for_gguf(llama_server: str | None, embeds: bool) -> dict[str, Peer]:
+    peers = {OURS: Peer(f"{shlex.quote(program(OURS))} serve {{model}} --port {{port}}")}
+    if llama_server:
+        command = f"{shlex.quote(llama_server)} -m {{model}} --host 127.0.0.1 --port {{port}}"
+        command += f" -t {usable_cores()}" + (" --embeddings" if embeds else "")
+        slots = 32 if embeds else 16
+        peers["llama-server"] = Peer(command)
+        peers[f"llama-server -np {slots}"] = Peer(f"{command} -np {slots}")
+    return peers
+
+
+def for_torch(model: str, folder: Path, embeds: bool) -> dict[str, Peer]:
+    """Both sides at float32 on the CPU. The embedding peer is no server: see `in_process`."""
+    config = folder / "config.toml"
+    settings = 'backend = "torch"\ndevice = "cpu"\ndtype = "float32"'
+    config.write_text(f"[models.model]\nsource = {json.dumps(model)}\n{settings}\n")
+    ours = shlex.join([program(OURS), "serve", "--config", str(config), "--port", "{port}"])
+    if embeds:
+        return {OURS: Peer(ours)}
+    theirs = (
+        f"env HF_HUB_DISABLE_TELEMETRY=1 {shlex.quote(program('transformers'))} serve {{model}} "
+        "--continuous-batching --device cpu --dtype float32 --host 127.0.0.1 --port {port}"
+    )
+    # It refuses `ignore_eos`, so it is told that a token which it never writes is the end.
+    never_ends = {"generation_config": json.dumps({"eos_token_id": 16, "do_sample": True})}
+    return {OURS: Peer(ours), "transformers serve": Peer(theirs, never_ends)}

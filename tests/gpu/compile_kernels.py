@@ -1,0 +1,42 @@
+"""Compiles the kernels for a compute capability, and prints each one's size and shared memory."""
+
+import sys
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from backends.pytorch import kernels
+from backends.pytorch.attention import Layer
+from backends.pytorch.triton_method import block_tokens, constants
+
+LLAMA = Layer(32, 8, 128, 0.1)
+GEMMA = Layer(8, 4, 256, 0.1, window=4096, softcap=50.0)
+SMOL = Layer(9, 3, 64, 0.1)
+
+
+def attend(layer, dtype, tokens, splits):
+    result = "fp32" if splits > 1 else dtype
+    types = [f"*{dtype}", f"*{dtype}", "*i32", "*i64", "*i64", "*i64", f"*{result}", f"*{result}"]
+    fixed = constants(layer, 4 if dtype == "fp32" else 2, tokens, splits)
+    return kernels.attend, [*types, "fp32", "i32", "i32", "i32"], fixed
+
+
+def main(capability):
+    merge = {"HEADS": 32, "SIZE": 128, "PADDED_SIZE": 128, "SPLITS": 16}
+    for kernel, types, fixed in [
+        attend(LLAMA, "bf16", 1, 16),
+        attend(LLAMA, "bf16", block_tokens([LLAMA]), 1),
+        attend(GEMMA, "bf16", block_tokens([GEMMA]), 1),
+        attend(SMOL, "fp16", 1, 1),
+        attend(SMOL, "fp32", 1, 4),
+        (kernels.merge, ["*fp32", "*fp32", "*i64", "*bf16"], merge),
+    ]:
+        signature = dict(zip(kernel.arg_names, types + ["constexpr"] * len(fixed), strict=True))
+        source, target = ASTSource(kernel, signature, fixed), GPUTarget("cuda", capability, 32)
+        compiled = triton.compile(source, target, {"num_stages": 2})
+        print(len(compiled.asm["cubin"]), compiled.metadata.shared)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

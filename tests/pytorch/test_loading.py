@@ -1,0 +1,193 @@
+import json
+from functools import partial
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from backends import auto
+from backends.engine.runtime import Chunk, OutOfMemoryError
+from backends.errors import LoadError
+from backends.hub import locate
+from backends.pytorch import building, loader, preparation
+from backends.pytorch.devices import choose_dtype
+from backends.sources import Source
+from backends.spec import ModelSpec
+from tests.support import tiny
+from tests.support.driving import greedy, run
+from tests.support.server import CHAT_MODEL, serving
+from tests.support.tiny_gguf import write_gguf
+from tests.support.torch_models import ARCHITECTURES, runtime_of, worst_error
+from tests.support.wire import chat, complete
+
+GPT2 = "openai-community/gpt2"
+
+
+def load(folder, **settings):
+    return loader.load(ModelSpec(source=str(folder), **settings), folder)
+
+
+@pytest.mark.parametrize("name", [CHAT_MODEL, GPT2])
+def test_real_models_match_eager_attention(name, home):
+    folder = locate(Source(name), home)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
+    runtime = load(folder, dtype="float32", context=256)._runtime
+    assert worst_error(runtime, partial(tiny.reference_logits, reference), 180) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config", "cause"),
+    [
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv layers"),
+        ("mamba", {}, "cannot serve"),
+        ("bloom", {}, "cannot serve"),
+        ("gpt_oss", {"num_local_experts": 4, "head_dim": 16}, "attention sinks"),
+        ("gemma3_text", {"head_dim": 16, "use_bidirectional_attention": True}, "logits change"),
+    ],
+)
+def test_what_cannot_be_served_is_refused_at_load(model_type, config, cause):
+    with pytest.raises(LoadError, match=cause):
+        runtime_of(tiny.random_model(model_type, **config))
+
+
+def test_a_layer_that_mixes_tokens_is_caught_even_if_the_config_hides_it():
+    model = tiny.random_model("lfm2", layer_types=["conv", "full_attention"])
+    with pytest.raises(LoadError, match="logits change"):
+        preparation.prepare(model, 256)
+
+
+def test_a_long_request_does_not_change_the_rope_of_its_neighbour(tmp_path):
+    tiny.save_model(tmp_path, "phi3", **ARCHITECTURES["phi3"])
+    assert load(tmp_path).info.context == 300
+    runtime = load(tmp_path, context=512)._runtime
+    alone = runtime.forward([Chunk(0, 0, [5, 6, 7], 1)])
+    beside = runtime.forward([Chunk(1, 0, [5, 6, 7], 1), Chunk(2, 0, [9] * 400, 0)])
+    assert torch.allclose(alone, beside, atol=1e-4)
+
+
+def test_a_fork_takes_no_cells():
+    runtime = runtime_of(tiny.random_model("llama"))
+    runtime.forward([Chunk(0, 0, [5] * 40, 0)])
+    runtime.fork(0, 1, 30)
+    assert runtime.cells.free == 256 - 40
+    runtime.truncate(0, 0)
+    assert runtime.cells.free == 256 - 30
+
+
+def test_running_out_of_memory_changes_nothing():
+    model = tiny.random_model("llama")
+    runtime = runtime_of(model)
+    expected = runtime.forward([Chunk(0, 0, [5, 6, 7], 1)])
+    runtime.truncate(0, 2)
+    hook = model.model.norm.register_forward_hook(lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(OutOfMemoryError):
+        runtime.forward([Chunk(0, 2, [9], 1), Chunk(1, 0, [9] * 9, 1)])
+    hook.remove()
+    assert runtime.cells.free == 256 - 2
+    assert torch.allclose(runtime.forward([Chunk(0, 2, [7], 1)]), expected, atol=1e-4)
+
+
+def test_the_pool_is_sized_from_free_memory(tmp_path, monkeypatch):
+    tiny.save_model(tmp_path, "llama")
+    token_bytes = 2 * 2 * 32 * 4
+    monkeypatch.setattr(building, "available_memory", lambda: 600 * token_bytes)
+    engine = load(tmp_path, device="cpu")
+    assert (engine._runtime.cells.free, engine.info.context) == (300, 300)
+    assert load(tmp_path, device="cpu", memory_fraction=0.9)._runtime.cells.free == 540
+    with pytest.raises(LoadError, match="lower that"):
+        load(tmp_path, device="cpu", context=400)
+    with pytest.raises(LoadError, match="are free"):
+        load(tmp_path, device="cpu", cache_tokens=601)
+
+
+def test_device_and_dtype_can_be_set(tmp_path):
+    tiny.save_model(tmp_path, "gemma2", head_dim=16)
+    engine = load(tmp_path, device="CPU", dtype="bfloat16")
+    assert (engine.info.device, engine.info.quantization) == ("cpu", "BF16")
+    assert run(engine, greedy([5, 6]))[0].usage.completion_tokens == 8
+    with pytest.raises(LoadError, match=r"sees only .*cpu"):
+        load(tmp_path, device="cuda:99")
+
+
+@pytest.mark.parametrize(("native", "expected"), [(True, torch.bfloat16), (False, torch.float32)])
+def test_a_cpu_gets_bfloat16_only_with_instructions_for_it(native, expected, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
+    assert choose_dtype("auto", torch.device("cpu"), torch.bfloat16) == expected
+
+
+def test_pickles_load_only_when_allowed(tmp_path):
+    tiny.save_model(tmp_path, "llama")
+    weights = {k: v for path in tmp_path.glob("*.safetensors") for k, v in load_file(path).items()}
+    for path in tmp_path.glob("model*"):
+        path.unlink()
+    torch.save(weights, tmp_path / "pytorch_model.bin")
+    with pytest.raises(LoadError, match="allow_pickle"):
+        load(tmp_path)
+    spec = ModelSpec(source=str(tmp_path), allow_pickle=True)
+    assert auto.load(spec, tmp_path).info.backend == "torch"
+
+
+def test_remote_code_runs_only_when_trusted(tmp_path):
+    folder, witness = tmp_path / "model", tmp_path / "ran"
+    tiny.save_model(folder, "llama")
+    (folder / "own.py").write_text(
+        f"import transformers\nopen({str(witness)!r}, 'w').close()\n"
+        "class Config(transformers.LlamaConfig):\n    model_type = 'own'\n"
+        "class Model(transformers.LlamaForCausalLM):\n    config_class = Config\n"
+    )
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(
+        json.dumps(config | {"model_type": "own", "auto_map": classes})
+    )
+    with pytest.raises(LoadError, match="trust_remote_code"):
+        load(folder)
+    assert not witness.exists()
+    settings = '[models.chat]\nsource = "model"\ntrust_remote_code = true'
+    with serving(tmp_path, settings, HF_MODULES_CACHE=str(tmp_path / "modules")) as server:
+        assert chat(server, max_tokens=1).usage.completion_tokens == 1
+    assert witness.exists()
+
+
+def test_missing_and_damaged_weights_are_refused(tmp_path):
+    tiny.save_model(tmp_path, "llama")
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 3}))
+    with pytest.raises(LoadError, match=r"lack model\.layers\.2"):
+        load(tmp_path)
+    shard = min(tmp_path.glob("*.safetensors"))
+    shard.write_bytes(shard.read_bytes()[:-9])
+    with pytest.raises(LoadError, match="truncated"):
+        load(tmp_path)
+
+
+def test_gguf_is_not_for_torch(tmp_path):
+    with pytest.raises(LoadError, match="llama backend"):
+        load(write_gguf(tmp_path / "m.gguf"))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "cuda", "expected"),
+    [
+        ("llama", {}, False, "llama"),
+        ("llama", {}, True, "torch"),
+        ("llama", {"quantize": "q4_0"}, True, "llama"),
+        ("llama", {"dtype": "float32"}, False, "torch"),
+        ("gemma2", {}, False, "torch"),
+    ],
+)
+def test_auto_chooses(tmp_path, monkeypatch, model_type, settings, cuda, expected):
+    tiny.save_model(tmp_path, model_type, head_dim=16)
+    monkeypatch.setattr(auto, "_torch_has_cuda", lambda: cuda)
+    assert auto.choose(ModelSpec(source=str(tmp_path), **settings), tmp_path)[0] == expected
+
+
+def test_auto_serves_gpt2_on_torch_and_logs_why(tmp_path, home):
+    with serving(tmp_path, "", GPT2, home=home) as server:
+        reply = complete(server, "One, two, three,", model="gpt2", temperature=0, max_tokens=1)
+        assert reply.choices[0].text == " four"
+        assert "using the torch backend, as it cannot be converted" in server.log
+        assert server.http.get("/tokenizer_info").json()["eos_token"] == "<|endoftext|>"

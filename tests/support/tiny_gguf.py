@@ -1,0 +1,105 @@
+"""Tiny random GGUF files, one for each kind of cache that libllama has."""
+
+import numpy as np
+from gguf import GGUFWriter, TokenType
+
+from tests.support.scripted import TEMPLATE
+
+_ATTENTION = {
+    "attn_q.weight": (64, 64),
+    "attn_k.weight": (32, 64),
+    "attn_v.weight": (32, 64),
+    "attn_output.weight": (64, 64),
+    "attn_q_norm.weight": (16,),
+    "attn_k_norm.weight": (16,),
+}
+_FEED_FORWARD = {
+    "ffn_norm.weight": (64,),
+    "ffn_gate.weight": (96, 64),
+    "ffn_up.weight": (96, 64),
+    "ffn_down.weight": (64, 96),
+}
+_MAMBA = {
+    "ssm_in.weight": (256, 64),
+    "ssm_conv1d.weight": (128, 4),
+    "ssm_conv1d.bias": (128,),
+    "ssm_x.weight": (36, 128),
+    "ssm_dt.weight": (128, 4),
+    "ssm_dt.bias": (128,),
+    "ssm_a": (128, 16),
+    "ssm_d": (128,),
+    "ssm_out.weight": (64, 128),
+}
+_SHORT_CONVOLUTION = {
+    "shortconv.conv.weight": (64, 3),
+    "shortconv.in_proj.weight": (192, 64),
+    "shortconv.out_proj.weight": (64, 64),
+}
+_GEMMA = (
+    _ATTENTION
+    | _FEED_FORWARD
+    | {"post_attention_norm.weight": (64,), "post_ffw_norm.weight": (64,)}
+)
+_HEADS = {"attention.head_count": 4, "attention.head_count_kv": 2, "feed_forward_length": 96}
+# For each kind of cache: the architecture, its hyperparameters and its layers.
+GGUF_KINDS = {
+    "full": ("qwen3", _HEADS, [_ATTENTION | _FEED_FORWARD] * 2),
+    "window": ("gemma3", _HEADS | {"attention.sliding_window": 8}, [_GEMMA] * 6),
+    "recurrent": (
+        "mamba",
+        {
+            "ssm.conv_kernel": 4,
+            "ssm.inner_size": 128,
+            "ssm.state_size": 16,
+            "ssm.time_step_rank": 4,
+        },
+        [_MAMBA] * 2,
+    ),
+    "hybrid": (
+        "lfm2",
+        _HEADS | {"attention.head_count_kv": [0, 2], "shortconv.l_cache": 3},
+        [_SHORT_CONVOLUTION | _FEED_FORWARD, _ATTENTION | _FEED_FORWARD],
+    ),
+}
+GGUF_CONTROL = ["<unk>", "<s>", "<|im_end|>", "<|im_start|>"]
+GGUF_CONTROL += ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]
+
+
+def write_gguf(path, kind="full", split_tensors=0, template=TEMPLATE):
+    """A GGUF file as another converter would write it: no tokenizer but libllama's."""
+    architecture, numbers, layers = GGUF_KINDS[kind]
+    writer = GGUFWriter(path, architecture, split_max_tensors=split_tensors)
+    common = {"context_length": 512, "embedding_length": 64, "block_count": len(layers)}
+    for key, value in (common | numbers).items():
+        add = writer.add_array if isinstance(value, list) else writer.add_uint32
+        add(f"{architecture}.{key}", value)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_float32("general.sampling.temp", 0.5)
+    if template:
+        writer.add_chat_template(template)
+    final_norm = "token_embd_norm.weight" if architecture == "lfm2" else "output_norm.weight"
+    size = _write_vocabulary(writer)
+    shapes = {"token_embd.weight": (size, 64), "output.weight": (size, 64), final_norm: (64,)}
+    for index, layer in enumerate(layers):
+        shapes |= {f"blk.{index}.{k}": v for k, v in (layer | {"attn_norm.weight": (64,)}).items()}
+    random = np.random.default_rng(0)
+    for name, shape in shapes.items():
+        values = random.normal(1 if "norm" in name else 0, 0.2, shape).astype(np.float32)
+        writer.add_tensor(name, -np.abs(values) if name.endswith("ssm_a") else values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def _write_vocabulary(writer):
+    words = ["▁", *"abcdefghijklmnopqrstuvwxyz", "▁a", "he", "▁t", "▁the"]
+    types = [TokenType.UNKNOWN] + [TokenType.CONTROL] * (len(GGUF_CONTROL) - 1)
+    types += [TokenType.BYTE] * 256 + [TokenType.NORMAL] * len(words)
+    tokens = [*GGUF_CONTROL, *(f"<0x{byte:02X}>" for byte in range(256)), *words]
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(tokens)
+    writer.add_token_types(list(map(int, types)))
+    writer.add_token_scores([-float(index) for index in range(len(tokens))])
+    return len(tokens)
