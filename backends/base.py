@@ -1,7 +1,7 @@
 """The per-request seam: what the gateway asks of a backend and what it hears back."""
 
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 Task = Literal["generate", "embed"]
 FinishReason = Literal["stop", "length"]
@@ -58,6 +58,16 @@ class ModelInfo:
 
 
 @dataclass(frozen=True, slots=True)
+class Grammar:
+    """As a request: compile this and keep it at hand, or say what is wrong with it."""
+
+    # In llguidance's JSON form.
+    source: str
+    # Control tokens that it may match by their spelling.
+    markers: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
 class Generate:
     """`n` continuations of each prompt. Choice `p * n + i` is sample `i` of prompt `p`."""
 
@@ -75,6 +85,11 @@ class Generate:
     starts_text: bool = False
     # False lets the backend report seldom, which saves waking the gateway at every step.
     stream: bool = True
+    # The source of a Grammar with these markers. Markers show in the text, with or without one.
+    grammar: str | None = None
+    markers: tuple[str, ...] = ()
+    # The worker puts the compiled grammar here before its engine sees the request.
+    compiled: Any = field(default=None, repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,7 +113,7 @@ class Detokenize:
     inputs: list[list[int]]
 
 
-Request = Generate | Embed | Tokenize | Detokenize
+Request = Generate | Embed | Tokenize | Detokenize | Grammar
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,6 +141,8 @@ class Delta:
     scores: list[TokenScore] = field(default_factory=list)
     prompt_scores: list[TokenScore] = field(default_factory=list)
     finish_reason: FinishReason | None = None
+    # How many tokens the choice has written since its last delta.
+    tokens: int = 0
 
 
 @dataclass(slots=True)

@@ -11,10 +11,12 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from backends import wire
-from backends.base import Detokenize, Embed, Event, Generate, ModelInfo, Tokenize
+from backends.base import Detokenize, Embed, Event, Generate, Grammar, ModelInfo, Tokenize
+from backends.engine.grammar import Compiler
 from backends.engine.runtime import Engine, Tokenizer
 from backends.errors import BackendError
 from backends.logs import configure_logging, one_line
@@ -26,6 +28,7 @@ log = logging.getLogger("backends.host")
 # libllama splits text with std::regex, which recurses once per character of a long word.
 _THREAD_STACK_BYTES = 1 << 28
 _TOKENIZER_THREADS = 4
+_COMPILER_THREADS = 4
 
 
 class Host:
@@ -34,12 +37,19 @@ class Host:
         self._send_lock = threading.Lock()
         self._inbox: queue.SimpleQueue[tuple[wire.Command, float]] = queue.SimpleQueue()
         self._tokenizing = ThreadPoolExecutor(_TOKENIZER_THREADS)
+        # Threads of their own, so that a slow grammar holds up no prompt.
+        self._compiling = ThreadPoolExecutor(_COMPILER_THREADS)
+        # Jobs that wait for their grammar. Taking one out of here decides who answers for it.
+        self._unprepared: dict[int, bool] = {}
+        self._preparing_lock = threading.Lock()
         self._engine: Engine
+        self._compiler: Compiler
 
     def run(self, spec: ModelSpec, home: Path) -> None:
         threading.Thread(target=self._listen, daemon=True).start()
         try:
             self._engine = loader_named(spec.backend).load(spec, home)
+            self._compiler = Compiler(self._engine.tokenizer)
             _warm(self._engine)
         except Exception as error:
             log.debug("loading failed", exc_info=True)
@@ -72,11 +82,42 @@ class Host:
         os._exit(0)
 
     def _dispatch(self, command: wire.Command) -> None:
-        if isinstance(command.request, Tokenize | Detokenize):
+        job, request = command
+        if isinstance(request, Tokenize | Detokenize):
             # Off the step loop, so that a long text neither waits for a step nor delays one.
-            self._tokenizing.submit(self._convert, command.job, command.request)
+            self._tokenizing.submit(self._convert, job, request)
+        elif isinstance(request, Grammar):
+            self._with_grammar(job, request, None)
+        elif isinstance(request, Generate) and request.grammar is not None:
+            self._with_grammar(job, Grammar(request.grammar, request.markers), request)
         else:
-            self._inbox.put((command, time.monotonic()))
+            with self._preparing_lock:
+                if request is None and self._unprepared.pop(job, False):
+                    self._send([Event(job, done=True)])
+                else:
+                    self._inbox.put((command, time.monotonic()))
+
+    def _with_grammar(self, job: int, grammar: Grammar, request: Generate | None) -> None:
+        self._unprepared[job] = True
+        if self._compiler.cached(grammar):
+            self._prepare(job, grammar, request)
+        else:
+            self._compiling.submit(self._prepare, job, grammar, request)
+
+    def _prepare(self, job: int, grammar: Grammar, request: Generate | None) -> None:
+        compiled = error = None
+        try:
+            compiled = self._compiler.compile(grammar) if job in self._unprepared else None
+        except BaseException as failure:  # A panic in Rust is not an Exception.
+            error = _explain(failure)
+        with self._preparing_lock:
+            if not self._unprepared.pop(job, False):
+                return
+            if request is None or compiled is None:
+                self._send([Event(job, done=True, error=error)])
+            else:
+                command = wire.Command(job, replace(request, compiled=compiled))
+                self._inbox.put((command, time.monotonic()))
 
     def _convert(self, job: int, request: Tokenize | Detokenize) -> None:
         tokenizer, event = self._engine.tokenizer, Event(job, done=True)
@@ -127,6 +168,8 @@ def main(descriptor: str, spec: str, home: str, log_level: str) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     configure_logging(log_level)
+    # We tokenise one text a call, which its thread pool would only delay.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     threading.stack_size(_THREAD_STACK_BYTES)
     Host(socket.socket(fileno=int(descriptor))).run(ModelSpec.model_validate_json(spec), Path(home))
 

@@ -11,6 +11,7 @@ from gateway.access import Guard, browser_check, key_check
 from gateway.catalog import Catalog
 from gateway.connection import RequestIds, WhileConnected
 from gateway.errors import install_error_handlers
+from gateway.generation import UNENFORCED_HEADER
 from gateway.routes import chat, completions, embeddings, models, tokenizer
 from gateway.settings import ServerSettings
 from schemas.chat import ChatChunk
@@ -54,7 +55,7 @@ def create_app(settings: ServerSettings, catalog: Catalog) -> ASGIApp:
             allow_origins=settings.cors_origins,
             allow_methods=["*"],
             allow_headers=["*"],
-            expose_headers=["x-request-id", "retry-after"],
+            expose_headers=["x-request-id", "retry-after", UNENFORCED_HEADER],
         )
     if not settings.api_key:
         app = Guard(app, browser_check(settings))

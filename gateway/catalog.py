@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 
-from backends.base import Backend, ModelInfo, Task
+from backends.base import Backend, Grammar, ModelInfo, Task
 from backends.errors import LoadError
 from backends.escaping import Escaper
 from backends.sources import Source
@@ -30,11 +30,22 @@ class ServedModel:
         self.in_flight = 0
         self.escaper = Escaper(info.vocabulary.control_tokens)
         template = settings.chat_template or info.chat_template
-        self.chat = ChatFormat(template, info.vocabulary, self.escaper)
+        self.chat = ChatFormat(
+            template, info.vocabulary, self.escaper, settings.tool_format, settings.describe_schema
+        )
         if settings.chat_template and self.chat.problem:
             raise LoadError(f"its `chat_template` setting {self.chat.problem}")
         if settings.overflow == "truncate" and info.task != "embed":
             raise LoadError('`overflow = "truncate"` is for embedding models')
+
+    async def warm_grammars(self) -> None:
+        """The first grammar indexes the vocabulary, which would pause every running stream."""
+        if self.info.task == "generate":
+            done = asyncio.Event()
+            await self.backend.submit(
+                Grammar('start: "a"', self.chat.markers), lambda _: done.set()
+            )
+            await done.wait()
 
 
 class Catalog:
@@ -54,9 +65,11 @@ class Catalog:
             settings = self._settings[name]
             log.info("%s: loading %s", name, settings.source)
             try:
-                self.models[name] = ServedModel(name, settings, backend, await backend.start())
+                model = ServedModel(name, settings, backend, await backend.start())
             except LoadError as error:
                 raise LoadError(f"model {name!r}: {error}") from error
+            await model.warm_grammars()
+            self.models[name] = model
 
     async def close(self) -> None:
         await asyncio.gather(*(backend.close() for backend in self._backends.values()))

@@ -4,19 +4,22 @@ import logging
 import time
 import uuid
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from typing import Any, Protocol
 
 from pydantic import BaseModel
 from starlette.responses import Response, StreamingResponse
 
-from backends.base import Delta, Generate, Sampling, Usage
+from backends.base import Delta, Generate, Grammar, Sampling, Usage
 from backends.errors import BackendError
 from gateway.call import Call, Job
 from gateway.catalog import ServedModel
-from gateway.errors import as_api_error
+from gateway.constraints.builder import Constraint
+from gateway.errors import APIError, as_api_error
 from gateway.prompts import check_token_ids
 from schemas.common import Timings
 from schemas.generation import (
+    CompletionTokensDetails,
     CompletionUsage,
     GenerationRequest,
     PromptTokensDetails,
@@ -25,21 +28,27 @@ from schemas.generation import (
 
 log = logging.getLogger(__name__)
 
+UNENFORCED_HEADER = "x-unenforced-keywords"
+
 
 class Dialect(Protocol):
     """How one API words a reply. `fields` are those of GenerationReply."""
 
     id_prefix: str
 
+    @property
+    def reasoning_tokens(self) -> int: ...
+
     def opening(self, index: int) -> Any:
         """The choice that a stream sends before the model has written anything, if any."""
 
-    def piece(self, delta: Delta) -> Any:
-        """The choice of one chunk."""
+    def pieces(self, delta: Delta) -> list[Any]:
+        """The choices of the chunks that a delta makes. An empty delta is a heartbeat."""
 
     def chunk(self, choices: list[Any], **fields: Any) -> BaseModel: ...
 
-    def whole(self, choices: list[Delta], **fields: Any) -> BaseModel: ...
+    def whole(self, choices: list[list[Any]], **fields: Any) -> BaseModel:
+        """The fold of each choice's pieces."""
 
 
 def build_request(
@@ -66,15 +75,36 @@ def build_request(
 
 
 async def generate(
-    call: Call, body: GenerationRequest, request: Generate, dialect: Dialect
+    call: Call,
+    body: GenerationRequest,
+    request: Generate,
+    dialect: Dialect,
+    constraint: Constraint | None,
 ) -> Response:
+    headers = {}
+    if constraint is not None:
+        request = replace(request, grammar=constraint.source, markers=call.model.chat.markers)
+        await _compile(call, constraint, request.markers)
+        if constraint.unenforced:
+            headers[UNENFORCED_HEADER] = ", ".join(sorted(constraint.unenforced))
     reply = _Reply(await call.start(request), dialect, body.model, len(request.prompts) * request.n)
     if not body.stream:
-        return Response((await reply.whole()).model_dump_json(), media_type="application/json")
+        return Response((await reply.whole()).model_dump_json(), 200, headers, "application/json")
     chunks = reply.chunks(call.heartbeat, body.stream_options.include_usage)
     # The second header keeps nginx from holding the stream back.
-    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    return StreamingResponse(_server_sent(chunks), headers=headers, media_type="text/event-stream")
+    headers |= {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    return StreamingResponse(_server_sent(chunks), 200, headers, "text/event-stream")
+
+
+async def _compile(call: Call, constraint: Constraint, markers: tuple[str, ...]) -> None:
+    """Before any header is sent, so that a bad grammar is a 400."""
+    try:
+        await call.run(Grammar(constraint.source, markers))
+    except BackendError as error:
+        if call.model.backend.state != "ready":
+            raise
+        message = f"`{constraint.param}` cannot be enforced: {error}"
+        raise APIError(message, param=constraint.param, code="invalid_grammar") from error
 
 
 class _Reply:
@@ -90,34 +120,36 @@ class _Reply:
 
     async def whole(self) -> BaseModel:
         """The fold of what `chunks` would have sent."""
-        deltas: list[list[Delta]] = [[] for _ in self._choices]
+        pieces: list[list[Any]] = [[] for _ in self._choices]
         while event := await self._job.next():
             for delta in event.deltas:
-                deltas[delta.index].append(delta)
+                pieces[delta.index] += self._dialect.pieces(delta)
             if event.done:
                 break
         assert event is not None
-        totals = {"usage": _usage(event.usage), "timings": _timings(event.usage)}
-        return self._dialect.whole(list(map(_merge, deltas)), **self._fields, **totals)
+        totals = {"usage": _usage(event.usage, self._dialect), "timings": _timings(event.usage)}
+        return self._dialect.whole(pieces, **self._fields, **totals)
 
     async def chunks(self, heartbeat: float, include_usage: bool) -> AsyncIterator[list[BaseModel]]:
         """What each step added. A choice gets a chunk of its own: clients read only the first."""
         openings = filter(None, map(self._dialect.opening, self._choices))
         yield [self._chunk([choice]) for choice in openings]
-        unfinished = set(self._choices)
+        unfinished, spoke_at = set(self._choices), time.monotonic()
         while True:
-            event = await self._job.next(heartbeat)
+            event = await self._job.next(max(0, spoke_at + heartbeat - time.monotonic()))
             # Clients time out on silence, and do not count SSE comments as a sign of life.
             deltas = event.deltas if event else [Delta(min(unfinished))]
             unfinished -= {delta.index for delta in deltas if delta.finish_reason}
-            pieces = [[self._dialect.piece(delta)] for delta in deltas]
+            pieces = [[piece] for delta in deltas for piece in self._dialect.pieces(delta)]
             if event and event.done:
                 break
-            yield list(map(self._chunk, pieces))
+            if pieces:
+                spoke_at = time.monotonic()
+                yield list(map(self._chunk, pieces))
         totals: dict[str, BaseModel] = {"timings": _timings(event.usage)}
         if include_usage:
             pieces.append([])
-            totals["usage"] = _usage(event.usage)
+            totals["usage"] = _usage(event.usage, self._dialect)
         yield [*map(self._chunk, pieces[:-1]), self._chunk(pieces[-1], **totals)]
 
     def _chunk(self, choices: list[Any], **totals: BaseModel) -> BaseModel:
@@ -145,22 +177,15 @@ def _event(data: BaseModel) -> str:
     return f"data: {text}\n\n"
 
 
-def _merge(deltas: list[Delta]) -> Delta:
-    return Delta(
-        index=deltas[0].index,
-        text="".join(delta.text for delta in deltas),
-        scores=[score for delta in deltas for score in delta.scores],
-        prompt_scores=deltas[0].prompt_scores,
-        finish_reason=deltas[-1].finish_reason,
-    )
-
-
-def _usage(usage: Usage) -> CompletionUsage:
+def _usage(usage: Usage, dialect: Dialect) -> CompletionUsage:
     return CompletionUsage(
         prompt_tokens=usage.prompt_tokens,
         completion_tokens=usage.completion_tokens,
         total_tokens=usage.prompt_tokens + usage.completion_tokens,
         prompt_tokens_details=PromptTokensDetails(cached_tokens=usage.cached_tokens),
+        completion_tokens_details=CompletionTokensDetails(
+            reasoning_tokens=dialect.reasoning_tokens
+        ),
     )
 
 

@@ -76,6 +76,11 @@ class ModelSettings(ModelSpec):
     aliases: Words = []
     max_queue: int = Field(256, ge=0, le=100_000)
     chat_template: str | None = None
+    tool_format: Annotated[
+        Literal["auto", "generic", "hermes", "qwen_xml", "llama3", "mistral", "mistral_args"],
+        AnyCase,
+    ] = "auto"
+    describe_schema: bool = True
     defaults: Defaults = Defaults()
     overflow: Annotated[Literal["error", "truncate"], AnyCase] = "error"
     token_arrays: Annotated[Literal["cl100k_base", "native"], AnyCase] = "cl100k_base"

@@ -5,17 +5,19 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import BaseModel, Field, field_validator, model_validator
 
 from schemas.common import Items, Omitted, RequestModel, refusal
+from schemas.constraints import ConstraintFields
 from schemas.generation import (
     MAX_TOP_LOGPROBS,
-    FinishReason,
     GenerationReply,
     GenerationRequest,
     TokenLimit,
 )
+from schemas.tools import CalledFunction, FunctionDelta, ReplyToolCall, ToolCallDelta, ToolFields
 
 MAX_MESSAGES = 10_000
 
-_NO_TOOLS = "this server does not make tool calls"
+ChatFinishReason = Literal["stop", "length", "tool_calls", "function_call"]
+
 _TEXT_ONLY = "the models here read and write only text"
 
 
@@ -80,12 +82,16 @@ class Message(RequestModel):
         )
 
 
-class ChatRequest(GenerationRequest):
-    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = GenerationRequest.unsupported | {
-        "tools": (_NO_TOOLS,),
-        "functions": (_NO_TOOLS,),
-        "tool_choice": (_NO_TOOLS, "none", "auto"),
-        "function_call": (_NO_TOOLS, "none", "auto"),
+class ChatPrompt(ToolFields, ConstraintFields):
+    """The fields that go into a chat's prompt."""
+
+    messages: Items[Message] = Field(max_length=MAX_MESSAGES)
+    reasoning_effort: str | None = Field(None, description="Passed to the chat template.")
+    chat_template_kwargs: dict[str, Any] = {}
+
+
+class ChatRequest(GenerationRequest, ChatPrompt):
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {
         "audio": (_TEXT_ONLY,),
         "modalities": (_TEXT_ONLY, ["text"]),
         "web_search_options": ("this server does not search the web",),
@@ -94,12 +100,9 @@ class ChatRequest(GenerationRequest):
         "verbosity": ("the models here have no such control", "medium"),
     }
 
-    messages: Items[Message] = Field(max_length=MAX_MESSAGES)
     max_completion_tokens: TokenLimit | None = Field(None, description="Wins over `max_tokens`.")
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
-    reasoning_effort: str | None = Field(None, description="Passed to the chat template.")
-    chat_template_kwargs: dict[str, Any] = {}
 
     @model_validator(mode="after")
     def _reconcile(self) -> Self:
@@ -127,15 +130,18 @@ class ChatLogprobs(BaseModel):
 
 class ReplyMessage(BaseModel):
     role: Literal["assistant"] = "assistant"
-    content: str
+    content: str | None
     refusal: None = None
+    reasoning_content: Omitted[str] = None
+    tool_calls: Omitted[list[ReplyToolCall]] = None
+    function_call: Omitted[CalledFunction] = None
 
 
 class ChatChoice(BaseModel):
     index: int
     message: ReplyMessage
     logprobs: ChatLogprobs | None
-    finish_reason: FinishReason
+    finish_reason: ChatFinishReason
 
 
 class ChatCompletion(GenerationReply):
@@ -146,13 +152,16 @@ class ChatCompletion(GenerationReply):
 class ChatDelta(BaseModel):
     role: Omitted[Literal["assistant"]] = None
     content: Omitted[str] = None
+    reasoning_content: Omitted[str] = None
+    tool_calls: Omitted[list[ToolCallDelta]] = None
+    function_call: Omitted[FunctionDelta] = None
 
 
 class ChunkChoice(BaseModel):
     index: int
     delta: ChatDelta
     logprobs: ChatLogprobs | None = None
-    finish_reason: FinishReason | None = None
+    finish_reason: ChatFinishReason | None = None
 
 
 class ChatChunk(GenerationReply):

@@ -1,10 +1,11 @@
 """What chat and text completions share."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, field_validator
 
 from schemas.common import Items, Omitted, RequestModel, Timings, TokenIds, expecting
+from schemas.constraints import ConstraintFields
 
 MAX_SAMPLES = 128
 MAX_STOPS = 256
@@ -18,8 +19,6 @@ Stops = Annotated[
     str | Annotated[Items[str], Field(max_length=MAX_STOPS)],
     expecting(f"a string or a list of up to {MAX_STOPS} strings"),
 ]
-
-_NO_CONSTRAINTS = "this server does not constrain output"
 
 
 class SamplingFields(BaseModel):
@@ -39,18 +38,7 @@ class StreamOptions(RequestModel):
     include_usage: bool = False
 
 
-class GenerationRequest(RequestModel, SamplingFields):
-    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {
-        "response_format": (_NO_CONSTRAINTS, {"type": "text"}, {}),
-        "structured_outputs": (_NO_CONSTRAINTS, {}),
-        "json_schema": (_NO_CONSTRAINTS,),
-        "grammar": (_NO_CONSTRAINTS, ""),
-        "guided_json": (_NO_CONSTRAINTS,),
-        "guided_regex": (_NO_CONSTRAINTS,),
-        "guided_choice": (_NO_CONSTRAINTS,),
-        "guided_grammar": (_NO_CONSTRAINTS,),
-    }
-
+class GenerationRequest(RequestModel, SamplingFields, ConstraintFields):
     model: str
     n: int = Field(1, ge=1, le=MAX_SAMPLES)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
@@ -76,11 +64,16 @@ class PromptTokensDetails(BaseModel):
     cached_tokens: int
 
 
+class CompletionTokensDetails(BaseModel):
+    reasoning_tokens: int
+
+
 class CompletionUsage(BaseModel):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptTokensDetails
+    completion_tokens_details: CompletionTokensDetails
 
 
 class GenerationReply(BaseModel):

@@ -1,22 +1,21 @@
 """POST /tokenize, POST /detokenize and GET /tokenizer_info, in the shapes that lm-eval uses."""
 
-from typing import Any, Self
+from typing import Self
 
 from pydantic import BaseModel, Field, model_validator
 
-from schemas.chat import MAX_MESSAGES, Message
+from schemas.chat import MAX_MESSAGES, ChatPrompt, Message
 from schemas.common import Items, RequestModel, TokenIds, refusal
 
 MAX_TOKENIZE_LENGTH = 2**21
 
 
-class TokenizeRequest(RequestModel):
+class TokenizeRequest(RequestModel, ChatPrompt):
     model: str | None = Field(None, description="Default: the first model that generates.")
     prompt: str | None = Field(None, max_length=MAX_TOKENIZE_LENGTH)
     add_special_tokens: bool = Field(True, description="Applies to `prompt`.")
     messages: Items[Message] = Field([], max_length=MAX_MESSAGES)
     add_generation_prompt: bool = Field(True, description="Applies to `messages`.")
-    chat_template_kwargs: dict[str, Any] = {}
 
     @model_validator(mode="after")
     def _has_one_input(self) -> Self:

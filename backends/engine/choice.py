@@ -1,8 +1,13 @@
-"""One continuation of one prompt: what to do with each row of logits that it gets."""
+"""One continuation of one prompt: what to do with each row of logits that it gets.
+
+A token is first appended to the sequence and then emitted as text. The two happen together,
+except for tokens that a grammar forces while logprobs are wanted: those wait for their rows.
+"""
 
 from array import array
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from backends.base import Candidate, Delta, FinishReason, Generate, TokenScore
 from backends.engine.draws import Draw, Drawn
@@ -12,6 +17,9 @@ from backends.engine.sampler import Sampler
 from backends.engine.seeds import SeedMemory
 from backends.engine.sequence import Sequence
 from backends.engine.stops import TextStream
+
+if TYPE_CHECKING:
+    from backends.engine.grammar import Guide
 
 
 @dataclass(frozen=True)
@@ -32,28 +40,31 @@ class Choice:
         progress: Progress,
         shared: Shared,
     ) -> None:
-        tokenizer, context = shared.tokenizer, shared.context
-        self._record = shared.seeds.draws(request, prompt, index % request.n)
         self.index = index
         self.request = request
         self.progress = progress
         self.finished = False
-        self.sequence = Sequence(
-            tokens=prompt,
-            prompt_length=len(prompt),
-            next_row=0 if request.score_prompt else len(prompt) - 1,
-            # A recurrent model forks only at its tip. And a greedy request should round the
-            # same way the first time as it will the next, when its prompt is cached.
-            pauses=request.n > 1 or request.sampling.temperature == 0,
-        )
-        self._tokenizer = tokenizer
+        self.sequence = Sequence(prompt, prompt, 0 if request.score_prompt else len(prompt) - 1)
+        self._tokenizer = tokenizer = shared.tokenizer
+        self._record = shared.seeds.draws(request, prompt, index % request.n)
         self._text = TextStream(
             request.stop, strip_space=request.starts_text and tokenizer.adds_space
         )
-        room = context if request.max_tokens is None else request.max_tokens
-        self._max_length = min(context, len(prompt) + room)
+        room = shared.context if request.max_tokens is None else request.max_tokens
+        self._max_length = min(shared.context, len(prompt) + room)
         self._prompt_scores = [TokenScore(tokenizer.piece(prompt[0]), None, [])]
         self._has_started = False
+        # Positions in the sequence: how far the text has got, and how far it has been reported.
+        self._emitted = self._reported = len(prompt)
+        self._guide: Guide | None = None
+        self._is_cut = False
+        if request.compiled is not None:
+            self._guide = request.compiled.guide()
+            self._append_forced(request.compiled.opening)
+        # A recurrent model forks only at its tip. And a greedy request should round the
+        # same way the first time as it will the next, when its prompt is cached.
+        if request.n > 1 or request.sampling.temperature == 0:
+            self.sequence.pause_at = self.sequence.next_row
 
     def start(self) -> None:
         """Called whenever the sequence is scheduled; only the first time counts."""
@@ -62,70 +73,118 @@ class Choice:
             self.progress.start()
             # A prompt is billed once, however many samples it has.
             if self.index % self.request.n == 0:
-                self.progress.cached_tokens += self.sequence.reused
+                self.progress.cached_tokens += min(self.sequence.reused, len(self.sequence.prompt))
 
     def draws(self, rows: int) -> list[Draw]:
         """What is wanted from the next `rows` rows. Each predicts the token after its own."""
         tokens, logprobs = self.sequence.tokens, self.request.logprobs
         first = self.sequence.next_row + 1
         draws = [Draw(token=token, logprobs=logprobs) for token in tokens[first : first + rows]]
-        if len(draws) < rows:
-            written, record = len(tokens) - self.sequence.prompt_length, self._record
-            if record and written < len(record):
-                draws.append(Draw(token=record[written], logprobs=logprobs))
-            else:
-                draws.append(Draw(self._sampler, logprobs=logprobs))
-        return draws
+        if len(draws) == rows:
+            return draws
+        written = len(tokens) - len(self.sequence.prompt)
+        if self._is_complete:
+            return [*draws, Draw(token=0)]
+        if self._record and written < len(self._record):
+            return [*draws, Draw(token=self._record[written], logprobs=logprobs)]
+        mask = self._guide.mask() if self._guide else None
+        return [*draws, Draw(self._sampler, logprobs=logprobs, mask=mask)]
 
     def advance(self, drawn: Drawn) -> None:
+        if self.finished:
+            return
         sequence = self.sequence
-        sequence.next_row += 1
-        if sequence.next_row < sequence.prompt_length:
+        position = sequence.next_row = sequence.next_row + 1
+        if position < len(sequence.prompt):
             self._prompt_scores.append(self._score(drawn))
             return
-        if sequence.next_row == sequence.prompt_length and self.request.score_prompt:
+        if position == len(sequence.prompt) and self.request.score_prompt:
             self.progress.deltas.append(Delta(self.index, prompt_scores=self._prompt_scores))
-        if len(sequence.tokens) >= self._max_length:
-            self.finish("length")
-        else:
-            self._accept(drawn)
+        if position == len(sequence.tokens) and not self._is_complete:
+            self._append_sampled(drawn.token)
+        if self.request.logprobs is None:
+            while self._emitted < len(sequence.tokens) and not self.finished:
+                self._emit(Drawn(sequence.tokens[self._emitted]))
+        elif position < len(sequence.tokens):
+            self._emit(drawn)
+        if not self.finished and self._is_complete and self._emitted == len(sequence.tokens):
+            self._finish("stop" if self._grammar_is_done else "length")
 
-    def finish(self, reason: FinishReason) -> None:
-        text, scores = self._text.flush()
-        self.progress.deltas.append(Delta(self.index, text, scores, finish_reason=reason))
-        self.finished = True
+    @property
+    def _grammar_is_done(self) -> bool:
+        return self._guide is not None and self._guide.is_finished and not self._is_cut
+
+    @property
+    def _is_complete(self) -> bool:
+        return len(self.sequence.tokens) >= self._max_length or self._grammar_is_done
 
     @cached_property
     def _sampler(self) -> Sampler:
         # Made late, because penalties take memory that a queued choice should not hold.
-        return Sampler(self.request.sampling, self.sequence.tokens, self.index % self.request.n)
+        prompt = self.sequence.prompt
+        sampler = Sampler(self.request.sampling, prompt, self.index % self.request.n)
+        for token in self.sequence.tokens[len(prompt) :]:
+            sampler.remember(token)
+        return sampler
 
-    def _add_to_record(self, token: int) -> None:
-        written = len(self.sequence.tokens) - self.sequence.prompt_length
+    def _append_sampled(self, token: int) -> None:
+        sampler, start = self._sampler, len(self.sequence.tokens)
+        self._append(token)
+        if self._guide and not self._ends(token):
+            self._append_forced(self._guide.advance(token))
+        for each in self.sequence.tokens[start:]:
+            sampler.remember(each)
+
+    def _append_forced(self, tokens: list[int]) -> None:
+        """They go into the next pass together, and need no sampling."""
+        room = self._max_length - len(self.sequence.tokens)
+        self._is_cut = len(tokens) > room
+        for token in tokens[:room]:
+            self._append(token)
+        if self.request.logprobs is None:
+            self.sequence.next_row = len(self.sequence.tokens) - 1
+
+    def _append(self, token: int) -> None:
+        written = len(self.sequence.tokens) - len(self.sequence.prompt)
+        self.sequence.append(token)
         if self._record is not None and written == len(self._record):
             self._record.append(token)
         elif self._record is not None and self._record[written] != token:
             # An identical request in the same step drew otherwise, and keeps the record.
             self._record = None
 
-    def _accept(self, drawn: Drawn) -> None:
-        request, tokenizer, token = self.request, self._tokenizer, drawn.token
-        self._sampler.remember(token)
-        self._add_to_record(token)
-        self.sequence.append(token)
-        self.progress.count_token()
-        ends = token in request.stop_tokens or (
-            token in tokenizer.end_tokens and not request.ignore_eos
+    def _ends(self, token: int) -> bool:
+        # A grammar allows an end token only where the reply is whole, and nothing after it.
+        heeds_end = self._guide is not None or not self.request.ignore_eos
+        return token in self.request.stop_tokens or (
+            heeds_end and token in self._tokenizer.end_tokens
         )
-        shown = not ends and token not in tokenizer.hidden_tokens
-        score = None if request.logprobs is None else self._score(drawn, shown)
+
+    def _emit(self, drawn: Drawn) -> None:
+        token, tokenizer = drawn.token, self._tokenizer
+        self._emitted += 1
+        self.progress.count_token()
+        ends = self._ends(token)
+        hidden = token in tokenizer.hidden_tokens
+        shown = not ends and (not hidden or tokenizer.piece(token).decode() in self.request.markers)
+        score = None if self.request.logprobs is None else self._score(drawn, shown)
         text, scores = self._text.push(tokenizer.piece(token) if shown else b"", score)
         if text or scores:
-            self.progress.deltas.append(Delta(self.index, text, scores))
+            self._report(text, scores)
         if ends or self._text.stopped:
-            self.finish("stop")
-        elif len(self.sequence.tokens) >= self._max_length:
-            self.finish("length")
+            self._finish("stop")
+
+    def _finish(self, reason: FinishReason) -> None:
+        self._report(*self._text.flush(), reason)
+        self.finished = True
+
+    def _report(
+        self, text: str, scores: list[TokenScore], reason: FinishReason | None = None
+    ) -> None:
+        count, self._reported = self._emitted - self._reported, self._emitted
+        self.progress.deltas.append(
+            Delta(self.index, text, scores, finish_reason=reason, tokens=count)
+        )
 
     def _score(self, drawn: Drawn, shown: bool = True) -> TokenScore:
         piece = self._tokenizer.piece

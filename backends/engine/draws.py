@@ -15,6 +15,8 @@ class Draw:
     token: int | None = None
     # None for no logprobs, else how many alternatives to give.
     logprobs: int | None = None
+    # The tokens that the sampler may choose: one bit each, lowest first.
+    mask: bytes | None = None
 
 
 @dataclass(slots=True)
@@ -31,7 +33,7 @@ def draw_on_host(logits: Floats, draws: Sequence[Draw]) -> list[Drawn | None]:
 
 
 def _draw(row: Floats, draw: Draw) -> Drawn | None:
-    token = draw.token if draw.sampler is None else draw.sampler.sample(row)
+    token = draw.token if draw.sampler is None else draw.sampler.sample(row, draw.mask)
     if token is None:
         return None
     if draw.logprobs is None:

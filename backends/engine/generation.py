@@ -9,6 +9,7 @@ from typing import Any
 
 from backends.base import Event, Generate, ModelInfo
 from backends.engine.choice import Choice, Shared
+from backends.engine.draws import Draw, Drawn
 from backends.engine.progress import Progress
 from backends.engine.runtime import CacheFullError, Chunk, OutOfMemoryError, Runtime, Tokenizer
 from backends.engine.scheduler import Scheduler
@@ -86,21 +87,36 @@ class GenerationEngine:
                 return self._fail(batch, str(error))
 
     def _advance(self, batch: dict[Sequence, Chunk], logits: Any) -> list[Event]:
-        choices = [self._choices[sequence] for sequence in batch]
-        draws = [draw for each in choices for draw in each.draws(batch[each.sequence].rows)]
+        # A failure here belongs to one request, and the others go on.
+        failures: dict[Sequence, str] = {}
+        draws: list[Draw] = []
+        for sequence, chunk in batch.items():
+            try:
+                draws += self._choices[sequence].draws(chunk.rows)
+            except BackendError as error:
+                failures[sequence] = str(error)
+                draws += [Draw(token=0)] * chunk.rows
         results = iter(self._runtime.draw(logits, draws) if draws else [])
-        broken = []
-        for choice, chunk in zip(choices, batch.values(), strict=True):
-            choice.sequence.computed += len(chunk.tokens)
+        for sequence, chunk in batch.items():
+            sequence.computed += len(chunk.tokens)
             rows = list(islice(results, chunk.rows))
-            if not all(rows):
-                broken.append(choice.sequence)
-                continue
-            for drawn in filter(None, rows):
+            if sequence not in failures and (failure := self._take(self._choices[sequence], rows)):
+                failures[sequence] = failure
+        jobs = {self._choices[sequence].progress.job: error for sequence, error in failures.items()}
+        return [event for job, error in jobs.items() for event in self._end(job, error)]
+
+    def _take(self, choice: Choice, rows: list[Drawn | None]) -> str | None:
+        """Give a choice its rows, and return what went wrong, if anything did."""
+        try:
+            for drawn in rows:
+                if drawn is None:
+                    return "the model gave logits that are not numbers"
                 choice.advance(drawn)
-            if choice.finished:
-                self._retire(choice.sequence)
-        return self._fail(broken, "the model gave logits that are not numbers") if broken else []
+        except BackendError as error:
+            return str(error)
+        if choice.finished:
+            self._retire(choice.sequence)
+        return None
 
     def _report(self) -> list[Event]:
         now = time.monotonic()

@@ -40,9 +40,14 @@ class Sampler:
             return _UNSEEDED
         return np.random.default_rng([self.sampling.seed % 2**64, self._sample_index, self._count])
 
-    def sample(self, logits: Floats) -> int | None:
+    def sample(self, logits: Floats, mask: bytes | None = None) -> int | None:
         """None if the logits are not numbers."""
         scores = self._adjust(logits)
+        if mask is not None:
+            allowed = np.unpackbits(
+                np.frombuffer(mask, np.uint8), count=len(scores), bitorder="little"
+            )
+            scores = np.where(allowed.view(bool), scores, np.float32(-np.inf))
         best = int(scores.argmax())
         if not math.isfinite(scores[best]):
             return None

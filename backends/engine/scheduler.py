@@ -29,8 +29,8 @@ class Batch:
         end = min(
             len(sequence.tokens), start + self.tokens_left, sequence.next_row + self.rows_left
         )
-        if sequence.pauses and start < sequence.prompt_length - 1:
-            end = min(end, sequence.prompt_length - 1)
+        if start < sequence.pause_at:
+            end = min(end, sequence.pause_at)
         if end > start:
             rows = max(0, end - sequence.next_row)
             self.chunks[sequence] = Chunk(sequence.slot, start, sequence.tokens[start:end], rows)
@@ -114,7 +114,7 @@ class Scheduler:
         for other in self.running:
             if other.pending > 1:
                 shared = common_prefix(sequence.tokens, other.tokens, sequence.next_row)
-                least_gain = 1 if other.tokens is sequence.tokens else WORTH_WAITING
+                least_gain = 1 if other.prompt is sequence.prompt else WORTH_WAITING
                 if shared - max(cached, other.computed) >= least_gain:
                     return other, shared
         return None

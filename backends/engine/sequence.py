@@ -8,13 +8,13 @@ import numpy as np
 
 @dataclass(eq=False)
 class Sequence:
-    # The samples of one prompt share this array until each gains its first token.
+    # The samples of one prompt share one array, as `tokens` too until each gains a token.
+    prompt: "array[int]"
     tokens: "array[int]"
-    prompt_length: int
     # The first position whose logits are still needed. The cache cannot stand in for those.
     next_row: int
-    # Compute the prompt's last token in a later step than the rest, as a fork would.
-    pauses: bool = False
+    # No chunk crosses this position, so that what follows is computed as a fork would.
+    pause_at: int = 0
     slot: int = -1
     computed: int = 0
     # The tokens that the cache supplied when the sequence last started.
@@ -25,7 +25,7 @@ class Sequence:
         return len(self.tokens) - self.computed
 
     def append(self, token: int) -> None:
-        if len(self.tokens) == self.prompt_length:
+        if self.tokens is self.prompt:
             self.tokens = self.tokens[:]
         self.tokens.append(token)
 

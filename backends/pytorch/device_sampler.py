@@ -45,6 +45,7 @@ def _sample(scores: Tensor, draws: list[Draw]) -> Tensor:
     """`scores` is ours to change."""
     samplers = [draw.sampler for draw in draws if draw.sampler is not None]
     _penalise(scores, samplers)
+    _mask(scores, draws)
     if all(sampler.is_greedy for sampler in samplers):
         return scores.argmax(-1)
     size = scores.shape[1]
@@ -80,6 +81,18 @@ def _penalise(scores: Tensor, samplers: list[Sampler]) -> None:
     if offset_places := [row * size + t for row, each in enumerate(samplers) for t in each.offsets]:
         amounts = [amount for each in samplers for amount in each.offsets.values()]
         flat[upload(offset_places, np.int64, device)] += upload(amounts, np.float32, device)
+
+
+def _mask(scores: Tensor, draws: list[Draw]) -> None:
+    if masked := {row: draw.mask for row, draw in enumerate(draws) if draw.mask is not None}:
+        device = scores.device
+        packed = upload(
+            np.frombuffer(bytearray().join(masked.values()), np.uint8), np.uint8, device
+        )
+        bits = packed.view(len(masked), -1, 1) >> torch.arange(8, dtype=torch.uint8, device=device)
+        banned = (bits & 1).flatten(1)[:, : scores.shape[1]] == 0
+        rows = upload(list(masked), np.int64, device)
+        scores[rows] = scores[rows].masked_fill_(banned, -torch.inf)
 
 
 def _cutoff(weights: Tensor, needed: int, top_k: Tensor, top_p: Tensor) -> Tensor:

@@ -1,26 +1,36 @@
 """Turns a request's messages into the text of a prompt."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
-from pydantic_core import from_json
 
 from backends.base import Vocabulary
 from backends.escaping import Escaper
+from gateway.chat import abilities, history
+from gateway.chat.formats import generic
+from gateway.chat.formats.generic import Messages
 from gateway.chat.template import compile_template
+from gateway.chat.thinking import thinking_of
 from gateway.errors import APIError, quoted
-from schemas.chat import FunctionCall, Message, ToolCall
+from schemas.chat import Message
 
-_ROLES = {"developer": "system", "function": "tool"}
+Tools = list[dict[str, Any]]
 
 
 class ChatFormat:
     """A model's template. One that is missing or broken fails chats, and leaves the rest."""
 
-    def __init__(self, source: str | None, vocabulary: Vocabulary, escaper: Escaper) -> None:
+    def __init__(
+        self,
+        source: str | None,
+        vocabulary: Vocabulary,
+        escaper: Escaper,
+        tool_format: str = "auto",
+        describes_schemas: bool = True,
+    ) -> None:
         self.source = source
+        self.describes_schemas = describes_schemas
         self.problem = None if source else "has no chat template"
         self._vocabulary = vocabulary
         self._escaper = escaper
@@ -28,18 +38,33 @@ class ChatFormat:
             self._template = compile_template(source or "")
         except TemplateSyntaxError as error:
             self.problem = f"has a broken chat template (line {error.lineno}: {error.message})"
+        self._has_system_role = abilities.has_system_role(self._try)
+        is_auto = tool_format == "auto"
+        self._native = (
+            abilities.native_format(self._try)
+            if is_auto
+            else abilities.NATIVE_FORMATS.get(tool_format)
+        )
+        self.tool_format = self._native or generic.GENERIC
+        self.thinking = thinking_of(source or "")
+        wanted = (*self.tool_format.markers, self.thinking.opener, self.thinking.closer)
+        # The control tokens that a reply has to show for us to read it.
+        self.markers = tuple(each for each in wanted if each in vocabulary.control_tokens)
 
     def render(
-        self, messages: Sequence[Message], options: dict[str, Any], *, open_reply: bool = True
+        self,
+        messages: Sequence[Message],
+        options: dict[str, Any],
+        *,
+        tools: Tools | None = None,
+        instruction: str | None = None,
+        open_reply: bool = True,
     ) -> str:
         if self.problem:
             advice = "Use /v1/completions, or set `chat_template` in its settings"
             raise APIError(f"This model {self.problem}. {advice}.", param="model")
-        variables = self._vocabulary.named_tokens | {
-            "messages": self._escape([_plain(message) for message in messages]),
-            "tools": None,
-            "add_generation_prompt": open_reply,
-        }
+        arranged = self._arrange(messages, tools, instruction)
+        variables = self._variables(arranged, tools if self._native else None, open_reply)
         for name in options.keys() & variables.keys():
             raise APIError(
                 f"`chat_template_kwargs` cannot set {quoted(name)}.", param="chat_template_kwargs"
@@ -54,6 +79,35 @@ class ChatFormat:
         opening = self._vocabulary.chat_opening
         return text if text.startswith(opening) else opening + text
 
+    def _arrange(
+        self, messages: Sequence[Message], tools: Tools | None, instruction: str | None
+    ) -> Messages:
+        arranged = [history.plain(message, self.tool_format) for message in messages]
+        instructions = [instruction] if instruction else []
+        if self._native is None:
+            arranged = generic.flatten(arranged)
+            instructions[:0] = [generic.describe_tools(tools)] if tools else []
+        elif self._native.between is None:
+            arranged = history.one_call_a_turn(arranged)
+        arranged = history.with_instructions(arranged, instructions)
+        return arranged if self._has_system_role else history.without_system_role(arranged)
+
+    def _variables(
+        self, messages: Messages, tools: Tools | None, open_reply: bool
+    ) -> dict[str, Any]:
+        own = {"messages": self._escape(messages), "tools": self._escape(tools or None)}
+        return {**self._vocabulary.named_tokens, **own, "add_generation_prompt": open_reply}
+
+    def _try(self, messages: Messages, tools: Tools | None) -> str:
+        try:
+            return (
+                ""
+                if self.problem
+                else self._template.render(self._variables(messages, tools, True))
+            )
+        except Exception:
+            return ""
+
     def _escape(self, value: Any) -> Any:
         if isinstance(value, str):
             return self._escaper.escape(value)
@@ -62,27 +116,3 @@ class ChatFormat:
         if isinstance(value, dict):
             return {self._escape(key): self._escape(item) for key, item in value.items()}
         return value
-
-
-def _plain(message: Message) -> dict[str, Any]:
-    """The form that templates expect: string content, and no key that has no value."""
-    plain = message.model_dump(
-        include={"name", "tool_call_id", "reasoning_content"}, exclude_none=True
-    )
-    older = [ToolCall(function=message.function_call)] if message.function_call else []
-    if calls := message.tool_calls or older:
-        plain["tool_calls"] = [
-            call.model_dump(exclude_none=True) | {"function": _plain_function(call.function)}
-            for call in calls
-        ]
-    return {"role": _ROLES.get(message.role, message.role), "content": message.text} | plain
-
-
-def _plain_function(function: FunctionCall) -> dict[str, Any]:
-    """Templates serialise the arguments themselves, so a string would be quoted twice."""
-    arguments = function.arguments
-    if isinstance(arguments, str):
-        # A call that a token limit cut short is not JSON, and stays as it is.
-        with suppress(ValueError):
-            arguments = from_json(arguments or "{}")
-    return {"name": function.name, "arguments": arguments}

@@ -1,5 +1,6 @@
 """POST /v1/completions"""
 
+import asyncio
 import codecs
 from typing import Any
 
@@ -7,6 +8,7 @@ from fastapi import Response
 
 from backends.base import Delta, Detokenize, TokenScore
 from gateway.call import Call, CurrentCall
+from gateway.constraints.answer import text_constraint
 from gateway.errors import APIError
 from gateway.generation import build_request, generate, token_text
 from gateway.prompts import check_characters, check_prompts, empty_prompt, tokenize, verbatim
@@ -41,7 +43,8 @@ async def create_completion(body: CompletionRequest, call: CurrentCall) -> Respo
     writers = [
         _ChoiceWriter(echo, body.logprobs is not None) for echo in echoes for _ in range(body.n)
     ]
-    return await generate(call, body, request, _CompletionDialect(writers))
+    constraint = await asyncio.to_thread(text_constraint, body)
+    return await generate(call, body, request, _CompletionDialect(writers), constraint)
 
 
 async def _tokenize(call: Call, texts: list[str], suffix: str) -> list[list[int]]:
@@ -119,19 +122,30 @@ def _alternatives(score: TokenScore) -> dict[str, float] | None:
 
 class _CompletionDialect:
     id_prefix = "cmpl"
+    reasoning_tokens = 0
 
     def __init__(self, writers: list[_ChoiceWriter]) -> None:
         self._writers = writers
 
     def opening(self, index: int) -> CompletionChoice | None:
         """Choices may start in any order, and clients expect to meet them by index."""
-        return self.piece(Delta(index)) if len(self._writers) > 1 else None
+        return self._writers[index].write(Delta(index)) if len(self._writers) > 1 else None
 
-    def piece(self, delta: Delta) -> CompletionChoice:
-        return self._writers[delta.index].write(delta)
+    def pieces(self, delta: Delta) -> list[CompletionChoice]:
+        return [self._writers[delta.index].write(delta)]
 
     def chunk(self, choices: list[CompletionChoice], **fields: Any) -> Completion:
         return Completion(choices=choices, **fields)
 
-    def whole(self, choices: list[Delta], **fields: Any) -> Completion:
-        return self.chunk(list(map(self.piece, choices)), **fields)
+    def whole(self, choices: list[list[CompletionChoice]], **fields: Any) -> Completion:
+        return self.chunk(list(map(_fold, choices)), **fields)
+
+
+def _fold(pieces: list[CompletionChoice]) -> CompletionChoice:
+    logprobs = None
+    if parts := [piece.logprobs for piece in pieces if piece.logprobs]:
+        names = CompletionLogprobs.model_fields
+        lists = {name: [item for part in parts for item in getattr(part, name)] for name in names}
+        logprobs = CompletionLogprobs(**lists)
+    text = "".join(piece.text for piece in pieces)
+    return pieces[-1].model_copy(update={"text": text, "logprobs": logprobs})

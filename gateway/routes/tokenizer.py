@@ -4,6 +4,7 @@ import asyncio
 
 from backends.base import Detokenize
 from gateway.call import CurrentCall, CurrentCatalog
+from gateway.chat.plan import plan_chat
 from gateway.errors import APIError
 from gateway.prompts import check_token_ids, tokenize, verbatim
 from gateway.routes.base import new_router
@@ -27,15 +28,11 @@ async def tokenize_text(body: TokenizeRequest, call: CurrentCall) -> Tokens:
         [tokens] = await tokenize(
             call, [verbatim(body.prompt)], add_special=body.add_special_tokens
         )
-    elif sum(len(message.text) for message in body.messages) > MAX_TOKENIZE_LENGTH:
-        raise APIError(f"`messages` has over {MAX_TOKENIZE_LENGTH} characters.", param="messages")
     else:
-        text = await asyncio.to_thread(
-            model.chat.render,
-            body.messages,
-            body.chat_template_kwargs,
-            open_reply=body.add_generation_prompt,
-        )
+        opens = body.add_generation_prompt
+        text = (await asyncio.to_thread(plan_chat, model.chat, body, open_reply=opens)).prompt
+        if len(text) > MAX_TOKENIZE_LENGTH:
+            raise APIError(f"The chat has over {MAX_TOKENIZE_LENGTH} characters.", param="messages")
         [tokens] = await tokenize(call, [text], add_special=False)
     return Tokens(tokens=tokens, count=len(tokens), max_model_len=model.info.context)
 

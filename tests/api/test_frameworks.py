@@ -1,9 +1,14 @@
+import re
+import runpy
+
 import pytest
 from langchain_core.exceptions import ContextOverflowError
 from langchain_core.vectorstores import InMemoryVectorStore
 from langchain_openai import ChatOpenAI, OpenAIEmbeddings
 from llama_index.llms.openai import OpenAI
 from llama_index.llms.openai_like import OpenAILike
+
+from tests.support.server import ROOT
 
 QUESTION = "What is the capital of France?"
 
@@ -38,3 +43,16 @@ def test_llamaindex_completes_and_chats_through_an_alias(server):
     like = OpenAILike(model="chat", max_tokens=3, **settings)
     assert like.complete("One, two, three,").text == " four, five"
     assert "Paris" in OpenAI(model="gpt-4o-mini", **settings).complete(QUESTION).text
+
+
+EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "clients.md").read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "number", range(4), ids=["openai", "openai-async", "langchain", "llamaindex"]
+)
+def test_the_documented_examples_run_and_their_assertions_hold(server, number, tmp_path):
+    assert len(EXAMPLES) == 4
+    path = tmp_path / "example.py"
+    path.write_text(EXAMPLES[number].replace("http://127.0.0.1:8000/v1", server.base_url))
+    runpy.run_path(str(path))

@@ -117,3 +117,14 @@ def test_logprobs_are_finite_for_impossible_tokens():
     logprobs = log_probabilities(np.array([-np.inf, 0, 0], np.float32))
     assert logprobs.tolist() == pytest.approx([-9999, np.log(0.5), np.log(0.5)])
     assert most_likely(logprobs, 20).tolist() == [1, 2, 0]
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0}, {"top_p": 0.5}, {"top_k": 50}])
+def test_a_mask_comes_before_every_filter_and_bias(draw, options):
+    logits, allowed = random_logits(300, 3), [3, 8, 299]
+    mask = np.packbits(np.isin(np.arange(320), allowed), bitorder="little").tobytes()
+    sampling = Sampling(logit_bias={5: 100}, **options)
+    draws = [Draw(Sampler(sampling, [0]), mask=mask if row else None) for row in range(50)]
+    free, *masked = (each.token for each in draw(np.tile(logits, (50, 1)), draws))
+    assert free == 5
+    assert max(allowed, key=logits.item) in set(masked) <= set(allowed)

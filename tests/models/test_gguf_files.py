@@ -1,5 +1,7 @@
 """GGUF files from other converters, served with libllama's tokenizer."""
 
+import re
+
 import pytest
 
 from backends.escaping import Escaper
@@ -97,3 +99,10 @@ def test_an_escaped_marker_is_text_to_libllama(tmp_path):
     assert 2 in tokenizer.encode(text, False)
     ids = tokenizer.encode(Escaper(tokenizer.vocabulary.control_tokens).escape(text), False)
     assert (2 in ids, tokenizer.decode(ids)) == (False, text)
+
+
+@pytest.mark.parametrize("model", ["chat", "mistral"])
+def test_forced_text_is_exact_under_a_tokenizer_that_adds_spaces(served, model):
+    pattern = " the é🦔 (a|b)the<s>"
+    for choice in chat(served, model=model, guided_regex=pattern, n=3).choices:
+        assert re.fullmatch(pattern, choice.message.content)

@@ -9,6 +9,7 @@ import re
 import time
 import zlib
 from itertools import count
+from pathlib import Path
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from backends.errors import BackendError
 from backends.escaping import any_of, unescape
 
 CONTROL = ["<|im_start|>", "<|im_end|>", "<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]
+CONTROL += ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<|python_tag|>"]
 WORDS = ["one", " two", " three", "END", "ST", "OP now"]
 PIECES = [bytes([byte]) for byte in range(256)] + [text.encode() for text in CONTROL + WORDS]
 END = PIECES.index(b"<|im_end|>")
@@ -49,6 +51,10 @@ class ScriptedTokenizer:
     )
 
     def encode(self, text, add_special):
+        if waiting := re.fullmatch(r"\[wait (.*)\]", text):
+            Path(waiting[1]).with_suffix(".waiting").touch()
+            while not Path(waiting[1]).exists():
+                time.sleep(0.02)
         tokens = []
         for part in re.split(f"({any_of(CONTROL)})", text):
             tokens += [256 + CONTROL.index(part)] if part in CONTROL else unescape(part).encode()

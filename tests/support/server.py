@@ -57,6 +57,7 @@ def events(text):
 class Server:
     def __init__(self, process, log_path):
         self.process = process
+        self.folder = log_path.parent
         self._log_path = log_path
 
     def wait_until_ready(self):

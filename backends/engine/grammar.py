@@ -1,0 +1,135 @@
+"""Compiles grammars with llguidance, away from the step loop, and follows them through a reply."""
+
+import threading
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from backends.base import Grammar
+from backends.engine.runtime import Tokenizer
+from backends.errors import BackendError
+from backends.escaping import Escaper
+
+CACHED_GRAMMARS = 64
+# llguidance's own limits bound the work of one mask to some milliseconds.
+_LIMITS = LLParserLimits(verbose_errors=False)
+
+
+class Compiled:
+    """A grammar, advanced past the tokens that every reply must open with."""
+
+    def __init__(self, matcher: LLMatcher) -> None:
+        self.opening = _force(matcher)
+        self.is_finished = matcher.is_stopped()
+        # The first mask is the costliest, and the copies inherit what it builds.
+        if not self.is_finished:
+            matcher.compute_bitmask()
+        _check(matcher)
+        self.matcher = matcher
+
+    def guide(self) -> "Guide":
+        return Guide(self)
+
+
+class Guide:
+    """One choice's place in a grammar. Its methods may raise BackendError."""
+
+    def __init__(self, compiled: Compiled) -> None:
+        self.is_finished = compiled.is_finished
+        self._compiled = compiled
+
+    def mask(self) -> bytes:
+        """One bit per token, lowest first."""
+        mask = self._matcher.compute_bitmask()
+        _check(self._matcher)
+        return mask
+
+    def advance(self, token: int) -> list[int]:
+        """Take a sampled token, and return those that must follow it."""
+        self._matcher.consume_token(token)
+        forced = _force(self._matcher)
+        self.is_finished = self._matcher.is_stopped()
+        return forced
+
+    @cached_property
+    def _matcher(self) -> LLMatcher:
+        return self._compiled.matcher.deep_copy()
+
+
+def _force(matcher: LLMatcher) -> list[int]:
+    forced = [] if matcher.is_stopped() else matcher.compute_ff_tokens()
+    if forced:
+        matcher.consume_tokens(forced)
+    _check(matcher)
+    return forced
+
+
+def _check(matcher: LLMatcher) -> None:
+    if matcher.is_error():
+        raise BackendError(" ".join(matcher.get_error().split())[:400])
+
+
+class Compiler:
+    """Safe to call from several threads."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._vocabularies: dict[tuple[str, ...], _Vocabulary] = {}
+        self._vocabulary_lock = threading.Lock()
+        # The least recently used comes first.
+        self._cache: dict[Grammar, Compiled] = {}
+        self._cache_lock = threading.Lock()
+
+    def cached(self, grammar: Grammar) -> Compiled | None:
+        with self._cache_lock:
+            if (compiled := self._cache.pop(grammar, None)) is not None:
+                self._cache[grammar] = compiled
+            return compiled
+
+    def compile(self, grammar: Grammar) -> Compiled:
+        if compiled := self.cached(grammar):
+            return compiled
+        with self._vocabulary_lock:
+            if grammar.markers not in self._vocabularies:
+                self._vocabularies[grammar.markers] = _Vocabulary(self._tokenizer, grammar.markers)
+        vocabulary = self._vocabularies[grammar.markers]
+        matcher = LLMatcher(vocabulary.guidance, grammar.source, log_level=0, limits=_LIMITS)
+        compiled = Compiled(matcher)
+        with self._cache_lock:
+            self._cache[grammar] = compiled
+            if len(self._cache) > CACHED_GRAMMARS:
+                del self._cache[next(iter(self._cache))]
+        return compiled
+
+
+class _Vocabulary:
+    """Any Tokenizer, in the shape that llguidance's TokenizerWrapper reads."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, markers: Sequence[str]) -> None:
+        if not tokenizer.end_tokens:
+            raise BackendError("this model has no end token, which a grammar needs")
+        self._tokenizer = tokenizer
+        self._escape = Escaper(set(tokenizer.vocabulary.control_tokens) - set(markers)).escape
+        hidden = {t for t in tokenizer.hidden_tokens if tokenizer.piece(t).decode() not in markers}
+        self.eos_token_id = min(tokenizer.end_tokens)
+        self.tokens = [tokenizer.piece(token) for token in range(tokenizer.vocabulary.size)]
+        self.special_token_ids = list(hidden | tokenizer.end_tokens)
+        # A tokenizer may put a space before a text, which must not happen in mid-reply.
+        self._lead = "\x02" if tokenizer.adds_space else ""
+        self._lead_tokens = len(tokenizer.encode(self._lead, False))
+        ends = sorted(tokenizer.end_tokens)
+        self.guidance = LLTokenizer(TokenizerWrapper(self), eos_token=ends)
+
+    def __call__(self, text: Any) -> list[int]:
+        """The tokens of forced text."""
+        data: bytes = text if isinstance(text, bytes) else text.encode()
+        escaped = self._lead + self._escape(data.decode())
+        tokens = self._tokenizer.encode(escaped, False)[self._lead_tokens :]
+        if b"".join(self.tokens[token] for token in tokens) == data:
+            return tokens
+        # The tokenizer normalised the text, and forced text has to be exact.
+        return self.guidance.greedy_tokenize(data.decode()) if hasattr(self, "guidance") else []

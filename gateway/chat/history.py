@@ -1,0 +1,76 @@
+"""A request's messages in the form that chat templates expect."""
+
+from contextlib import suppress
+from typing import Any
+
+from pydantic_core import from_json
+
+from gateway.chat.formats.base import ToolFormat
+from gateway.chat.formats.generic import Messages
+from schemas.chat import FunctionCall, Message, ToolCall
+
+_ROLES = {"developer": "system", "function": "tool"}
+
+
+def plain(message: Message, form: ToolFormat) -> dict[str, Any]:
+    """String content, and no key that has no value."""
+    result = {"role": _ROLES.get(message.role, message.role), "content": message.text}
+    result |= message.model_dump(include={"name", "reasoning_content"}, exclude_none=True)
+    # The older form has no ids, and some templates need them.
+    if result["role"] == "tool":
+        return result | {"tool_call_id": form.history_id(message.tool_call_id or "call_0")}
+    older = [ToolCall(function=message.function_call)] if message.function_call else []
+    calls = [
+        {
+            "id": form.history_id(call.id or "call_0"),
+            "type": "function",
+            "function": _function(call.function),
+        }
+        for call in message.tool_calls or older
+    ]
+    return {**result, "tool_calls": calls} if calls else result
+
+
+def _function(function: FunctionCall) -> dict[str, Any]:
+    """Templates serialise the arguments themselves, so a string would be quoted twice."""
+    arguments = function.arguments
+    if isinstance(arguments, str):
+        # A call that a token limit cut short is not JSON, and stays as it is.
+        with suppress(ValueError):
+            arguments = from_json(arguments or "{}")
+    return {"name": function.name, "arguments": arguments}
+
+
+def with_instructions(messages: Messages, instructions: list[str]) -> Messages:
+    """At the end of the system message: before the conversation, so that they stay cached."""
+    if not instructions:
+        return messages
+    has_system = messages[0]["role"] == "system"
+    own = [messages[0]["content"]] if has_system else []
+    return [{"role": "system", "content": "\n\n".join(own + instructions)}, *messages[has_system:]]
+
+
+def without_system_role(messages: Messages) -> Messages:
+    """For a template that refuses or drops it: the text opens the first user message instead."""
+    texts = [message["content"] for message in messages if message["role"] == "system"]
+    rest = [message for message in messages if message["role"] != "system"]
+    if not texts:
+        return messages
+    if rest and rest[0]["role"] == "user":
+        texts.append(rest.pop(0)["content"])
+    return [{"role": "user", "content": "\n\n".join(texts)}, *rest]
+
+
+def one_call_a_turn(messages: Messages) -> Messages:
+    """For a template that takes no parallel calls: each call, then its result."""
+    ordered: Messages = []
+    waiting: dict[str, dict[str, Any]] = {}
+    for message in messages:
+        calls = message.get("tool_calls", [])
+        if message["role"] == "tool" and message["tool_call_id"] in waiting:
+            ordered.append(waiting.pop(message["tool_call_id"]))
+        if len(calls) > 1:
+            waiting = {call["id"]: message | {"tool_calls": [call]} for call in calls}
+        else:
+            ordered.append(message)
+    return ordered
