@@ -20,7 +20,7 @@ from schemas.chat import ChatPrompt
 
 STREAMS, STEPS = 16, 100
 
-# Each keeps all the streams sampling for the whole run, with little text forced.
+# None of these ends within the run.
 CONSTRAINTS: dict[str, dict[str, object]] = {
     "a JSON string": {"guided_json": {"type": "string", "minLength": 2000}},
     "a list of numbers": {
@@ -36,7 +36,11 @@ def step_milliseconds(engines: list[Engine], fields: dict[str, object]) -> list[
     body = ChatPrompt.model_validate({"messages": [{"role": "user", "content": "Go on."}]} | fields)
     plan = plan_chat(chat, body)
     assert plan.constraint is not None
-    sampling = Sampling(0.8, 0.95, logit_bias=dict.fromkeys(tokenizer.end_tokens, -100))
+    # Neither ending nor opening a call keeps every stream going, and mostly unforced.
+    avoided = [t for t in range(info.vocabulary.size) if tokenizer.piece(t) in (b"<", b" <")]
+    sampling = Sampling(
+        0.8, 0.95, logit_bias=dict.fromkeys([*tokenizer.end_tokens, *avoided], -100)
+    )
     free = Generate([tokenizer.encode(plan.prompt, False)], sampling, n=STREAMS)
     compiled = Compiler(tokenizer).compile(Grammar(plan.constraint.source))
     times: list[list[float]] = [[], []]
@@ -47,10 +51,9 @@ def step_milliseconds(engines: list[Engine], fields: dict[str, object]) -> list[
             start = time.perf_counter()
             engine.step()
             own.append(1000 * (time.perf_counter() - start))
-    for engine in engines:
-        engine.cancel(1)
+    written = [engine.cancel(1)[0].usage.completion_tokens for engine in engines]
     # The first steps read the prompt.
-    return [statistics.mean(own[2:]) for own in times]
+    return [*(statistics.mean(own[2:]) for own in times), written[1] / written[0]]
 
 
 def main() -> None:
@@ -60,10 +63,15 @@ def main() -> None:
     arguments = parser.parse_args()
     loader = loader_named(arguments.backend)
     engines = [loader.load(ModelSpec(source=arguments.model), default_home()) for _ in range(2)]
-    print("| Constraint | Free, ms | Constrained, ms | Cost |\n|---|---|---|---|")
+    print(
+        "| Constraint | Free, ms | Constrained, ms | Cost | Tokens written |\n|---|---|---|---|---|"
+    )
     for name, fields in CONSTRAINTS.items():
-        free, constrained = step_milliseconds(engines, fields)
-        print(f"| {name} | {free:.1f} | {constrained:.1f} | {constrained / free - 1:.1%} |")
+        free, constrained, tokens = step_milliseconds(engines, fields)
+        print(
+            f"| {name} | {free:.1f} | {constrained:.1f} "
+            f"| {constrained / free - 1:.1%} | {tokens:.2f}x |"
+        )
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ MAX_DEPTH = 64
 # Bounds the rewriting, which can visit a part more than once.
 MAX_NODES = 100_000
 _MOST_BRANCHES = 128
+_LARGEST_EXACT = 2**53
 
 _COPIED = (
     *("enum", "const", "minLength", "maxLength", "minItems", "maxItems"),
@@ -133,14 +134,7 @@ class _Rewriter:
         result = {key: node[key] for key in _COPIED if key in node}
         if node.get("type", "any") != "any":
             result["type"] = node["type"]
-        if "divisibleBy" in node:
-            result["multipleOf"] = node["divisibleBy"]
-        for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
-            # Up to draft 4 this is a flag on the plain bound.
-            if node.get(exclusive) is True and bound in result:
-                result[exclusive] = result.pop(bound)
-            elif not isinstance(node.get(exclusive, False), bool):
-                result[exclusive] = node[exclusive]
+        _modernise_numbers(node, result)
         if node.get("format") in _FORMATS:
             result["format"] = node["format"]
         if "pattern" in node:
@@ -296,3 +290,18 @@ def _is_moot(keyword: str, rewritten: dict[str, Any]) -> bool:
         is_array = "array" in rewritten.get("type", "array")
         return not is_array or rewritten.get("maxItems", 2) < 2
     return keyword == "unevaluatedProperties" and "additionalProperties" in rewritten
+
+
+def _modernise_numbers(node: dict[str, Any], result: dict[str, Any]) -> None:
+    if "divisibleBy" in node:
+        result["multipleOf"] = node["divisibleBy"]
+    for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+        # Up to draft 4 this is a flag on the plain bound.
+        if node.get(exclusive) is True and bound in result:
+            result[exclusive] = result.pop(bound)
+        elif not isinstance(node.get(exclusive, False), bool):
+            result[exclusive] = node[exclusive]
+    for bound, sign in (("minimum", -1), ("maximum", 1)):
+        # Generators write out the limits of 64 bits, which overflow llguidance's ranges.
+        if result.get("type") == "integer" and sign * result.get(bound, 0) > _LARGEST_EXACT:
+            result[bound] = sign * _LARGEST_EXACT

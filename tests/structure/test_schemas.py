@@ -42,6 +42,7 @@ CASES = {
     ),
     "large-max-length": (TEXT | {"maxLength": 10**6, "minLength": 2}, ["ab" * 500], ["a"]),
     "unanchored-pattern": (TEXT | {"pattern": "[0-9]"}, ["a1b"], ["ab"]),
+    "64-bit-bounds": (INT | {"minimum": -(2**63), "maximum": 2**63 - 1}, [-5, 2**53], [2**63]),
     "unknown-format": (TEXT | {"format": "colour", "x-note": 1}, ["red"], [1]),
     "known-format": (TEXT | {"format": "date"}, ["2026-01-31"], ["soon"]),
     "keywords-as-names": (
