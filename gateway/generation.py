@@ -1,54 +1,24 @@
-"""What the generating routes share: one internal request, and one stream of its deltas."""
+"""What the generating routes share: from a body and its prompts to a running job."""
 
-import logging
-import time
-import uuid
-from collections.abc import AsyncIterator
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
-from pydantic import BaseModel
 from starlette.responses import Response, StreamingResponse
 
-from backends.base import Delta, Generate, Grammar, Sampling, Usage
+from backends.base import Generate, Grammar, Sampling
 from backends.errors import BackendError
-from gateway.call import Call, Job
+from gateway.call import Call
 from gateway.catalog import ServedModel
 from gateway.constraints.builder import Constraint
-from gateway.errors import APIError, as_api_error
+from gateway.errors import APIError
 from gateway.prompts import check_token_ids
-from schemas.common import Timings
+from gateway.replies import Dialect, Reply, server_sent
 from schemas.generation import (
-    CompletionTokensDetails,
-    CompletionUsage,
     GenerationRequest,
-    PromptTokensDetails,
     SamplingFields,
 )
 
-log = logging.getLogger(__name__)
-
 UNENFORCED_HEADER = "x-unenforced-keywords"
-
-
-class Dialect(Protocol):
-    """How one API words a reply. `fields` are those of GenerationReply."""
-
-    id_prefix: str
-
-    @property
-    def reasoning_tokens(self) -> int: ...
-
-    def opening(self, index: int) -> Any:
-        """The choice that a stream sends before the model has written anything, if any."""
-
-    def pieces(self, delta: Delta) -> list[Any]:
-        """The choices of the chunks that a delta makes. An empty delta is a heartbeat."""
-
-    def chunk(self, choices: list[Any], **fields: Any) -> BaseModel: ...
-
-    def whole(self, choices: list[list[Any]], **fields: Any) -> BaseModel:
-        """The fold of each choice's pieces."""
 
 
 def build_request(
@@ -87,13 +57,13 @@ async def generate(
         await _compile(call, constraint, request.markers)
         if constraint.unenforced:
             headers[UNENFORCED_HEADER] = ", ".join(sorted(constraint.unenforced))
-    reply = _Reply(await call.start(request), dialect, body.model, len(request.prompts) * request.n)
+    reply = Reply(await call.start(request), dialect, body.model, len(request.prompts) * request.n)
     if not body.stream:
         return Response((await reply.whole()).model_dump_json(), 200, headers, "application/json")
     chunks = reply.chunks(call.heartbeat, body.stream_options.include_usage)
     # The second header keeps nginx from holding the stream back.
     headers |= {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    return StreamingResponse(_server_sent(chunks), 200, headers, "text/event-stream")
+    return StreamingResponse(server_sent(chunks), 200, headers, "text/event-stream")
 
 
 async def _compile(call: Call, constraint: Constraint, markers: tuple[str, ...]) -> None:
@@ -105,104 +75,3 @@ async def _compile(call: Call, constraint: Constraint, markers: tuple[str, ...])
             raise
         message = f"`{constraint.param}` cannot be enforced: {error}"
         raise APIError(message, param=constraint.param, code="invalid_grammar") from error
-
-
-class _Reply:
-    def __init__(self, job: Job, dialect: Dialect, model: str, choices: int) -> None:
-        self._job = job
-        self._dialect = dialect
-        self._choices = range(choices)
-        self._fields = {
-            "id": f"{dialect.id_prefix}-{uuid.uuid4().hex}",
-            "created": int(time.time()),
-            "model": model,
-        }
-
-    async def whole(self) -> BaseModel:
-        """The fold of what `chunks` would have sent."""
-        pieces: list[list[Any]] = [[] for _ in self._choices]
-        while event := await self._job.next():
-            for delta in event.deltas:
-                pieces[delta.index] += self._dialect.pieces(delta)
-            if event.done:
-                break
-        assert event is not None
-        totals = {"usage": _usage(event.usage, self._dialect), "timings": _timings(event.usage)}
-        return self._dialect.whole(pieces, **self._fields, **totals)
-
-    async def chunks(self, heartbeat: float, include_usage: bool) -> AsyncIterator[list[BaseModel]]:
-        """What each step added. A choice gets a chunk of its own: clients read only the first."""
-        openings = filter(None, map(self._dialect.opening, self._choices))
-        yield [self._chunk([choice]) for choice in openings]
-        unfinished, spoke_at = set(self._choices), time.monotonic()
-        while True:
-            event = await self._job.next(max(0, spoke_at + heartbeat - time.monotonic()))
-            # Clients time out on silence, and do not count SSE comments as a sign of life.
-            deltas = event.deltas if event else [Delta(min(unfinished))]
-            unfinished -= {delta.index for delta in deltas if delta.finish_reason}
-            pieces = [[piece] for delta in deltas for piece in self._dialect.pieces(delta)]
-            if event and event.done:
-                break
-            if pieces:
-                spoke_at = time.monotonic()
-                yield list(map(self._chunk, pieces))
-        totals: dict[str, BaseModel] = {"timings": _timings(event.usage)}
-        if include_usage:
-            pieces.append([])
-            totals["usage"] = _usage(event.usage, self._dialect)
-        yield [*map(self._chunk, pieces[:-1]), self._chunk(pieces[-1], **totals)]
-
-    def _chunk(self, choices: list[Any], **totals: BaseModel) -> BaseModel:
-        return self._dialect.chunk(choices, **self._fields, **totals)
-
-
-async def _server_sent(steps: AsyncIterator[list[BaseModel]]) -> AsyncIterator[str]:
-    try:
-        async for chunks in steps:
-            yield "".join(map(_event, chunks))
-    except Exception as error:
-        # The SDK takes a stream that merely ends for a success.
-        if not isinstance(error, BackendError):
-            log.exception("a stream failed")
-        yield _event(as_api_error(error).reply)
-    yield "data: [DONE]\n\n"
-
-
-def _event(data: BaseModel) -> str:
-    text = data.model_dump_json()
-    if not text.isascii():
-        # Some clients split lines as str.splitlines does, which is at these too.
-        for separator in "\x85\u2028\u2029":
-            text = text.replace(separator, f"\\u{ord(separator):04x}")
-    return f"data: {text}\n\n"
-
-
-def _usage(usage: Usage, dialect: Dialect) -> CompletionUsage:
-    return CompletionUsage(
-        prompt_tokens=usage.prompt_tokens,
-        completion_tokens=usage.completion_tokens,
-        total_tokens=usage.prompt_tokens + usage.completion_tokens,
-        prompt_tokens_details=PromptTokensDetails(cached_tokens=usage.cached_tokens),
-        completion_tokens_details=CompletionTokensDetails(
-            reasoning_tokens=dialect.reasoning_tokens
-        ),
-    )
-
-
-def _timings(usage: Usage) -> Timings:
-    # The first token comes out of the prompt's pass.
-    later_tokens, seconds = max(0, usage.completion_tokens - 1), usage.generation_seconds
-    return Timings(
-        queue_ms=round(usage.queue_seconds * 1000, 2),
-        prompt_ms=round(usage.prompt_seconds * 1000, 2),
-        generation_ms=round(seconds * 1000, 2),
-        tokens_per_second=round(later_tokens / seconds, 2) if seconds else 0.0,
-    )
-
-
-def token_text(piece: bytes) -> str:
-    """A token that is part of a character is spelled as OpenAI spells it."""
-    try:
-        return piece.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)

@@ -11,6 +11,7 @@ MAX_SAMPLES = 128
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKENS = 1024
+MAX_BIASES = 10_000
 MAX_TOP_LOGPROBS = 20
 
 FinishReason = Literal["stop", "length"]
@@ -43,7 +44,8 @@ class GenerationRequest(RequestModel, SamplingFields, ConstraintFields):
     n: int = Field(1, ge=1, le=MAX_SAMPLES)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     logit_bias: Annotated[
-        dict[int, Annotated[float, Field(ge=-100, le=100)]], Field(fail_fast=True)
+        dict[int, Annotated[float, Field(ge=-100, le=100)]],
+        Field(fail_fast=True, max_length=MAX_BIASES),
     ] = {}
     stop: Stops = []
     stop_token_ids: TokenIds = Field([], max_length=MAX_STOP_TOKENS)

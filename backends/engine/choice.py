@@ -5,7 +5,7 @@ except for tokens that a grammar forces while logprobs are wanted: those wait fo
 """
 
 from array import array
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -14,7 +14,6 @@ from backends.engine.draws import Draw, Drawn
 from backends.engine.progress import Progress
 from backends.engine.runtime import Tokenizer
 from backends.engine.sampler import Sampler
-from backends.engine.seeds import SeedMemory
 from backends.engine.sequence import Sequence
 from backends.engine.stops import TextStream
 
@@ -24,29 +23,27 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Shared:
-    """What every choice on a model uses."""
+    """What the choices of one job have in common."""
 
+    request: Generate
+    progress: Progress
     tokenizer: Tokenizer
     context: int
-    seeds: SeedMemory = field(default_factory=SeedMemory)
 
 
 class Choice:
     def __init__(
-        self,
-        index: int,
-        prompt: "array[int]",
-        request: Generate,
-        progress: Progress,
-        shared: Shared,
+        self, index: int, prompt: "array[int]", record: "array[int] | None", shared: Shared
     ) -> None:
+        """`record` is what this choice's seed has given before: see `backends.engine.seeds`."""
+        request, progress = shared.request, shared.progress
         self.index = index
         self.request = request
         self.progress = progress
         self.finished = False
         self.sequence = Sequence(prompt, prompt, 0 if request.score_prompt else len(prompt) - 1)
         self._tokenizer = tokenizer = shared.tokenizer
-        self._record = shared.seeds.draws(request, prompt, index % request.n)
+        self._record = record
         self._text = TextStream(
             request.stop, strip_space=request.starts_text and tokenizer.adds_space
         )

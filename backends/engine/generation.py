@@ -13,6 +13,7 @@ from backends.engine.draws import Draw, Drawn
 from backends.engine.progress import Progress
 from backends.engine.runtime import CacheFullError, Chunk, OutOfMemoryError, Runtime, Tokenizer
 from backends.engine.scheduler import Scheduler
+from backends.engine.seeds import SeedMemory
 from backends.engine.sequence import Sequence
 from backends.errors import BackendError
 
@@ -44,7 +45,7 @@ class GenerationEngine:
         self.tokenizer = tokenizer
         self.scheduler = Scheduler(runtime)
         self._runtime = runtime
-        self._shared = Shared(tokenizer, info.context)
+        self._seeds = SeedMemory()
         self._jobs: dict[int, _Job] = {}
         self._choices: dict[Sequence, Choice] = {}
         self._next_report = 0.0
@@ -56,10 +57,12 @@ class GenerationEngine:
     def add(self, job: int, request: Generate, arrived: float) -> None:
         progress = Progress(job, sum(map(len, request.prompts)), arrived)
         self._jobs[job] = _Job(progress, request.stream, set())
+        shared = Shared(request, progress, self.tokenizer, self.info.context)
+        records = self._seeds.records(request)
         for number, prompt in enumerate(request.prompts):
             tokens = array("i", prompt)
             for index in range(number * request.n, (number + 1) * request.n):
-                choice = Choice(index, tokens, request, progress, self._shared)
+                choice = Choice(index, tokens, next(records), shared)
                 self._choices[choice.sequence] = choice
                 self._jobs[job].unfinished.add(choice.sequence)
                 self.scheduler.add(choice.sequence)

@@ -8,6 +8,7 @@ those draws when the request comes again.
 
 import hashlib
 from array import array
+from collections.abc import Iterator
 from dataclasses import replace
 
 from backends.base import Generate
@@ -18,17 +19,23 @@ REMEMBERED_CHOICES = 4096
 class SeedMemory:
     def __init__(self) -> None:
         # The least recently used comes first.
-        self._draws: dict[bytes, array[int]] = {}
+        self._draws: dict[tuple[bytes, int], array[int]] = {}
 
-    def draws(self, request: Generate, prompt: "array[int]", sample: int) -> "array[int] | None":
-        """The tokens drawn so far for this choice, for the caller to follow and to extend."""
+    def records(self, request: Generate) -> "Iterator[array[int] | None]":
+        """For each choice, the tokens drawn so far, for it to follow and to extend."""
         if request.sampling.seed is None:
-            return None
+            yield from [None] * (len(request.prompts) * request.n)
+            return
         # What only cuts or reports a reply has no bearing on its tokens.
         essence = replace(
             request, prompts=[], n=1, max_tokens=None, stop=[], logprobs=None, stream=True
         )
-        key = hashlib.sha256(repr((essence, sample)).encode() + prompt.tobytes()).digest()
+        settings = hashlib.sha256(repr(essence).encode()).digest()
+        for prompt in request.prompts:
+            digest = hashlib.sha256(settings + array("i", prompt).tobytes()).digest()
+            yield from (self._record((digest, sample)) for sample in range(request.n))
+
+    def _record(self, key: tuple[bytes, int]) -> "array[int]":
         draws = self._draws[key] = self._draws.pop(key, array("i"))
         if len(self._draws) > REMEMBERED_CHOICES:
             del self._draws[next(iter(self._draws))]

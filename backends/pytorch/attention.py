@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from backends.errors import LoadError
+from backends.pytorch.layer_ops import LayerOps
 
 NAME = "hearthgate"
 # Arguments that change the result in ways that neither of our paths implements.
@@ -40,19 +41,15 @@ class Step:
     """One forward pass. Layers are told apart by the order in which they call."""
 
     def __init__(
-        self, layers: Sequence[Layer], pools: Sequence[Tensor], cells: Tensor, method: Method
+        self, layers: Sequence[Layer], pools: Sequence[Tensor], method: Method, ops: LayerOps
     ) -> None:
+        self.method = method
+        self.ops = ops
         self._upcoming = zip(layers, pools, strict=True)
-        self._cells = cells
-        self._method = method
-        # Fused layers keep here what they all derive from the positions.
-        self.rotation: tuple[Tensor, Tensor] | None = None
 
-    def attend(self, query: Tensor, keys_and_values: Tensor) -> Tensor:
-        """A pool is [cells, key heads then value heads, size], and so is the second argument."""
-        layer, pool = next(self._upcoming)
-        pool[self._cells] = keys_and_values
-        return self._method(layer, query, pool)
+    def next_layer(self) -> tuple[Layer, Tensor]:
+        """The layer and its pool, which is [cells, key heads then value heads, size]."""
+        return next(self._upcoming)
 
 
 class Survey:
@@ -87,8 +84,9 @@ def _attention(
     if isinstance(step, Survey):
         step.record(query, key, value, options)
         return torch.zeros_like(query).transpose(1, 2).contiguous(), None
-    keys_and_values = torch.cat([key[0].transpose(0, 1), value[0].transpose(0, 1)], dim=1)
-    return step.attend(query[0].transpose(0, 1), keys_and_values)[None], None
+    layer, pool = step.next_layer()
+    pool[step.ops.cells] = torch.cat([key[0].transpose(0, 1), value[0].transpose(0, 1)], dim=1)
+    return step.method(layer, query[0].transpose(0, 1), pool)[None], None
 
 
 AttentionInterface.register(NAME, _attention)

@@ -7,11 +7,10 @@ logits are unchanged.
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from backends.pytorch.attention import Step
+from backends.pytorch.layer_ops import Norm
 from backends.pytorch.linear import Projection
 
 _FAMILY = ("llama", "mistral", "qwen2", "qwen3")
@@ -27,30 +26,20 @@ def fuse_layers(model: Any) -> None:
             layers[index] = FusedLayer(layers[index])
 
 
-class _Norm:
-    def __init__(self, norm: Any) -> None:
-        self._arguments = (norm.weight.shape, norm.weight.data, norm.variance_epsilon)
-
-    def apply(self, inputs: Tensor) -> Tensor:
-        return torch.rms_norm(inputs, *self._arguments)
-
-
 class FusedLayer(nn.Module):
     def __init__(self, layer: Any) -> None:
         super().__init__()
         attention, mlp = layer.self_attn, layer.mlp
         self._size: int = attention.head_dim
-        self._heads: int = attention.q_proj.out_features // self._size
-        self._rotated_heads: int = self._heads + attention.k_proj.out_features // self._size
-        self._attention_norm = _Norm(layer.input_layernorm)
+        self._attention_norm = Norm(layer.input_layernorm)
         self._qkv = Projection(attention.q_proj, attention.k_proj, attention.v_proj)
         self._head_norms = [
-            _Norm(getattr(attention, name))
+            Norm(getattr(attention, name))
             for name in ("q_norm", "k_norm")
             if hasattr(attention, name)
         ]
         self._output = Projection(attention.o_proj)
-        self._mlp_norm = _Norm(layer.post_attention_layernorm)
+        self._mlp_norm = Norm(layer.post_attention_layernorm)
         self._gate_up = Projection(mlp.gate_proj, mlp.up_proj)
         self._down = Projection(mlp.down_proj)
 
@@ -58,25 +47,11 @@ class FusedLayer(nn.Module):
         self, states: Tensor, *, position_embeddings: tuple[Tensor, Tensor], step: Step, **_: Any
     ) -> Tensor:
         """Adds to `states` in place."""
-        hidden = states[0]
-        qkv = self._qkv.apply(self._attention_norm.apply(hidden)).view(len(hidden), -1, self._size)
-        query, rotated = qkv[:, : self._heads], qkv[:, : self._rotated_heads]
-        if self._head_norms:
-            for norm, heads in zip(
-                self._head_norms, (query, rotated[:, self._heads :]), strict=True
-            ):
-                heads.copy_(norm.apply(heads))
-        cos, sin = step.rotation = step.rotation or _rotation(*position_embeddings)
-        swapped = rotated.roll(self._size // 2, -1)
-        rotated.mul_(cos).addcmul_(swapped, sin)
-        self._output.add_to(hidden, step.attend(query, qkv[:, self._heads :]).flatten(1))
-
-        gate, up = self._gate_up.apply(self._mlp_norm.apply(hidden)).chunk(2, -1)
-        self._down.add_to(hidden, functional.silu(gate).mul_(up))
+        hidden, ops = states[0], step.ops
+        layer, pool = step.next_layer()
+        qkv = ops.project(hidden, self._attention_norm, self._qkv).view(len(hidden), -1, self._size)
+        query = ops.rotate_and_store(qkv, self._head_norms, position_embeddings, pool)
+        ops.add_projected(hidden, step.method(layer, query, pool).flatten(1), self._output)
+        gated = ops.project_gated(hidden, self._mlp_norm, self._gate_up)
+        ops.add_projected(hidden, gated, self._down)
         return states
-
-
-def _rotation(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """With the sign moved into the sines, swapping a head's halves is a plain roll."""
-    first, second = sin[0, :, None].chunk(2, -1)
-    return cos[0, :, None], torch.cat([-first, second], -1)

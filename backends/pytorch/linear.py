@@ -50,19 +50,19 @@ class Projection:
     """Linear layers that have one input, as one matrix."""
 
     def __init__(self, *linears: nn.Linear) -> None:
-        weights = [linear.weight.data for linear in linears]
+        weights = [linear.weight.data.contiguous() for linear in linears]
         biases = [linear.bias.data for linear in linears if linear.bias is not None]
-        self._weight = torch.cat(weights) if len(weights) > 1 else weights[0]
-        self._bias = torch.cat(biases) if biases else None
-        if _suits_onednn(self._weight):
-            self._weight = _laid_out(self._weight)
+        self.weight = torch.cat(weights) if len(weights) > 1 else weights[0]
+        self.bias = torch.cat(biases) if biases else None
+        if _suits_onednn(self.weight):
+            self.weight = _laid_out(self.weight)
 
     def apply(self, inputs: Tensor) -> Tensor:
-        linear = _onednn_linear if self._weight.is_mkldnn else functional.linear
-        return linear(inputs, self._weight, self._bias)
+        linear = _onednn_linear if self.weight.is_mkldnn else functional.linear
+        return linear(inputs, self.weight, self.bias)
 
     def add_to(self, residual: Tensor, inputs: Tensor) -> None:
-        if self._weight.is_mkldnn or self._bias is not None:
+        if self.weight.is_mkldnn or self.bias is not None:
             residual += self.apply(inputs)
         else:
-            residual.addmm_(inputs, self._weight.T)
+            residual.addmm_(inputs, self.weight.T)

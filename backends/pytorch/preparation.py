@@ -61,6 +61,8 @@ def unannounced_window(config: Any, layers: Sequence[Layer]) -> int | None:
 def prepare(model: Any, context: int, *, fuse: bool = True) -> list[Layer]:
     """`model` has eager attention, and leaves with ours."""
     _freeze_rope(model, context)
+    # Nothing is padded, and a model that looks for padding waits for the device to do so.
+    model.config.pad_token_id = None
     tokens = _probe_tokens(model, _PROBE_TOKENS)
     expected = model(input_ids=torch.tensor(tokens, device=model.device), use_cache=False).logits
     try:
@@ -125,7 +127,7 @@ def choose_path(runtime: TorchRuntime, model: Any, length: int) -> Path:
 
 
 def _exercise(runtime: TorchRuntime, tokens: list[list[int]]) -> Tensor:
-    """Prefill, a fork, prefill after a cached prefix beside a decode, then decodes with padding."""
+    """Prefill, a fork, prefill after a prefix beside a decode, then padded and lone decodes."""
     own, other = tokens
     half = len(own) // 2
     try:
@@ -134,8 +136,9 @@ def _exercise(runtime: TorchRuntime, tokens: list[list[int]]) -> Tensor:
             runtime.fork(0, slot, half - slot)
         mixed = [Chunk(0, half, own[half:-3], 2), Chunk(1, half - 1, other[:1], 1)]
         rows.append(runtime.forward(mixed).clone())
-        for step in range(3):
-            starts = (len(own) - 3, half, half - 2)[: runtime.max_running]
+        # Two lone rows, since `_agree` excuses one.
+        for step, count in enumerate((3, 1, 1)):
+            starts = (len(own) - 3, half, half - 2)[: min(count, runtime.max_running)]
             chunks = [Chunk(s, at + step, [other[s + step]], 1) for s, at in enumerate(starts)]
             rows.append(runtime.forward(chunks).clone())
         return torch.cat(rows)

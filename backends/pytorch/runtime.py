@@ -18,6 +18,7 @@ from backends.pytorch.attention import Layer, Method, Step
 from backends.pytorch.device_sampler import draw_on_device
 from backends.pytorch.devices import is_out_of_memory, upload
 from backends.pytorch.graphs import DecodeGraphs
+from backends.pytorch.layer_ops import LayerOps
 from backends.pytorch.pool import CellTable
 from backends.pytorch.sdpa import SDPAMethod, Span
 
@@ -169,6 +170,13 @@ class TorchRuntime:
             )
         return TritonMethod(self._table, inputs[_SLOTS], inputs[_POSITIONS], decode, prefill, size)
 
+    def _ops(self, cells: Tensor) -> LayerOps:
+        if self.path == "sdpa":
+            return LayerOps(cells)
+        from backends.pytorch.triton_ops import TritonOps
+
+        return TritonOps(cells)
+
     def _run(self, inputs: Tensor, method: Method, rows: Tensor | int) -> Tensor:
         """`rows` = 0 is transformers' way to ask for all of them."""
         output = self._model(
@@ -176,7 +184,7 @@ class TorchRuntime:
             position_ids=inputs[_POSITIONS, None],
             use_cache=False,
             logits_to_keep=rows,
-            step=Step(self._layers, self._pools, inputs[_CELLS], method),
+            step=Step(self._layers, self._pools, method, self._ops(inputs[_CELLS])),
         )
         logits: Tensor = output.logits[0]
         return logits

@@ -6,7 +6,7 @@ from typing import Any
 from backends.base import Candidate, Delta, TokenScore
 from gateway.chat.plan import ChatPlan
 from gateway.chat.reader import Part, ReplyReader
-from gateway.generation import token_text
+from gateway.replies import token_text
 from schemas.chat import (
     ChatChoice,
     ChatChunk,

@@ -7,11 +7,13 @@ negation may leave valid values out, but it never lets an invalid one in.
 from dataclasses import dataclass, field
 from typing import Any
 
-from gateway.constraints.references import References, Schema
+from gateway.constraints.references import References, Schema, SchemaError
 
 _TYPES = ("object", "array", "string", "number", "boolean", "null")
 _KINDS = {dict: "object", list: "array", str: "string", bool: "boolean", type(None): "null"}
 _DEPTH = 3
+# A few seconds of work.
+MAX_STEPS = 5_000_000
 
 
 @dataclass
@@ -25,10 +27,15 @@ class Facts:
     # The only keys that an object may have, if they are limited.
     keys: set[str] | None = None
 
+    @property
+    def size(self) -> int:
+        return 1 + len(self.values or ()) + len(self.required) + len(self.properties)
+
 
 class Logic:
     def __init__(self, references: References) -> None:
         self._references = references
+        self._steps = 0
 
     def facts(self, *schemas: Schema) -> Facts:
         facts, pending, seen = Facts(), list(schemas), set()
@@ -44,14 +51,22 @@ class Logic:
                 else:
                     _learn(facts, node)
                     pending += node.get("allOf", [])
+        self._spend(len(seen) + facts.size)
         return facts
 
+    def _spend(self, steps: int) -> None:
+        """Every pair of a `oneOf`'s branches is compared, which a schema can make very slow."""
+        self._steps += steps
+        if self._steps > MAX_STEPS:
+            raise SchemaError("its `oneOf`, `not` and `if` are too intricate to work out")
+
     def disjoint(self, first: Facts, second: Facts, depth: int = _DEPTH) -> bool:
+        self._spend(first.size + second.size)
         shared = first.types & second.types
         if not shared:
             return True
         if first.values is not None and second.values is not None:
-            return not any(value in second.values for value in first.values)
+            return not _among(first.values, second.values, True)
         if shared != {"object"} or depth == 0:
             return False
         for one, other in ((first, second), (second, first)):
@@ -69,7 +84,7 @@ class Logic:
         facts = self.facts(schema)
         options: list[Schema] = []
         if within.values is not None and facts.values is not None:
-            rest = [value for value in within.values if value not in facts.values]
+            rest = _among(within.values, facts.values, False)
             return [{"enum": rest}] if rest else []
         if other_types := within.types - facts.types:
             options.append({"type": sorted(other_types)})
@@ -80,7 +95,7 @@ class Logic:
         return options
 
     def _object_negations(self, facts: Facts, within: Facts, depth: int) -> list[Schema]:
-        optional = [key for key in facts.required if key not in within.required]
+        optional = _among(facts.required, within.required, False)
         options: list[Schema] = [{"type": "object", "properties": {key: False}} for key in optional]
         for key, schemas in facts.properties.items() if depth else ():
             # A key that is not described here would have to be invented.
@@ -94,6 +109,16 @@ class Logic:
         return options
 
 
+def _among(values: list[Any], others: list[Any], wanted: bool) -> list[Any]:
+    """Those that are, or are not, in `others`. All arrays and objects count as one value."""
+
+    def key(value: Any) -> Any:
+        return type(value) if isinstance(value, dict | list) else value
+
+    known = set(map(key, others))
+    return [value for value in values if (key(value) in known) == wanted]
+
+
 def _learn(facts: Facts, node: dict[str, Any]) -> None:
     named = node.get("type", "any")
     names = [named] if isinstance(named, str) else named
@@ -103,7 +128,7 @@ def _learn(facts: Facts, node: dict[str, Any]) -> None:
     if values is None and facts.types == {"boolean"}:
         values = [True, False]
     if values is not None:
-        facts.values = [each for each in values if facts.values is None or each in facts.values]
+        facts.values = values if facts.values is None else _among(values, facts.values, True)
         facts.types &= {_KINDS.get(type(value), "number") for value in values}
     if isinstance(node.get("required"), list):
         facts.required += node["required"]

@@ -10,8 +10,9 @@ from backends.base import Delta, Detokenize, TokenScore
 from gateway.call import Call, CurrentCall
 from gateway.constraints.answer import text_constraint
 from gateway.errors import APIError
-from gateway.generation import build_request, generate, token_text
+from gateway.generation import build_request, generate
 from gateway.prompts import check_characters, check_prompts, empty_prompt, tokenize, verbatim
+from gateway.replies import token_text
 from gateway.routes.base import also_streams, new_router
 from schemas.common import as_batch
 from schemas.completions import Completion, CompletionChoice, CompletionLogprobs, CompletionRequest

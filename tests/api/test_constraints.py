@@ -122,12 +122,13 @@ def test_an_unenforceable_keyword_is_a_400_under_strict_and_a_header_otherwise(s
         ({"grammar": "root ::= missing"}, "grammar"),
         ({"grammar": "start: " + "(" * 5000 + '"a"' + ")" * 5000}, "grammar"),
         ({"guided_json": "{"}, "guided_json"),
+        ({"guided_json": {"$ref": "#"}}, "guided_json"),
         ({"guided_json": {"type": "text"}}, "guided_json"),
         ({"guided_json": {"type": "integer", "minimum": 2, "maximum": 1}}, "guided_json"),
         ({"guided_regex": "a", "guided_choice": ["a"]}, "only one"),
         ({"response_format": {"type": "json_schema"}}, "json_schema"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 @pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
 def test_a_broken_constraint_is_a_400_and_other_streams_go_on(script, fields, named, path):

@@ -6,9 +6,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from backends.pytorch import kernels
+from backends.pytorch import kernels, layer_kernels
 from backends.pytorch.attention import Layer
 from backends.pytorch.triton_method import block_tokens, constants
+from backends.pytorch.triton_ops import row_tile
 
 LLAMA = Layer(32, 8, 128, 0.1)
 GEMMA = Layer(8, 4, 256, 0.1, window=4096, softcap=50.0)
@@ -22,6 +23,18 @@ def attend(layer, dtype, tokens, splits):
     return kernels.attend, [*types, "fp32", "i32", "i32", "i32"], fixed
 
 
+def around_attention():
+    tile = {name: row_tile(4096)[name] for name in ("ROWS", "COLUMNS")}
+    row = {"INPUTS": 4096, "OUTPUTS": 14336, "GATED": True, "ADDS": True} | tile
+    heads = {"HEADS": 32, "KV_HEADS": 8, "SIZE": 128, "PADDED_HALF": 64, "BLOCK_HEADS": 8}
+    return [
+        (layer_kernels.project_row, ["*bf16"] * 5 + ["fp32"], row),
+        (layer_kernels.rms_norm, ["*bf16"] * 3 + ["fp32"], {"SIZE": 4096, "PADDED_SIZE": 4096}),
+        (layer_kernels.gate, ["*bf16"] * 2, {"SIZE": 14336, "COLUMNS": 1024}),
+        (layer_kernels.rotate_and_store, ["*bf16"] * 6 + ["*i64", "fp32"], heads),
+    ]
+
+
 def main(capability):
     merge = {"HEADS": 32, "SIZE": 128, "PADDED_SIZE": 128, "SPLITS": 16}
     for kernel, types, fixed in [
@@ -31,6 +44,7 @@ def main(capability):
         attend(SMOL, "fp16", 1, 1),
         attend(SMOL, "fp32", 1, 4),
         (kernels.merge, ["*fp32", "*fp32", "*i64", "*bf16"], merge),
+        *around_attention(),
     ]:
         signature = dict(zip(kernel.arg_names, types + ["constexpr"] * len(fixed), strict=True))
         source, target = ASTSource(kernel, signature, fixed), GPUTarget("cuda", capability, 32)

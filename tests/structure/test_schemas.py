@@ -150,8 +150,9 @@ def nested(depth):
         ({"$ref": "https://example.com/schema.json"}, "not fetched"),
         ({"properties": {"a": "string"}}, "must be an object"),
         ({"properties": ["a"]}, "wrong type"),
+        ({"oneOf": [{"enum": list(range(n, 100_000, 100))} for n in range(100)]}, "intricate"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_bad_schema_is_refused_with_its_cause(schema, cause):
     with pytest.raises(APIError, match=cause):

@@ -1,0 +1,84 @@
+"""A fused layer's operations as Triton kernels."""
+
+import triton
+from torch import Tensor
+
+from backends.pytorch import layer_kernels
+from backends.pytorch.layer_ops import LayerOps, Norm
+from backends.pytorch.linear import Projection
+
+_GATE_COLUMNS = 1024
+_BLOCK_HEADS = 8
+
+
+def row_tile(inputs: int) -> dict[str, int]:
+    """The part of a weight that a program reads at a time: of those tried on an H100, the best."""
+    return {"ROWS": 2, "COLUMNS": min(2048, triton.next_power_of_2(inputs)), "num_warps": 8}
+
+
+class TritonOps(LayerOps):
+    def project(self, hidden: Tensor, norm: Norm, projection: Projection) -> Tensor:
+        if _is_row_product(hidden, projection):
+            return _project_row(hidden, projection, norm)
+        normed, size = hidden.new_empty(hidden.shape), hidden.shape[1]
+        layer_kernels.rms_norm[(len(hidden),)](
+            *(hidden.contiguous(), norm.weight, normed, norm.epsilon),
+            *(size, triton.next_power_of_2(size)),
+            num_warps=8,
+        )
+        return projection.apply(normed)
+
+    def project_gated(self, hidden: Tensor, norm: Norm, projection: Projection) -> Tensor:
+        if _is_row_product(hidden, projection):
+            return _project_row(hidden, projection, norm, gated=True)
+        both = self.project(hidden, norm, projection)
+        size = both.shape[1] // 2
+        result = both.new_empty((len(both), size))
+        grid = (len(both), triton.cdiv(size, _GATE_COLUMNS))
+        layer_kernels.gate[grid](both, result, size, _GATE_COLUMNS)
+        return result
+
+    def add_projected(self, hidden: Tensor, inputs: Tensor, projection: Projection) -> None:
+        if _is_row_product(inputs, projection):
+            _project_row(inputs, projection, residual=hidden)
+        else:
+            super().add_projected(hidden, inputs, projection)
+
+    def rotate_and_store(
+        self, qkv: Tensor, norms: list[Norm], angles: tuple[Tensor, Tensor], pool: Tensor
+    ) -> Tensor:
+        tokens, all_heads, size = qkv.shape
+        heads = all_heads - pool.shape[1]
+        layer_kernels.rotate_and_store[tokens, triton.cdiv(all_heads, _BLOCK_HEADS)](
+            qkv,
+            *(each.contiguous() for each in angles),
+            *([norm.weight for norm in norms] or [None, None]),
+            *(pool, self.cells, norms[0].epsilon if norms else 0.0),
+            *(heads, pool.shape[1] // 2, size, triton.next_power_of_2(size // 2), _BLOCK_HEADS),
+        )
+        return qkv[:, :heads]
+
+
+def _is_row_product(inputs: Tensor, projection: Projection) -> bool:
+    """From two rows on, cuBLAS is faster."""
+    return len(inputs) == 1 and not projection.weight.is_mkldnn
+
+
+def _project_row(
+    row: Tensor,
+    projection: Projection,
+    norm: Norm | None = None,
+    *,
+    gated: bool = False,
+    residual: Tensor | None = None,
+) -> Tensor:
+    outputs, inputs = projection.weight.shape
+    outputs //= 2 if gated else 1
+    result = row.new_empty((1, outputs)) if residual is None else residual
+    tile = row_tile(inputs)
+    layer_kernels.project_row[(triton.cdiv(outputs, tile["ROWS"]),)](
+        *(row, projection.weight, projection.bias, norm.weight if norm else None, result),
+        *(norm.epsilon if norm else 0.0, inputs, outputs, gated, residual is not None),
+        **tile,
+    )
+    return result

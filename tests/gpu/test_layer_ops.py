@@ -1,0 +1,71 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from backends.pytorch.layer_ops import LayerOps, Norm
+from backends.pytorch.linear import Projection
+from tests.support.torch_models import DEVICE
+
+pytest.importorskip("triton")
+from backends.pytorch.triton_ops import TritonOps
+
+TOLERANCES = {torch.float32: 1e-5, torch.float16: 3e-3}
+if DEVICE.type == "cuda":
+    TOLERANCES[torch.bfloat16] = 2e-2
+
+
+@pytest.fixture(params=TOLERANCES, ids=str)
+def dtype(request, monkeypatch):
+    # Triton cannot read oneDNN's layout.
+    monkeypatch.setattr("backends.pytorch.linear._suits_onednn", lambda _: False)
+    torch.manual_seed(0)
+    with torch.inference_mode():
+        yield request.param
+
+
+def random(dtype, *shape):
+    return torch.randn(shape).to(DEVICE, dtype)
+
+
+def norm(dtype, size):
+    return Norm(SimpleNamespace(weight=random(dtype, size), variance_epsilon=0.1))
+
+
+def assert_close(actual, expected):
+    error = (actual.float() - expected.float()).norm() / expected.float().norm()
+    assert error < TOLERANCES[actual.dtype]
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+@pytest.mark.parametrize(("inputs", "outputs", "bias"), [(2500, 22, True), (48, 64, False)])
+def test_projections_match_torch(dtype, tokens, inputs, outputs, bias):
+    projection = Projection(torch.nn.Linear(inputs, outputs, bias, DEVICE, dtype))
+    hidden, scales = random(dtype, tokens, inputs), norm(dtype, inputs)
+    residual, results = random(dtype, tokens, outputs), []
+    for ops in (TritonOps(None), LayerOps(None)):
+        added = residual.clone()
+        ops.add_projected(added, hidden, projection)
+        plain, gated = (
+            each(hidden, scales, projection) for each in (ops.project, ops.project_gated)
+        )
+        results.append([added, plain, gated])
+    for actual, expected in zip(*results, strict=True):
+        assert_close(actual, expected)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "size", "norms"), [(9, 3, 24, 2), (4, 2, 64, 0)])
+def test_rotating_and_storing_matches_torch(dtype, heads, kv_heads, size, norms):
+    qkv = random(dtype, 3, heads + 2 * kv_heads, size)
+    turns = random(dtype, 1, 3, size // 2).repeat(1, 1, 2)
+    scales, cells = (
+        [norm(dtype, size) for _ in range(norms)],
+        torch.tensor([5, 0, 2], device=DEVICE),
+    )
+    pool, results = random(dtype, 7, 2 * kv_heads, size), []
+    for ops in (TritonOps(cells), LayerOps(cells)):
+        own = pool.clone()
+        query = ops.rotate_and_store(qkv.clone(), scales, (turns.cos(), turns.sin()), own)
+        results.append([query, own])
+    for actual, expected in zip(*results, strict=True):
+        assert_close(actual, expected)
