@@ -65,6 +65,7 @@ class Grammar:
     source: str
     # Control tokens that it may match by their spelling.
     markers: tuple[str, ...] = ()
+    scope: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +89,9 @@ class Generate:
     # The source of a Grammar with these markers. Markers show in the text, with or without one.
     grammar: str | None = None
     markers: tuple[str, ...] = ()
+    # Owners take turns. What is cached for one scope is never used for another.
+    owner: str = ""
+    scope: str = ""
     # The worker puts the compiled grammar here before its engine sees the request.
     compiled: Any = field(default=None, repr=False)
 
@@ -96,6 +100,7 @@ class Generate:
 class Embed:
     inputs: list[list[int]]
     dimensions: int | None = None
+    owner: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,7 +118,23 @@ class Detokenize:
     inputs: list[list[int]]
 
 
-Request = Generate | Embed | Tokenize | Detokenize | Grammar
+@dataclass(frozen=True, slots=True)
+class Inspect:
+    """Asks for the engine's Load."""
+
+
+Request = Generate | Embed | Tokenize | Detokenize | Grammar | Inspect
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    # Jobs that the model is working on; the rest wait.
+    active: int = 0
+    # In tokens. A prefix that sequences share counts once, and as running if any of them is.
+    cache_capacity: int = 0
+    cache_running: int = 0
+    cache_parked: int = 0
+    preemptions: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -170,6 +191,7 @@ class Event:
     vectors: list[bytes] = field(default_factory=list)
     tokens: list[list[int]] = field(default_factory=list)
     texts: list[str] = field(default_factory=list)
+    load: Load | None = None
 
 
 class Listener(Protocol):
@@ -178,6 +200,8 @@ class Listener(Protocol):
 
 class Backend(Protocol):
     """One served model, as the gateway's event loop sees it."""
+
+    restarts: int
 
     @property
     def state(self) -> str:

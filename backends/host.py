@@ -15,7 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from backends import wire
-from backends.base import Detokenize, Embed, Event, Generate, Grammar, ModelInfo, Tokenize
+from backends.base import Detokenize, Embed, Event, Generate, Grammar, Inspect, ModelInfo, Tokenize
 from backends.engine.grammar import Compiler
 from backends.engine.runtime import Engine, Tokenizer
 from backends.errors import BackendError
@@ -66,7 +66,9 @@ class Host:
     def _take_commands(self) -> None:
         while not (self._engine.busy and self._inbox.empty()):
             command, arrived = self._inbox.get()
-            if command.request is not None:
+            if isinstance(command.request, Inspect):
+                self._send([Event(command.job, done=True, load=self._engine.load())])
+            elif command.request is not None:
                 self._engine.add(command.job, command.request, arrived)
             elif events := self._engine.cancel(command.job):
                 self._send(events)
@@ -89,7 +91,9 @@ class Host:
         elif isinstance(request, Grammar):
             self._with_grammar(job, request, None)
         elif isinstance(request, Generate) and request.grammar is not None:
-            self._with_grammar(job, Grammar(request.grammar, request.markers), request)
+            self._with_grammar(
+                job, Grammar(request.grammar, request.markers, request.scope), request
+            )
         else:
             with self._preparing_lock:
                 if request is None and self._unprepared.pop(job, False):
@@ -163,11 +167,11 @@ def _explain(error: BaseException) -> str:
     return text.encode(errors="replace").decode()
 
 
-def main(descriptor: str, spec: str, home: str, log_level: str) -> None:
+def main(descriptor: str, spec: str, home: str, log_level: str, log_format: str) -> None:
     # A service manager signals every process at once, but running requests must finish first.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    configure_logging(log_level)
+    configure_logging(log_level, log_format)
     # We tokenise one text a call, which its thread pool would only delay.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     threading.stack_size(_THREAD_STACK_BYTES)

@@ -82,11 +82,19 @@ class _Process:
 
 
 class Worker:
-    def __init__(self, name: str, spec: ModelSpec, home: Path, log_level: str = "info") -> None:
+    def __init__(
+        self,
+        name: str,
+        spec: ModelSpec,
+        home: Path,
+        log_level: str = "info",
+        log_format: str = "text",
+    ) -> None:
         self.state = "loading"
+        self.restarts = 0
         self._name = name
         fields = spec.model_dump_json(include=set(ModelSpec.model_fields), exclude_defaults=True)
-        self._arguments = [fields, str(home), log_level]
+        self._arguments = [fields, str(home), log_level, log_format]
         self._process: _Process | None = None
         self._supervisor: asyncio.Task[None] | None = None
         self._ready = asyncio.Event()
@@ -146,6 +154,7 @@ class Worker:
                     await self._launch()
                 except (LoadError, OSError) as error:
                     log.error("%s: cannot restart: %s", self._name, error)
+            self.restarts += 1
             log.info("%s: restarted", self._name)
 
     async def _relay(self) -> None:

@@ -1,7 +1,5 @@
 """Who may call: plain ASGI middleware that refuses by default."""
 
-import hashlib
-import hmac
 import ipaddress
 from collections.abc import Callable
 from urllib.parse import urlsplit
@@ -9,12 +7,15 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from gateway.accounts.directory import Directory
 from gateway.errors import APIError, quoted
+from gateway.operations.visit import visit_of
 from gateway.settings import ServerSettings
 
 PUBLIC_PATHS = frozenset({"/health"})
 
-Check = Callable[[str, Headers], APIError | None]
+# Raises APIError to refuse.
+Check = Callable[[Scope], None]
 
 
 class Guard:
@@ -23,49 +24,70 @@ class Guard:
         self._check = check
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = self._check(scope["path"], Headers(scope=scope))
-        await (refusal.response() if refusal else self._app)(scope, receive, send)
+        app = self._app
+        try:
+            self._check(scope)
+        except APIError as refusal:
+            app = refusal.response()
+        await app(scope, receive, send)
 
 
-def key_check(key: str) -> Check:
-    # Digests are compared so that the time does not depend even on the key's length.
-    expected = hashlib.sha256(key.encode()).digest()
+def key_check(settings: ServerSettings, directory: Directory) -> Check:
+    public = PUBLIC_PATHS | ({"/metrics"} if settings.public_metrics else set())
 
-    def check(path: str, headers: Headers) -> APIError | None:
+    def check(scope: Scope) -> None:
+        if scope["path"] in public:
+            return
+        visit, headers = visit_of(scope), Headers(scope=scope)
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        token = token.strip() if scheme.lower() == "bearer" else ""
-        matches = hmac.compare_digest(hashlib.sha256(token.encode()).digest(), expected)
-        if matches or path in PUBLIC_PATHS:
-            return None
-        problem = "The API key is wrong" if token else "No API key was sent"
-        return APIError(
-            f"{problem}. Send the server's key as `Authorization: Bearer KEY`.",
-            status=401,
-            code="invalid_api_key",
-            headers={"WWW-Authenticate": "Bearer"},
-        )
+        visit.account = directory.identify(token.strip() if scheme.lower() == "bearer" else "")
+        visit.account.check_active()
+        # Under `no_auth`, a stranger must not be able to make the first key.
+        is_owner = directory.is_open and _is_from_this_machine(scope, headers, settings)
+        visit.is_admin = visit.account.key.admin or is_owner
 
     return check
 
 
-def browser_check(settings: ServerSettings) -> Check:
+def check_admin(scope: Scope) -> None:
+    visit = visit_of(scope)
+    # Only a public path gets this far without an account.
+    if visit.account is not None and not visit.is_admin:
+        message = "This route needs an admin key. `hearthgate keys create NAME --admin` makes one."
+        raise APIError(message, status=403, code="admin_key_required")
+
+
+def browser_check(settings: ServerSettings, directory: Directory) -> Check:
     """Without a key, any web page could call: from its own origin, or by rebinding its name."""
 
-    def check(_: str, headers: Headers) -> APIError | None:
+    def check(scope: Scope) -> None:
+        if not directory.is_open:
+            return
+        headers = Headers(scope=scope)
         host, origin = headers.get("host", "localhost").lower(), headers.get("origin", "").lower()
         if not settings.no_auth and not _names_this_machine(host, settings.host):
             message = (
                 f"The Host {quoted(host)} is refused: without an API key, this server answers only "
-                "to localhost. Start it with --api-key or --no-auth."
+                "to localhost. Create a key, or start it with --api-key or --no-auth."
             )
-            return APIError(message, status=403, code="host_not_allowed")
+            raise APIError(message, status=403, code="host_not_allowed")
         allowed = ("", f"http://{host}", f"https://{host}", *settings.cors_origins)
         if origin not in allowed and "*" not in allowed:
             message = f"The Origin {quoted(origin)} is refused. Add it to `cors_origins`."
-            return APIError(message, status=403, code="origin_not_allowed")
-        return None
+            raise APIError(message, status=403, code="origin_not_allowed")
 
     return check
+
+
+def _is_from_this_machine(scope: Scope, headers: Headers, settings: ServerSettings) -> bool:
+    """And not passed on by a proxy, or sent by another origin's page."""
+    host = headers.get("host", "localhost").lower()
+    return (
+        is_loopback((scope.get("client") or [""])[0])
+        and not ("x-forwarded-for" in headers or "forwarded" in headers)
+        and _names_this_machine(host, settings.host)
+        and headers.get("origin", "").lower() in ("", f"http://{host}")
+    )
 
 
 def is_loopback(address: str) -> bool:

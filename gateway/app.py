@@ -7,14 +7,39 @@ from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
+from backends.errors import ConfigError
 from gateway.access import Guard, browser_check, key_check
+from gateway.accounts.directory import Directory
+from gateway.accounts.limits import RATE_HEADERS
 from gateway.catalog import Catalog
-from gateway.connection import RequestIds, WhileConnected
+from gateway.connection import WhileConnected
 from gateway.errors import install_error_handlers
 from gateway.generation import UNENFORCED_HEADER
-from gateway.routes import chat, completions, embeddings, models, tokenizer
+from gateway.operations.metrics import Metrics
+from gateway.operations.request_log import log_visit
+from gateway.operations.visit import Observer, Visits
+from gateway.routes import (
+    chat,
+    completions,
+    embeddings,
+    keys,
+    models,
+    operations,
+    own_usage,
+    tokenizer,
+    usage,
+)
 from gateway.settings import ServerSettings
 from schemas.chat import ChatChunk
+
+_ROUTES = chat, completions, embeddings, models, tokenizer, own_usage, usage, keys, operations
+_EXPOSED_HEADERS = [
+    "x-request-id",
+    "retry-after",
+    "x-should-retry",
+    UNENFORCED_HEADER,
+    *RATE_HEADERS,
+]
 
 
 class _API(FastAPI):
@@ -31,7 +56,29 @@ class _API(FastAPI):
         return document
 
 
-def create_app(settings: ServerSettings, catalog: Catalog) -> ASGIApp:
+def create_app(settings: ServerSettings, catalog: Catalog, directory: Directory) -> ASGIApp:
+    api = create_api()
+    api.state.settings = settings
+    api.state.catalog = catalog
+    api.state.directory = directory
+    api.state.metrics = metrics = Metrics(catalog)
+
+    # From the inside out. A browser's preflight carries no key, so CORS is outside that check.
+    app: ASGIApp = WhileConnected(api, settings.max_body_mb)
+    app = Guard(app, key_check(settings, directory))
+    if settings.cors_origins:
+        app = CORSMiddleware(
+            app,
+            allow_origins=settings.cors_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=_EXPOSED_HEADERS,
+        )
+    app = Guard(app, browser_check(settings, directory))
+    return Visits(app, [metrics.observe, log_visit, *_tracing(settings.otlp_endpoint)])
+
+
+def create_api() -> FastAPI:
     api = _API(
         title="Hearthgate",
         version=version("hearthgate"),
@@ -39,24 +86,18 @@ def create_app(settings: ServerSettings, catalog: Catalog) -> ASGIApp:
         # FastAPI would hand failed requests, and so prompts, to any OpenTelemetry provider.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    api.state.settings = settings
-    api.state.catalog = catalog
     install_error_handlers(api)
-    for routes in (chat, completions, embeddings, models, tokenizer):
+    for routes in _ROUTES:
         api.include_router(routes.router)
+    return api
 
-    # From the inside out. A browser's preflight carries no key, so CORS is outside that check.
-    app: ASGIApp = WhileConnected(api, settings.max_body_mb)
-    if settings.api_key:
-        app = Guard(app, key_check(settings.api_key.get_secret_value()))
-    if settings.cors_origins:
-        app = CORSMiddleware(
-            app,
-            allow_origins=settings.cors_origins,
-            allow_methods=["*"],
-            allow_headers=["*"],
-            expose_headers=["x-request-id", "retry-after", UNENFORCED_HEADER],
-        )
-    if not settings.api_key:
-        app = Guard(app, browser_check(settings))
-    return RequestIds(app)
+
+def _tracing(endpoint: str | None) -> list[Observer]:
+    if endpoint is None:
+        return []
+    try:
+        from gateway.operations.tracing import Tracing
+    except ImportError as error:
+        fix = 'make install EXTRAS=otel, or pip install ".[otel]"'
+        raise ConfigError(f"`otlp_endpoint` needs the otel extra: {fix}") from error
+    return [Tracing(endpoint).observe]

@@ -2,15 +2,14 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
 from backends.errors import BackendError, ConfigError
 from backends.logs import configure_logging, one_line
-
-if TYPE_CHECKING:
-    from gateway.settings import Settings
+from gateway.commands import keys, usage
+from gateway.commands.common import Config, read_settings
 
 app = typer.Typer(
     help="An OpenAI-compatible gateway for models that you run yourself.",
@@ -20,9 +19,6 @@ app = typer.Typer(
 )
 
 _SOURCE = "A hub repo, repo:QUANT, a folder, a .gguf file, or an id from the settings."
-Config = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Settings file. Default: ./config.toml.")
-]
 
 
 def _show_version(wanted: bool) -> None:
@@ -59,7 +55,7 @@ def serve(
 ) -> None:
     """Serve models: those named, else the settings' own, else a chat and an embedding model."""
     flags = {"host": host, "port": port, "backend": backend, "api_key": api_key, "no_auth": no_auth}
-    settings = _settings(config, models or [], **flags)
+    settings = read_settings(config, models, **flags)
 
     from gateway import server
 
@@ -74,7 +70,7 @@ def pull(
     """Download and convert models ahead of time, or update them, and print their paths."""
     from backends.registry import loader_named
 
-    settings = _settings(config, models or [])
+    settings = read_settings(config, models)
     for model in settings.models.values():
         print(loader_named(model.backend).fetch(model, settings.server.home, refresh=True))
 
@@ -94,7 +90,7 @@ def convert(
     """Convert a safetensors model to a GGUF file, and print its path."""
     from backends.llamacpp.convert.export import export
 
-    settings = _settings(config, [model])
+    settings = read_settings(config, [model])
     [spec] = settings.models.values()
     print(export(spec, settings.server.home, quantize, output))
 
@@ -110,12 +106,8 @@ def doctor(config: Config = None) -> None:
     raise typer.Exit(int(any(finding.level == "FAIL" for finding in findings)))
 
 
-def _settings(config: Path | None, models: list[str], **flags: Any) -> "Settings":
-    from gateway.config import load_settings
-
-    settings = load_settings(config, models, **flags)
-    configure_logging(settings.server.log_level)
-    return settings
+app.add_typer(keys.app, name="keys")
+app.command()(usage.usage)
 
 
 def main() -> None:

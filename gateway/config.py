@@ -15,7 +15,14 @@ from pydantic_settings import EnvSettingsSource
 from backends.errors import ConfigError
 from backends.files import read_text
 from backends.sources import Source
-from gateway.settings import DEFAULT_MODELS, Defaults, ModelSettings, ServerSettings, Settings
+from gateway.settings import (
+    DEFAULT_MODELS,
+    Defaults,
+    ModelSettings,
+    Prices,
+    ServerSettings,
+    Settings,
+)
 
 log = logging.getLogger(__name__)
 
@@ -116,6 +123,7 @@ def _model_settings(path: Path, name: str, table: Table) -> ModelSettings:
         known = [
             *ModelSettings.model_fields,
             *(f"defaults.{each}" for each in Defaults.model_fields),
+            *(f"prices.{each}" for each in Prices.model_fields),
         ]
         reason = (
             _unknown(key, known)

@@ -1,34 +1,11 @@
-"""Plain ASGI middleware for every request: its id, the size of its body, and hang-ups."""
+"""Plain ASGI middleware for every request: the size of its body, and hang-ups."""
 
 import asyncio
-import logging
-import uuid
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from gateway.errors import APIError, quoted
-
-log = logging.getLogger(__name__)
-
-
-class RequestIds:
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request_id = scope.setdefault("state", {})["request_id"] = f"req_{uuid.uuid4().hex}"
-
-        async def send_with_id(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
-                if message["status"] >= 400 and scope["path"] != "/health":
-                    log.info(
-                        "%s %s status=%d", request_id, quoted(scope["path"]), message["status"]
-                    )
-            await send(message)
-
-        await self._app(scope, receive, send_with_id)
+from gateway.errors import APIError
 
 
 class WhileConnected:

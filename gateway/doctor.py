@@ -17,6 +17,7 @@ from backends.hardware import usable_cores
 from backends.pytorch.loader import INSTALL_COMMAND, is_installed
 from backends.registry import backend_names
 from backends.sources import Source
+from gateway.accounts.store import FILE_NAME, check_store
 from gateway.config import load_settings
 
 # Run in a child, because a library built for another CPU ends the process that loads it.
@@ -124,7 +125,16 @@ def _settings(config: Path | None) -> Iterator[Finding]:
         yield Finding("ok", "home", f"{home}, {shutil.disk_usage(existing).free / 1e9:.0f} GB free")
     else:
         yield Finding("FAIL", "home", f"cannot write to {home}; set HEARTHGATE_HOME")
+    yield _store(home / FILE_NAME)
     for name, model in settings.models.items():
         source = Source.parse(model.source)
         if source.is_local and not source.path.exists():
             yield Finding("FAIL", name, f"{source.path} does not exist")
+
+
+def _store(path: Path) -> Finding:
+    try:
+        stored = check_store(path)
+    except ConfigError as error:
+        return Finding("FAIL", "store", str(error))
+    return Finding("ok", "store", f"{path}, format {stored}" if stored else "none yet")

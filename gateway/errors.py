@@ -8,6 +8,7 @@ from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
 from backends.errors import BackendError, UnavailableError
 from schemas.common import ErrorDetail, ErrorReply
@@ -15,6 +16,14 @@ from schemas.common import ErrorDetail, ErrorReply
 log = logging.getLogger(__name__)
 
 _TYPES = {401: "authentication_error", 403: "permission_error"}
+
+
+class _ErrorResponse(Response):
+    code: str | None = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["state"]["visit"].error = self.code
+        await super().__call__(scope, receive, send)
 
 
 class APIError(Exception):
@@ -26,17 +35,21 @@ class APIError(Exception):
         param: str | None = None,
         code: str = "invalid_value",
         headers: Mapping[str, str] | None = None,
+        kind: str | None = None,
     ) -> None:
         super().__init__(message)
         self.status = status
         self.headers = headers
-        kind = "server_error" if status >= 500 else _TYPES.get(status, "invalid_request_error")
+        usual = "server_error" if status >= 500 else _TYPES.get(status, "invalid_request_error")
         self.reply = ErrorReply(
-            error=ErrorDetail(message=message, type=kind, param=param, code=code)
+            error=ErrorDetail(message=message, type=kind or usual, param=param, code=code)
         )
 
     def response(self) -> Response:
-        return Response(self.reply.model_dump_json(), self.status, self.headers, "application/json")
+        body = self.reply.model_dump_json()
+        response = _ErrorResponse(body, self.status, self.headers, "application/json")
+        response.code = self.reply.error.code
+        return response
 
 
 def unavailable(message: str, code: str = "model_unavailable") -> APIError:

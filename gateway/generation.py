@@ -13,10 +13,7 @@ from gateway.constraints.builder import Constraint
 from gateway.errors import APIError
 from gateway.prompts import check_token_ids
 from gateway.replies import Dialect, Reply, server_sent
-from schemas.generation import (
-    GenerationRequest,
-    SamplingFields,
-)
+from schemas.generation import GenerationRequest, SamplingFields
 
 UNENFORCED_HEADER = "x-unenforced-keywords"
 
@@ -57,19 +54,20 @@ async def generate(
         await _compile(call, constraint, request.markers)
         if constraint.unenforced:
             headers[UNENFORCED_HEADER] = ", ".join(sorted(constraint.unenforced))
-    reply = Reply(await call.start(request), dialect, body.model, len(request.prompts) * request.n)
+    await call.start(request)
+    reply = Reply(call, dialect, body.model, len(request.prompts) * request.n)
     if not body.stream:
         return Response((await reply.whole()).model_dump_json(), 200, headers, "application/json")
-    chunks = reply.chunks(call.heartbeat, body.stream_options.include_usage)
+    chunks = reply.chunks(call.settings.heartbeat_seconds, body.stream_options.include_usage)
     # The second header keeps nginx from holding the stream back.
     headers |= {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    return StreamingResponse(server_sent(chunks), 200, headers, "text/event-stream")
+    return StreamingResponse(server_sent(chunks, call.visit), 200, headers, "text/event-stream")
 
 
 async def _compile(call: Call, constraint: Constraint, markers: tuple[str, ...]) -> None:
     """Before any header is sent, so that a bad grammar is a 400."""
     try:
-        await call.run(Grammar(constraint.source, markers))
+        await call.ask(Grammar(constraint.source, markers, call.scope))
     except BackendError as error:
         if call.model.backend.state != "ready":
             raise

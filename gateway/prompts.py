@@ -27,7 +27,7 @@ def check_characters(info: ModelInfo, length: int, param: str) -> None:
 async def tokenize(
     call: Call, texts: list[str], *, add_special: bool, truncate: int | None = None
 ) -> list[list[int]]:
-    return (await call.run(Tokenize(texts, add_special, truncate))).tokens
+    return (await call.ask(Tokenize(texts, add_special, truncate))).tokens
 
 
 def check_prompts(info: ModelInfo, prompts: Sequence[list[int]], param: str, reply: int) -> None:

@@ -10,8 +10,9 @@ from pydantic import BaseModel
 
 from backends.base import Delta, Usage
 from backends.errors import BackendError
-from gateway.call import Job
-from gateway.errors import as_api_error
+from gateway.call import Call
+from gateway.errors import APIError, as_api_error
+from gateway.operations.visit import Visit
 from schemas.common import Timings
 from schemas.generation import (
     CompletionTokensDetails,
@@ -43,25 +44,23 @@ class Dialect(Protocol):
 
 
 class Reply:
-    def __init__(self, job: Job, dialect: Dialect, model: str, choices: int) -> None:
-        self._job = job
+    def __init__(self, call: Call, dialect: Dialect, model: str, choices: int) -> None:
+        self._call = call
         self._dialect = dialect
         self._choices = range(choices)
-        self._fields = {
-            "id": f"{dialect.id_prefix}-{uuid.uuid4().hex}",
-            "created": int(time.time()),
-            "model": model,
-        }
+        call.work.reply_id = f"{dialect.id_prefix}-{uuid.uuid4().hex}"
+        self._fields = {"id": call.work.reply_id, "created": int(time.time()), "model": model}
 
     async def whole(self) -> BaseModel:
         """The fold of what `chunks` would have sent."""
         pieces: list[list[Any]] = [[] for _ in self._choices]
-        while event := await self._job.next():
-            for delta in event.deltas:
-                pieces[delta.index] += self._dialect.pieces(delta)
+        while event := await self._call.next():
+            for piece in self._read(event.deltas):
+                pieces[piece.index].append(piece)
             if event.done:
                 break
         assert event is not None
+        await self._call.settle()
         totals = {"usage": _usage(event.usage, self._dialect), "timings": _timings(event.usage)}
         return self._dialect.whole(pieces, **self._fields, **totals)
 
@@ -71,35 +70,46 @@ class Reply:
         yield [self._chunk([choice]) for choice in openings]
         unfinished, spoke_at = set(self._choices), time.monotonic()
         while True:
-            event = await self._job.next(max(0, spoke_at + heartbeat - time.monotonic()))
+            event = await self._call.next(max(0, spoke_at + heartbeat - time.monotonic()))
             # Clients time out on silence, and do not count SSE comments as a sign of life.
             deltas = event.deltas if event else [Delta(min(unfinished))]
             unfinished -= {delta.index for delta in deltas if delta.finish_reason}
-            pieces = [[piece] for delta in deltas for piece in self._dialect.pieces(delta)]
+            pieces = [[piece] for piece in self._read(deltas)]
             if event and event.done:
                 break
             if pieces:
                 spoke_at = time.monotonic()
                 yield list(map(self._chunk, pieces))
+        # The last `finish_reason` is among these pieces, so no client has its reply whole yet.
+        await self._call.settle()
         totals: dict[str, BaseModel] = {"timings": _timings(event.usage)}
         if include_usage:
             pieces.append([])
             totals["usage"] = _usage(event.usage, self._dialect)
         yield [*map(self._chunk, pieces[:-1]), self._chunk(pieces[-1], **totals)]
 
+    def _read(self, deltas: list[Delta]) -> list[Any]:
+        pieces = [piece for delta in deltas for piece in self._dialect.pieces(delta)]
+        work = self._call.work
+        work.reasoning_tokens = self._dialect.reasoning_tokens
+        work.finish_reasons |= {p.index: p.finish_reason for p in pieces if p.finish_reason}
+        return pieces
+
     def _chunk(self, choices: list[Any], **totals: BaseModel) -> BaseModel:
         return self._dialect.chunk(choices, **self._fields, **totals)
 
 
-async def server_sent(steps: AsyncIterator[list[BaseModel]]) -> AsyncIterator[str]:
+async def server_sent(steps: AsyncIterator[list[BaseModel]], visit: Visit) -> AsyncIterator[str]:
     try:
         async for chunks in steps:
             yield "".join(map(_event, chunks))
     except Exception as error:
         # The SDK takes a stream that merely ends for a success.
-        if not isinstance(error, BackendError):
+        if not isinstance(error, APIError | BackendError):
             log.exception("a stream failed")
-        yield _event(as_api_error(error).reply)
+        reply = as_api_error(error).reply
+        visit.error = reply.error.code
+        yield _event(reply)
     yield "data: [DONE]\n\n"
 
 

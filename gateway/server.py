@@ -2,17 +2,20 @@
 
 import asyncio
 import errno
+import gc
 import logging
 import signal
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import uvicorn
 import uvloop
 
 from backends.errors import ConfigError
 from gateway.access import is_loopback
+from gateway.accounts.directory import Directory
+from gateway.accounts.store import Store
 from gateway.app import create_app
 from gateway.banner import banner
 from gateway.catalog import Catalog
@@ -33,20 +36,25 @@ class _HTTPServer(uvicorn.Server):
 
 
 def serve(settings: Settings) -> None:
-    # The port comes first, so that a busy one is not discovered after a long download.
-    with _listen(settings.server) as listener:
-        uvloop.run(_run(settings, listener))
+    secret = settings.server.api_key
+    with closing(Store(settings.server.home)) as store:
+        directory = Directory(store, secret.get_secret_value() if secret else None)
+        if settings.server.no_auth and not directory.is_open:
+            log.warning("`no_auth` is ignored, because this server has keys")
+        # The port comes first, so that a busy one is not discovered after a long download.
+        with _listen(settings.server, directory.is_open) as listener:
+            uvloop.run(_run(settings, listener, directory))
 
 
-def _listen(settings: ServerSettings) -> socket.socket:
+def _listen(settings: ServerSettings, is_open: bool) -> socket.socket:
     host, port = settings.host.strip("[]"), settings.port
     try:
         # IPv4 first: a name like localhost should be reachable at 127.0.0.1.
         family, _, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
-        if not (is_loopback(str(address[0])) or settings.api_key or settings.no_auth):
+        if is_open and not (is_loopback(str(address[0])) or settings.no_auth):
             raise ConfigError(
-                f"{host} can be reached from other machines: pass --api-key KEY, or --no-auth to "
-                "let anyone in"
+                f"{host} can be reached from other machines: run `hearthgate keys create NAME`, "
+                "pass --api-key KEY, or pass --no-auth to let anyone in"
             )
         return socket.create_server(address, family=family, backlog=2048)
     except (OSError, UnicodeError) as error:
@@ -57,13 +65,13 @@ def _listen(settings: ServerSettings) -> socket.socket:
         raise ConfigError(f"cannot listen on {host} port {port}: {error}") from error
 
 
-async def _run(settings: Settings, listener: socket.socket) -> None:
+async def _run(settings: Settings, listener: socket.socket, directory: Directory) -> None:
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
     catalog = Catalog(settings)
     config = uvicorn.Config(
-        create_app(settings.server, catalog),
+        create_app(settings.server, catalog, directory),
         http="httptools",
         ws="none",
         lifespan="off",
@@ -75,6 +83,7 @@ async def _run(settings: Settings, listener: socket.socket) -> None:
     )
     server = _HTTPServer(config)
     base_url = _base_url(listener)
+    bookkeeping = asyncio.create_task(directory.bookkeeper.run())
     serving = asyncio.create_task(server.serve([listener]))
     loading = asyncio.create_task(catalog.start())
     stop = asyncio.create_task(signals.get())
@@ -82,7 +91,9 @@ async def _run(settings: Settings, listener: socket.socket) -> None:
         await asyncio.wait([loading, stop], return_when=asyncio.FIRST_COMPLETED)
         if loading.done():
             loading.result()
-            has_key = settings.server.api_key is not None
+            # What is loaded by now lives for good, and would only lengthen each collection.
+            gc.freeze()
+            has_key = not directory.is_open
             print(banner(base_url, catalog.models.values(), has_key=has_key), flush=True)
             await stop
             server.should_exit = True
@@ -92,12 +103,14 @@ async def _run(settings: Settings, listener: socket.socket) -> None:
         server.should_exit = True
         await catalog.close()
         await asyncio.wait([serving], timeout=_FLUSH_SECONDS)
+        directory.bookkeeper.stop()
+        await bookkeeping
 
 
 async def _drain(
     serving: asyncio.Task[None], signals: asyncio.Queue[None], catalog: Catalog, seconds: float
 ) -> None:
-    if running := sum(model.in_flight for model in catalog.models.values()):
+    if running := sum(model.queue.total for model in catalog.models.values()):
         log.warning("waiting for %d running requests; Ctrl-C again stops them", running)
     started = asyncio.get_running_loop().time()
 

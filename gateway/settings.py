@@ -1,12 +1,14 @@
 """The settings, and what each may hold. `docs/configuration.md` describes them."""
 
 import re
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from backends.sources import Source
 from backends.spec import AnyCase, ModelSpec, default_home
 from schemas.generation import SamplingFields
 
@@ -43,6 +45,10 @@ class ServerSettings(BaseSettings):
     heartbeat_seconds: float = Field(15, gt=0)
     shutdown_seconds: float = Field(120, ge=0)
     log_level: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] = "info"
+    log_format: Annotated[Literal["text", "json"], AnyCase] = "text"
+    share_prefix_cache: bool = False
+    public_metrics: bool = False
+    otlp_endpoint: str | None = None
 
     @field_validator("api_key")
     @classmethod
@@ -62,6 +68,13 @@ class ServerSettings(BaseSettings):
                 )
         return origins
 
+    @field_validator("otlp_endpoint")
+    @classmethod
+    def _is_a_url(cls, url: str | None) -> str | None:
+        if url is not None and not re.fullmatch(r"https?://\S+", url, re.IGNORECASE):
+            raise ValueError("It should be a URL such as http://localhost:4318")
+        return url
+
     @field_validator("home")
     @classmethod
     def _absolute(cls, home: Path) -> Path:
@@ -70,6 +83,21 @@ class ServerSettings(BaseSettings):
 
 class Defaults(SamplingFields):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class Prices(BaseModel):
+    """For a million tokens, in any one currency."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    input: float = Field(0, ge=0, le=1e9)
+    cached_input: float | None = Field(None, ge=0, le=1e9)
+    output: float = Field(0, ge=0, le=1e9)
+
+    def cost(self, prompt: int, cached: int, completion: int) -> float:
+        cached_price = self.input if self.cached_input is None else self.cached_input
+        fresh = (prompt - cached) * self.input
+        return (fresh + cached * cached_price + completion * self.output) / 1e6
 
 
 class ModelSettings(ModelSpec):
@@ -82,6 +110,7 @@ class ModelSettings(ModelSpec):
     ] = "auto"
     describe_schema: bool = True
     defaults: Defaults = Defaults()
+    prices: Prices | None = None
     overflow: Annotated[Literal["error", "truncate"], AnyCase] = "error"
     token_arrays: Annotated[Literal["cl100k_base", "native"], AnyCase] = "cl100k_base"
 
@@ -89,3 +118,13 @@ class ModelSettings(ModelSpec):
 class Settings(BaseModel):
     server: ServerSettings
     models: dict[str, ModelSettings]
+
+    @cached_property
+    def ids_by_name(self) -> dict[str, str]:
+        """A model also answers to its source, whole or shortened, if no other claims that."""
+        ids = {name: id_ for id_, model in self.models.items() for name in (id_, *model.aliases)}
+        for id_, model in self.models.items():
+            source = Source.parse(model.source)
+            for name in (model.source, source.location, source.name):
+                ids.setdefault(name, id_)
+        return ids

@@ -15,6 +15,7 @@ from pydantic import (
 from pydantic_core import PydanticCustomError
 
 T = TypeVar("T")
+MAX_USER_LENGTH = 512
 
 # A reply field that is left out, rather than null, when it has no value.
 Omitted = Annotated[T | None, Field(exclude_if=lambda value: value is None)]
@@ -69,6 +70,17 @@ class RequestModel(BaseModel):
             if name in given and given[name] not in harmless:
                 raise refusal(name, f"Not supported, as {reason}. Leave it out")
         return given
+
+
+class UserFields(BaseModel):
+    """For whom a key's holder is calling, which goes in the ledger."""
+
+    user: str = Field("", max_length=MAX_USER_LENGTH)
+    safety_identifier: str = Field("", max_length=MAX_USER_LENGTH)
+
+    @property
+    def end_user(self) -> str:
+        return self.user or self.safety_identifier
 
 
 class ErrorDetail(BaseModel):

@@ -4,10 +4,10 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from schemas.common import RequestModel, TextsOrTokens
+from schemas.common import RequestModel, TextsOrTokens, UserFields
 
 
-class EmbeddingRequest(RequestModel):
+class EmbeddingRequest(RequestModel, UserFields):
     model: str
     input: TextsOrTokens
     encoding_format: Literal["float", "base64"] = "float"

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, field_validator
 
-from schemas.common import Items, Omitted, RequestModel, Timings, TokenIds, expecting
+from schemas.common import Items, Omitted, RequestModel, Timings, TokenIds, UserFields, expecting
 from schemas.constraints import ConstraintFields
 
 MAX_SAMPLES = 128
@@ -39,7 +39,7 @@ class StreamOptions(RequestModel):
     include_usage: bool = False
 
 
-class GenerationRequest(RequestModel, SamplingFields, ConstraintFields):
+class GenerationRequest(RequestModel, SamplingFields, ConstraintFields, UserFields):
     model: str
     n: int = Field(1, ge=1, le=MAX_SAMPLES)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)

@@ -41,7 +41,8 @@ class Choice:
         self.request = request
         self.progress = progress
         self.finished = False
-        self.sequence = Sequence(prompt, prompt, 0 if request.score_prompt else len(prompt) - 1)
+        first_row = 0 if request.score_prompt else len(prompt) - 1
+        self.sequence = Sequence(prompt, prompt, first_row, request.owner, request.scope)
         self._tokenizer = tokenizer = shared.tokenizer
         self._record = record
         self._text = TextStream(
@@ -51,6 +52,8 @@ class Choice:
         self._max_length = min(shared.context, len(prompt) + room)
         self._prompt_scores = [TokenScore(tokenizer.piece(prompt[0]), None, [])]
         self._has_started = False
+        # A prompt is billed once, however many samples it has, and only as far as it is read.
+        self._unbilled = len(prompt) if index % request.n == 0 else 0
         # Positions in the sequence: how far the text has got, and how far it has been reported.
         self._emitted = self._reported = len(prompt)
         self._guide: Guide | None = None
@@ -68,9 +71,15 @@ class Choice:
         if not self._has_started:
             self._has_started = True
             self.progress.start()
-            # A prompt is billed once, however many samples it has.
-            if self.index % self.request.n == 0:
-                self.progress.cached_tokens += min(self.sequence.reused, len(self.sequence.prompt))
+            self.progress.cached_tokens += min(self.sequence.reused, self._unbilled)
+            self.count_computed(0)
+
+    def count_computed(self, tokens: int) -> None:
+        self.sequence.computed += tokens
+        unread = max(0, len(self.sequence.prompt) - self.sequence.computed)
+        if unread < self._unbilled:
+            self.progress.prompt_tokens += self._unbilled - unread
+            self._unbilled = unread
 
     def draws(self, rows: int) -> list[Draw]:
         """What is wanted from the next `rows` rows. Each predicts the token after its own."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from backends.base import Embed, Event, ModelInfo
+from backends.base import Embed, Event, Load, ModelInfo
 from backends.engine.progress import Progress
 from backends.engine.runtime import Encoder, Tokenizer
 from backends.engine.sampler import Floats
@@ -38,7 +38,9 @@ class EmbeddingEngine:
         self._encoder = encoder
         self._normalize = normalize
         self._jobs: dict[int, _Job] = {}
-        self._smallest_first = False
+        # For each owner: the last pass that it went first in, and how many it has.
+        self._led: dict[str, tuple[int, int]] = {}
+        self._passes = 0
 
     @property
     def busy(self) -> bool:
@@ -46,12 +48,13 @@ class EmbeddingEngine:
 
     def add(self, job: int, request: Embed, arrived: float) -> None:
         remaining = sorted((len(tokens), at) for at, tokens in enumerate(request.inputs))
-        self._jobs[job] = _Job(
-            request, Progress(job, 0, arrived), remaining, [b""] * len(remaining)
-        )
+        self._jobs[job] = _Job(request, Progress(job, arrived), remaining, [b""] * len(remaining))
 
     def cancel(self, job: int) -> list[Event]:
         return self._end(job)
+
+    def load(self) -> Load:
+        return Load(active=sum(job.progress.has_started for job in self._jobs.values()))
 
     def step(self) -> list[Event]:
         batch = self._schedule()
@@ -69,17 +72,9 @@ class EmbeddingEngine:
         return [event for number in finished for event in self._end(number)]
 
     def _schedule(self) -> list[tuple[_Job, int]]:
-        """The oldest job and the smallest take turns to go first.
-
-        So a query is not stuck behind a corpus, nor a corpus behind a flood of queries.
-        """
-        jobs = list(self._jobs.values())
-        self._smallest_first = not self._smallest_first
-        if self._smallest_first:
-            jobs.sort(key=lambda job: len(job.remaining))
         batch: list[tuple[_Job, int]] = []
         room = self._encoder.batch_tokens
-        for job in jobs:
+        for job in self._in_turn():
             while len(batch) < self._encoder.batch_inputs:
                 # The first input goes in even if it is longer than a batch should be.
                 at = job.take(room if batch else self.info.context)
@@ -88,6 +83,20 @@ class EmbeddingEngine:
                 batch.append((job, at))
                 room -= len(job.request.inputs[at])
         return batch
+
+    def _in_turn(self) -> list[_Job]:
+        """Owners take turns to go first, and so do an owner's oldest job and its smallest.
+
+        So a query is not stuck behind a corpus, nor a corpus behind a flood of queries.
+        """
+        jobs = list(self._jobs.values())
+        owners = dict.fromkeys(job.request.owner for job in jobs)
+        leader = min(owners, key=lambda owner: self._led.setdefault(owner, (0, 0)))
+        self._passes += 1
+        self._led[leader] = (self._passes, self._led[leader][1] + 1)
+        if self._led[leader][1] % 2:
+            jobs.sort(key=lambda job: len(job.remaining))
+        return sorted(jobs, key=lambda job: job.request.owner != leader)
 
     def _pack(self, vector: Floats, dimensions: int | None) -> bytes:
         vector = vector[:dimensions]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from backends.base import Event, Generate, ModelInfo
+from backends.base import Event, Generate, Load, ModelInfo
 from backends.engine.choice import Choice, Shared
 from backends.engine.draws import Draw, Drawn
 from backends.engine.progress import Progress
@@ -55,7 +55,7 @@ class GenerationEngine:
         return bool(self._jobs)
 
     def add(self, job: int, request: Generate, arrived: float) -> None:
-        progress = Progress(job, sum(map(len, request.prompts)), arrived)
+        progress = Progress(job, arrived)
         self._jobs[job] = _Job(progress, request.stream, set())
         shared = Shared(request, progress, self.tokenizer, self.info.context)
         records = self._seeds.records(request)
@@ -69,6 +69,12 @@ class GenerationEngine:
 
     def cancel(self, job: int) -> list[Event]:
         return self._end(job)
+
+    def load(self) -> Load:
+        scheduler = self.scheduler
+        active = {self._choices[sequence].progress.job for sequence in scheduler.running}
+        held = scheduler.cache.occupancy(scheduler.running)
+        return Load(len(active), self._runtime.capacity, *held, scheduler.preemptions)
 
     def step(self) -> list[Event]:
         while True:
@@ -101,7 +107,7 @@ class GenerationEngine:
                 draws += [Draw(token=0)] * chunk.rows
         results = iter(self._runtime.draw(logits, draws) if draws else [])
         for sequence, chunk in batch.items():
-            sequence.computed += len(chunk.tokens)
+            self._choices[sequence].count_computed(len(chunk.tokens))
             rows = list(islice(results, chunk.rows))
             if sequence not in failures and (failure := self._take(self._choices[sequence], rows)):
                 failures[sequence] = failure

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Iterable
+from itertools import count, pairwise
 from typing import NamedTuple
 
 from backends.engine.runtime import Runtime
@@ -13,19 +14,29 @@ class Match(NamedTuple):
     slot: int
 
 
+class Parked(NamedTuple):
+    tokens: "array[int]"
+    scope: str
+
+
 class PrefixCache:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self.free = list(reversed(range(runtime.slots)))
         # Finished sequences by slot, the least recently used first.
-        self.parked: dict[int, array[int]] = {}
+        self.parked: dict[int, Parked] = {}
+        # For each slot, the runs of tokens that it holds: where each starts, and a number that
+        # it has in every slot that shares it.
+        self._runs: dict[int, list[tuple[int, int]]] = {}
+        self._run_numbers = count()
 
     def longest(self, sequence: Sequence, running: Iterable[Sequence]) -> Match:
-        held = [(slot, tokens, len(tokens)) for slot, tokens in self.parked.items()]
-        held += [(other.slot, other.tokens, other.computed) for other in running]
+        held = [(slot, *each, len(each.tokens)) for slot, each in self.parked.items()]
+        held += [(other.slot, other.tokens, other.scope, other.computed) for other in running]
         matches = [
             Match(common_prefix(sequence.tokens, tokens, min(computed, sequence.next_row)), slot)
-            for slot, tokens, computed in held
+            for slot, tokens, scope, computed in held
+            if scope == sequence.scope
         ]
         for match in sorted(matches, reverse=True):
             if match.length and self._runtime.can_resume(match.slot, match.length):
@@ -39,6 +50,8 @@ class PrefixCache:
             self.evict()
         sequence.slot = self.free.pop()
         sequence.computed = sequence.reused = match.length
+        shared = [run for run in self._runs.get(match.slot, []) if run[0] < match.length]
+        self._runs[sequence.slot] = [*shared, (match.length, next(self._run_numbers))]
         if match.length:
             self._runtime.fork(match.slot, sequence.slot, match.length)
 
@@ -48,11 +61,11 @@ class PrefixCache:
         if not tokens:
             self.release(slot)
             return
-        for other, held in list(self.parked.items()):
-            shared = common_prefix(tokens, held, len(held))
+        for other, (held, scope) in list(self.parked.items()):
+            shared = common_prefix(tokens, held, len(held)) if scope == sequence.scope else 0
             if shared == len(held) and self._runtime.can_resume(slot, shared):
                 self.release(other)
-        self.parked[slot] = tokens
+        self.parked[slot] = Parked(tokens, sequence.scope)
 
     def evict(self) -> bool:
         """Drop the least recently used parked sequence. False if there is none."""
@@ -65,3 +78,17 @@ class PrefixCache:
         self.parked.pop(slot, None)
         self._runtime.truncate(slot, 0)
         self.free.append(slot)
+
+    def occupancy(self, running: Iterable[Sequence]) -> tuple[int, int]:
+        """The tokens that running sequences hold, and those that only parked ones do."""
+        lengths = {sequence.slot: sequence.computed for sequence in running}
+        parked = {slot: len(each.tokens) for slot, each in self.parked.items()}
+        in_use = self._distinct_tokens(lengths)
+        return in_use, self._distinct_tokens(lengths | parked) - in_use
+
+    def _distinct_tokens(self, lengths: dict[int, int]) -> int:
+        sizes: dict[int, int] = {}
+        for slot, length in lengths.items():
+            for (start, number), (end, _) in pairwise([*self._runs[slot], (length, 0)]):
+                sizes[number] = max(sizes.get(number, 0), min(end, length) - start)
+        return sum(sizes.values())

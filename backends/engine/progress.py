@@ -6,9 +6,9 @@ from backends.base import Delta, Event, Usage
 
 
 class Progress:
-    def __init__(self, job: int, prompt_tokens: int, arrived: float) -> None:
+    def __init__(self, job: int, arrived: float) -> None:
         self.job = job
-        self.prompt_tokens = prompt_tokens
+        self.prompt_tokens = 0
         self.cached_tokens = 0
         self.completion_tokens = 0
         self.deltas: list[Delta] = []
@@ -16,6 +16,10 @@ class Progress:
         self._arrived = arrived
         self._started: float | None = None
         self._first_token: float | None = None
+
+    @property
+    def has_started(self) -> bool:
+        return self._started is not None
 
     def start(self) -> None:
         self._started = self._started or time.monotonic()

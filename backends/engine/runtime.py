@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from backends.base import Event, ModelInfo, Vocabulary
+from backends.base import Event, Load, ModelInfo, Vocabulary
 from backends.engine.draws import Draw, Drawn
 from backends.engine.sampler import Floats
 from backends.errors import BackendError
@@ -32,6 +32,8 @@ class Runtime(Protocol):
     """A causal model and a cache that holds sequences in slots numbered from 0."""
 
     slots: int
+    # The tokens that all slots together can hold.
+    capacity: int
     # How many sequences may generate at once: at least two fewer than `slots`.
     max_running: int
     # The most tokens, and the most rows of logits, that one forward pass takes.
@@ -98,3 +100,5 @@ class Engine(Protocol):
         """The job's last event, or nothing if it has already ended."""
 
     def step(self) -> list[Event]: ...
+
+    def load(self) -> Load: ...

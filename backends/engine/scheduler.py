@@ -4,11 +4,13 @@ There are no phases. Every sequence has tokens and a count of computed ones, and
 lets the counts catch up under one budget, running streams first.
 """
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from backends.engine.prefix_cache import PrefixCache
 from backends.engine.runtime import Chunk, Runtime
 from backends.engine.sequence import Sequence, common_prefix
+from backends.engine.turns import Turns
 
 # Fewer shared tokens than this cost less to compute again than to wait a step for.
 WORTH_WAITING = 16
@@ -43,22 +45,22 @@ class Scheduler:
         self._runtime = runtime
         self.cache = PrefixCache(runtime)
         self.running: list[Sequence] = []
-        # An ordered set: any member can be cancelled without a search.
-        self.waiting: dict[Sequence, None] = {}
+        self.waiting = Turns()
+        self.preemptions = 0
         # For a waiting sequence: who is computing its prefix, and how long that is.
         self._leaders: dict[Sequence, tuple[Sequence, int]] = {}
         # Set by a preemption. Admitting more before something ends would only repeat it.
         self._crowded = False
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting[sequence] = None
+        self.waiting.add(sequence)
 
     def schedule(self) -> dict[Sequence, Chunk]:
         batch = Batch(self._runtime.batch_tokens, self._runtime.batch_rows)
         for sequence in sorted(self.running, key=lambda each: each.pending > 1):
             batch.add(sequence)
         if self._has_room(batch):
-            for sequence in list(self.waiting):
+            for sequence in self.waiting.in_order(self.running):
                 if self._admit(sequence):
                     batch.add(sequence)
                     if not self._has_room(batch):
@@ -71,16 +73,19 @@ class Scheduler:
             return True
         if len(self.running) < 2:
             return False
-        newest = self.running.pop()
+        places = Counter(sequence.owner for sequence in self.running)
+        newest = max(reversed(self.running), key=lambda each: places[each.owner])
+        self.running.remove(newest)
         self.cache.release(newest.slot)
         newest.slot, newest.computed = -1, 0
-        self.waiting = {newest: None} | self.waiting
+        self.waiting.add(newest, first=True)
+        self.preemptions += 1
         self._crowded = True
         return True
 
     def remove(self, sequence: Sequence, *, keep_cache: bool = True) -> None:
         if sequence.slot < 0:
-            self.waiting.pop(sequence, None)
+            self.waiting.remove(sequence)
             self._leaders.pop(sequence, None)
             return
         self.running.remove(sequence)
@@ -104,7 +109,7 @@ class Scheduler:
         if following := self._find_leader(sequence, match.length):
             self._leaders[sequence] = following
             return False
-        del self.waiting[sequence]
+        self.waiting.remove(sequence, served=True)
         self.cache.start(sequence, match)
         self.running.append(sequence)
         return True
@@ -112,7 +117,7 @@ class Scheduler:
     def _find_leader(self, sequence: Sequence, cached: int) -> tuple[Sequence, int] | None:
         """A running sequence that is about to compute more of this one's prefix."""
         for other in self.running:
-            if other.pending > 1:
+            if other.pending > 1 and other.scope == sequence.scope:
                 shared = common_prefix(sequence.tokens, other.tokens, sequence.next_row)
                 least_gain = 1 if other.prompt is sequence.prompt else WORTH_WAITING
                 if shared - max(cached, other.computed) >= least_gain:

@@ -28,7 +28,7 @@ class SeedMemory:
             return
         # What only cuts or reports a reply has no bearing on its tokens.
         essence = replace(
-            request, prompts=[], n=1, max_tokens=None, stop=[], logprobs=None, stream=True
+            request, prompts=[], n=1, max_tokens=None, stop=[], logprobs=None, stream=True, owner=""
         )
         settings = hashlib.sha256(repr(essence).encode()).digest()
         for prompt in request.prompts:

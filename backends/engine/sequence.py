@@ -13,6 +13,8 @@ class Sequence:
     tokens: "array[int]"
     # The first position whose logits are still needed. The cache cannot stand in for those.
     next_row: int
+    owner: str = ""
+    scope: str = ""
     # No chunk crosses this position, so that what follows is computed as a fork would.
     pause_at: int = 0
     slot: int = -1

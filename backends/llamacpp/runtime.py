@@ -43,7 +43,7 @@ class LlamaRuntime:
             raise LoadError(f"`max_running` can be at most {most_slots - SPARE_SLOTS} on llama.cpp")
         spare = SPARE_SLOTS if self._has_state else PARKING_SLOTS
         self.slots = min(self.max_running + spare, most_slots)
-        cache_tokens = spec.cache_tokens or 2 * context
+        self.capacity = cache_tokens = spec.cache_tokens or 2 * context
         if cache_tokens < context:
             raise LoadError(
                 f"`cache_tokens` ({cache_tokens}) must be at least `context` ({context})"

@@ -45,6 +45,7 @@ class TorchRuntime:
         self.max_running = limits.max_running
         # A slot costs only its list of cells, so many finished sequences can stay parked.
         self.slots = limits.max_running + 256
+        self.capacity = limits.cache_tokens
         self.batch_tokens = limits.batch_tokens
         self.batch_rows = min(max(limits.max_running, 64), limits.batch_tokens)
         self.path: Path = "sdpa"

@@ -1,6 +1,6 @@
 """A fused layer's operations as Triton kernels."""
 
-import triton
+import triton  # type: ignore[import-untyped]
 from torch import Tensor
 
 from backends.pytorch import layer_kernels
@@ -49,10 +49,11 @@ class TritonOps(LayerOps):
     ) -> Tensor:
         tokens, all_heads, size = qkv.shape
         heads = all_heads - pool.shape[1]
+        weights = [norm.weight for norm in norms]
         layer_kernels.rotate_and_store[tokens, triton.cdiv(all_heads, _BLOCK_HEADS)](
             qkv,
             *(each.contiguous() for each in angles),
-            *([norm.weight for norm in norms] or [None, None]),
+            *(weights if norms else (None, None)),
             *(pool, self.cells, norms[0].epsilon if norms else 0.0),
             *(heads, pool.shape[1] // 2, size, triton.next_power_of_2(size // 2), _BLOCK_HEADS),
         )

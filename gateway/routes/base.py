@@ -1,15 +1,21 @@
-"""A router whose routes read JSON strictly, and document their errors truly."""
+"""A router whose routes are for admins unless it says otherwise, and read JSON strictly."""
 
 import codecs
+import re
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Depends, Request, Response
 from fastapi.routing import APIRoute
 from pydantic_core import from_json
 
+from gateway.access import check_admin
+from gateway.accounts.directory import Directory
+from gateway.catalog import Catalog
 from gateway.errors import APIError
 from schemas.common import ErrorReply
+
+_BRACKETS = re.compile(rb"(?:\[\]|%5B%5D)=", re.IGNORECASE)
 
 
 class _ParsedRequest(Request):
@@ -34,6 +40,20 @@ class _JSONRoute(APIRoute):
         return parse_and_handle if self.body_field else handle
 
 
+class _AdminRoute(_JSONRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def check_and_handle(request: Request) -> Response:
+            check_admin(request.scope)
+            # The SDK writes a list as name[]=a&name[]=b.
+            query = _BRACKETS.sub(b"=", request.scope["query_string"])
+            request.scope["query_string"] = query
+            return await handle(request)
+
+        return check_and_handle
+
+
 def _parse(body: bytes) -> Any:
     """Unlike the json module, this refuses NaN, lone surrogates and nesting past 200 levels."""
     try:
@@ -45,12 +65,14 @@ def _parse(body: bytes) -> Any:
         raise APIError(f"The body is not valid JSON: {cause}.", code="invalid_json") from error
 
 
-def new_router() -> APIRouter:
+def new_router(callers: Literal["admins", "any key"] = "admins") -> APIRouter:
     # Declaring these also stops FastAPI from documenting a 422 that is never sent.
     errors: dict[int | str, dict[str, Any]] = {
         "4XX": {"model": ErrorReply, "description": "The request is at fault."},
         "5XX": {"model": ErrorReply, "description": "The server is busy (503) or has failed."},
     }
+    if callers == "admins":
+        return APIRouter(route_class=_AdminRoute, responses=errors)
     return APIRouter(route_class=_JSONRoute, responses=errors)
 
 
@@ -59,3 +81,15 @@ def also_streams(chunk: str) -> dict[int | str, dict[str, Any]]:
     schema = {"$ref": f"#/components/schemas/{chunk}"}
     description = "With `stream`, each event's data is a chunk or an error, and the last is [DONE]."
     return {200: {"description": description, "content": {"text/event-stream": {"schema": schema}}}}
+
+
+async def _catalog(request: Request) -> Any:
+    return request.app.state.catalog
+
+
+async def _directory(request: Request) -> Any:
+    return request.app.state.directory
+
+
+CurrentCatalog = Annotated[Catalog, Depends(_catalog)]
+CurrentDirectory = Annotated[Directory, Depends(_directory)]

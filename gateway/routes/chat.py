@@ -12,14 +12,14 @@ from gateway.prompts import check_characters, check_prompts, tokenize
 from gateway.routes.base import also_streams, new_router
 from schemas.chat import ChatCompletion, ChatRequest
 
-router = new_router()
+router = new_router("any key")
 
 
 @router.post(
     "/v1/chat/completions", response_model=ChatCompletion, responses=also_streams("ChatChunk")
 )
 async def create_chat_completion(body: ChatRequest, call: CurrentCall) -> Response:
-    model = call.admit(body.model, "generate")
+    model = call.admit(body.model, "generate", body.end_user)
     check_characters(model.info, sum(len(message.text) for message in body.messages), "messages")
     plan = await asyncio.to_thread(plan_chat, model.chat, body)
     # Tools and schemas are part of the prompt too.

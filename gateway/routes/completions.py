@@ -21,12 +21,12 @@ MAX_CHOICES = 2048
 # The suffix is repeated for every prompt, so the size of the body does not bound this.
 MAX_SUFFIX_CHARACTERS = 2**24
 
-router = new_router()
+router = new_router("any key")
 
 
 @router.post("/v1/completions", response_model=Completion, responses=also_streams("Completion"))
 async def create_completion(body: CompletionRequest, call: CurrentCall) -> Response:
-    model = call.admit(body.model, "generate")
+    model = call.admit(body.model, "generate", body.end_user)
     given = as_batch(body.prompt)
     if len(given) * body.n > MAX_CHOICES:
         message = f"{len(given)} prompts with `n` = {body.n} make over {MAX_CHOICES} choices."
@@ -38,7 +38,7 @@ async def create_completion(body: CompletionRequest, call: CurrentCall) -> Respo
     check_prompts(model.info, prompts, "prompt", reply=0 if body.max_tokens == 0 else 1)
     echoes = [""] * len(given)
     if body.echo:
-        echoes = given if is_text else (await call.run(Detokenize(prompts))).texts
+        echoes = given if is_text else (await call.ask(Detokenize(prompts))).texts
     score_prompt = body.echo and body.logprobs is not None
     request = build_request(model, body, prompts, logprobs=body.logprobs, score_prompt=score_prompt)
     writers = [

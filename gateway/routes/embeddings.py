@@ -20,12 +20,12 @@ from schemas.embeddings import Embedding, EmbeddingList, EmbeddingRequest, Embed
 MAX_INPUTS = 2048
 _ROWS_PER_WRITE = 64
 
-router = new_router()
+router = new_router("any key")
 
 
 @router.post("/v1/embeddings", response_model=EmbeddingList)
 async def create_embedding(body: EmbeddingRequest, call: CurrentCall) -> Response:
-    info = call.admit(body.model, "embed").info
+    info = call.admit(body.model, "embed", body.end_user).info
     given = as_batch(body.input)
     if len(given) > MAX_INPUTS:
         raise APIError(f"`input` has {len(given)} items; the most is {MAX_INPUTS}.", param="input")
@@ -34,7 +34,10 @@ async def create_embedding(body: EmbeddingRequest, call: CurrentCall) -> Respons
         raise APIError(message, param="dimensions")
     inputs = await _to_tokens(call, given)
     check_prompts(info, inputs, "input", reply=0)
-    event = await call.run(Embed(inputs, body.dimensions))
+    await call.start(Embed(inputs, body.dimensions))
+    event = await call.next()
+    assert event is not None
+    await call.settle()
     tokens = event.usage.prompt_tokens
     usage = EmbeddingUsage(prompt_tokens=tokens, total_tokens=tokens)
     envelope = EmbeddingList(model=body.model, usage=usage, data=[])

@@ -1,33 +1,25 @@
-"""GET /v1/models and GET /health"""
+"""GET /v1/models"""
 
-from gateway.call import CurrentCatalog
+from gateway.call import CurrentCall
 from gateway.catalog import ServedModel
 from gateway.routes.base import new_router
-from schemas.models import Health, Model, ModelList
+from schemas.models import Model, ModelList
 
-router = new_router()
+router = new_router("any key")
 
 
 @router.get("/v1/models")
-async def list_models(catalog: CurrentCatalog) -> ModelList:
-    catalog.check_loaded()
-    models = catalog.models.values()
+async def list_models(call: CurrentCall) -> ModelList:
+    call.catalog.check_loaded()
+    models = map(call.find, call.catalog.permitted(call.account.key.models))
     return ModelList(
         data=[_card(m, name) for m in models for name in (m.name, *m.settings.aliases)]
     )
 
 
 @router.get("/v1/models/{model:path}")
-async def retrieve_model(model: str, catalog: CurrentCatalog) -> Model:
-    return _card(catalog.find(model), model)
-
-
-@router.head("/health", include_in_schema=False)
-@router.get("/health", openapi_extra={"security": []})
-async def health(catalog: CurrentCatalog) -> Health:
-    """200 only when every model can answer. Needs no key."""
-    catalog.check_health()
-    return Health()
+async def retrieve_model(model: str, call: CurrentCall) -> Model:
+    return _card(call.find(model), model)
 
 
 def _card(model: ServedModel, name: str) -> Model:

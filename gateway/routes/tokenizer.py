@@ -3,7 +3,7 @@
 import asyncio
 
 from backends.base import Detokenize
-from gateway.call import CurrentCall, CurrentCatalog
+from gateway.call import CurrentCall
 from gateway.chat.plan import plan_chat
 from gateway.errors import APIError
 from gateway.prompts import check_token_ids, tokenize, verbatim
@@ -17,7 +17,7 @@ from schemas.tokenizer import (
     Tokens,
 )
 
-router = new_router()
+router = new_router("any key")
 
 
 @router.post("/tokenize")
@@ -40,12 +40,12 @@ async def tokenize_text(body: TokenizeRequest, call: CurrentCall) -> Tokens:
 @router.post("/detokenize")
 async def detokenize(body: DetokenizeRequest, call: CurrentCall) -> Text:
     check_token_ids(call.admit(body.model).info, body.tokens, "tokens")
-    return Text(prompt=(await call.run(Detokenize([body.tokens]))).texts[0])
+    return Text(prompt=(await call.ask(Detokenize([body.tokens]))).texts[0])
 
 
 @router.get("/tokenizer_info")
-async def tokenizer_info(catalog: CurrentCatalog, model: str | None = None) -> TokenizerInfo:
-    served = catalog.find(model)
+async def tokenizer_info(call: CurrentCall, model: str | None = None) -> TokenizerInfo:
+    served = call.find(model)
     named = served.info.vocabulary.named_tokens
     return TokenizerInfo(
         model=served.name,

@@ -88,5 +88,5 @@ def test_no_auth_accepts_any_host_but_only_listed_origins(tmp_path):
 
 
 def test_a_path_cannot_forge_a_log_line(script):
-    script.http.get("/x%0Aforged")
-    assert "'/x\\nforged'" in script.log
+    script.record(script.http.get("/x%0Aforged").headers["x-request-id"])
+    assert 'path="/x\\nforged"' in script.log

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 import time
@@ -80,8 +81,8 @@ class Server:
 
     def record(self, request_id):
         """The fields of the line that accounts for a request."""
-        line = wait_for(lambda: re.search(rf"{request_id} \S+ (model=.*)\n", self.log))[1]
-        return dict(field.split("=") for field in line.split())
+        line = wait_for(lambda: re.search(rf"id={request_id} (.*)\n", self.log))[1]
+        return dict(field.split("=", 1) for field in shlex.split(line))
 
 
 @contextmanager

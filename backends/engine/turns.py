@@ -1,0 +1,47 @@
+"""Whose turn it is: the sequences that wait, in a queue for each owner."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Iterator
+from itertools import count
+
+from backends.engine.sequence import Sequence
+
+
+class Turns:
+    def __init__(self) -> None:
+        # Ordered sets: any member can be cancelled without a search.
+        self._queues: dict[str, OrderedDict[Sequence, None]] = {}
+        self._served_at: dict[str, int] = {}
+        self._clock = count(1)
+
+    def __len__(self) -> int:
+        return sum(map(len, self._queues.values()))
+
+    def add(self, sequence: Sequence, *, first: bool = False) -> None:
+        queue = self._queues.setdefault(sequence.owner, OrderedDict())
+        queue[sequence] = None
+        queue.move_to_end(sequence, last=not first)
+
+    def remove(self, sequence: Sequence, *, served: bool = False) -> None:
+        del self._queues[sequence.owner][sequence]
+        if not self._queues[sequence.owner]:
+            del self._queues[sequence.owner]
+        if served:
+            self._served_at[sequence.owner] = next(self._clock)
+
+    def in_order(self, running: list[Sequence]) -> Iterator[Sequence]:
+        """The owner with the fewest running goes next, and of those the one served longest ago.
+
+        The caller may start each sequence that it is given, or pass it over.
+        """
+        if not self._queues:
+            return
+        places = Counter(sequence.owner for sequence in running)
+        queues = {owner: iter(list(queue)) for owner, queue in self._queues.items()}
+        while queues:
+            owner = min(queues, key=lambda each: (places[each], self._served_at.get(each, 0)))
+            if (sequence := next(queues[owner], None)) is None:
+                del queues[owner]
+            else:
+                yield sequence
+                places[owner] += sequence.slot >= 0

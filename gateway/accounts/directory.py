@@ -1,0 +1,82 @@
+"""The server's view of the store: who holds which key, and a way to query it."""
+
+import asyncio
+import hmac
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+from sqlalchemy import Connection
+
+from gateway.accounts.bookkeeper import Bookkeeper, store_unavailable
+from gateway.accounts.keys import ANONYMOUS, SERVER_KEY, digest
+from gateway.accounts.limits import Account, unauthorized
+from gateway.accounts.store import Store, StoreError
+from schemas.keys import Key
+
+T = TypeVar("T")
+
+
+class Directory:
+    def __init__(self, store: Store, server_secret: str | None) -> None:
+        # Once false it stays so, whatever happens to the store.
+        self.is_open = server_secret is None
+        self._store = store
+        self._server_digest = digest(server_secret) if server_secret else ""
+        self._keys: dict[str, Key] = {}
+        self._accounts: dict[str, Account] = {}
+        # Threads of their own, so that a long report holds up no prompt and no revocation.
+        self._readers, self._writer = ThreadPoolExecutor(2), ThreadPoolExecutor(1)
+        self.bookkeeper = Bookkeeper(store, self._take_keys)
+
+    def identify(self, secret: str) -> Account:
+        if self.is_open:
+            return self._account(ANONYMOUS)
+        # Only digests are compared, so the time taken says nothing of any secret.
+        given = digest(secret)
+        key = self._keys.get(given)
+        if hmac.compare_digest(given, self._server_digest):
+            key = SERVER_KEY
+        if key is None:
+            problem = "The API key is wrong" if secret else "No API key was sent"
+            raise unauthorized(f"{problem}. Send your key as `Authorization: Bearer KEY`.")
+        return self._account(key)
+
+    async def read(self, query: Callable[..., T], *arguments: Any) -> T:
+        """`query` takes a connection, then the arguments."""
+        return await _run(self._readers, self._store.reading, query, *arguments)
+
+    async def change(self, action: Callable[..., T], *arguments: Any) -> T:
+        """As `read`, in a transaction. The change is in force when this returns."""
+        result = await _run(self._writer, self._store.writing, action, *arguments)
+        await asyncio.shield(self.bookkeeper.refresh())
+        return result
+
+    def _account(self, key: Key) -> Account:
+        if key.id not in self._accounts:
+            self._accounts[key.id] = Account(key, self.bookkeeper.spent_in)
+        return self._accounts[key.id]
+
+    def _take_keys(self, keys: dict[str, Key]) -> None:
+        self._keys = keys
+        self.is_open = self.is_open and not keys
+        for key in keys.values():
+            if key.id in self._accounts:
+                self._accounts[key.id].update(key)
+
+
+async def _run(
+    threads: ThreadPoolExecutor,
+    connect: Callable[[], AbstractContextManager[Connection]],
+    work: Callable[..., T],
+    *arguments: Any,
+) -> T:
+    def connected() -> T:
+        with connect() as connection:
+            return work(connection, *arguments)
+
+    try:
+        return await asyncio.get_running_loop().run_in_executor(threads, connected)
+    except StoreError as error:
+        raise store_unavailable(error) from error

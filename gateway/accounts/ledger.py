@@ -1,0 +1,98 @@
+"""Writes requests to the ledger, and keeps its sums."""
+
+import time
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from sqlalchemy import Connection, Table, select
+from sqlalchemy.dialects import sqlite
+
+from gateway.accounts.tables import DAY, DIMENSIONS, TOKEN_COUNTS, daily, requests, spending
+
+# Tokens by period and key id.
+Spending = Counter[tuple[str, str]]
+
+
+class Entry(NamedTuple):
+    """A row of `requests`, in the order of its columns."""
+
+    id: str
+    ended_at: int
+    task: str
+    key_id: str
+    model: str
+    end_user: str
+    route: str
+    outcome: str
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    reasoning_tokens: int
+    queue_ms: float
+    prompt_ms: float
+    generation_ms: float
+    total_ms: float
+
+
+def periods(moment: float) -> dict[str, str]:
+    """The names of the budget periods that a moment falls in."""
+    return _periods_of_day(int(moment // DAY))
+
+
+@lru_cache(maxsize=8)
+def _periods_of_day(day: int) -> dict[str, str]:
+    date = time.strftime("%Y-%m-%d", time.gmtime(day * DAY))
+    return {"total": "total", "month": date[:7], "day": date}
+
+
+def spending_of(entries: Iterable[Entry]) -> Spending:
+    spent = Spending()
+    for entry in entries:
+        for period in periods(entry.ended_at).values():
+            spent[period, entry.key_id] += entry.prompt_tokens + entry.completion_tokens
+    return spent
+
+
+def read_spending(connection: Connection) -> Spending:
+    current = spending.c.period.in_(periods(time.time()).values())
+    rows = connection.execute(select(spending).where(current))
+    return Spending({(period, key_id): tokens for period, key_id, tokens in rows})
+
+
+def unwritten(connection: Connection, entries: Sequence[Entry]) -> list[Entry]:
+    """A commit that reported failure may have happened."""
+    return [
+        entry
+        for entry in entries
+        if connection.scalar(select(requests.c.id).where(requests.c.id == entry.id)) is None
+    ]
+
+
+def write(connection: Connection, entries: Sequence[Entry]) -> None:
+    if not entries:
+        return
+    sums: dict[tuple[Any, ...], list[int]] = {}
+    for entry in entries:
+        group = (entry.ended_at // DAY, *(getattr(entry, name) for name in DIMENSIONS))
+        total = sums.setdefault(group, [0] * (1 + len(TOKEN_COUNTS)))
+        total[0] += 1
+        for at, name in enumerate(TOKEN_COUNTS, 1):
+            total[at] += getattr(entry, name)
+    connection.exec_driver_sql(_INSERT, list(entries))
+    connection.exec_driver_sql(_ADD_DAILY, [(*group, *total) for group, total in sums.items()])
+    spent = [(*group, tokens) for group, tokens in spending_of(entries).items()]
+    connection.exec_driver_sql(_ADD_SPENDING, spent)
+
+
+def _adding_to(table: Table) -> str:
+    insert = sqlite.insert(table)
+    sums = {c.name: c + insert.excluded[c.name] for c in table.c if not c.primary_key}
+    upsert = insert.on_conflict_do_update(index_elements=table.primary_key, set_=sums)
+    return str(upsert.compile(dialect=sqlite.dialect()))
+
+
+# Compiled once, since every reply waits for these.
+_INSERT = str(requests.insert().compile(dialect=sqlite.dialect()))
+_ADD_DAILY, _ADD_SPENDING = _adding_to(daily), _adding_to(spending)

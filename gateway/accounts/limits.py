@@ -1,0 +1,142 @@
+"""One key's limits, and what its running requests hold of them."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+
+from gateway.accounts.ledger import periods
+from gateway.accounts.rates import Window
+from gateway.errors import APIError
+from schemas.keys import Key
+
+RATE_HEADERS = [
+    f"x-ratelimit-{figure}-{unit}"
+    for unit in ("requests", "tokens")
+    for figure in ("limit", "remaining", "reset")
+]
+
+
+class Account:
+    def __init__(self, key: Key, spent_in: Callable[[str, str], int]) -> None:
+        """`spent_in` gives the tokens that the ledger has for a period and a key id."""
+        self.key = key
+        self.running = 0
+        self.requests = Window()
+        self.tokens = Window()
+        self._spent_in = spent_in
+        self._reserved = 0
+        self._turn = asyncio.Lock()
+        self._changed = asyncio.Event()
+
+    def update(self, key: Key) -> None:
+        self.key = key
+        self._changed.set()
+
+    def check_active(self) -> None:
+        if (status := self.key.status(time.time())) != "active":
+            raise unauthorized(f"The API key is {status}. Ask the server's admin for another.")
+
+    def check_entry(self) -> None:
+        key = self.key
+        self.check_active()
+        self._check_budget(1)
+        if key.concurrency and self.running >= key.concurrency:
+            message = f"This key may run {key.concurrency} requests at once, and already does."
+            raise _rate_limited(message, "requests", 1)
+        if key.rpm and (wait := self.requests.seconds_until(key.rpm - 1)):
+            raise _rate_limited(f"This key may send {key.rpm} requests a minute.", "requests", wait)
+        self._check_token_rate(1)
+
+    def enter(self) -> None:
+        self.running += 1
+        self.requests.add(1)
+
+    async def reserve(self, prompt: int, least: int, most: int) -> int:
+        """Hold `most` tokens of the budget, or all that is left if that is at least `least`.
+
+        What running requests hold mostly comes back, so a request that needs it waits for them.
+        That way a budget is never overrun, and nothing is cut or refused before it is spent.
+        """
+        async with self._turn:
+            while True:
+                self.check_active()
+                self._check_budget(least)
+                self._check_token_rate(prompt)
+                left = self.budget_left
+                if left is None or most <= left - self._reserved or not self._reserved:
+                    break
+                self._changed.clear()
+                await self._changed.wait()
+        granted = most if left is None else min(most, left)
+        self._reserved += granted
+        self.tokens.add(prompt)
+        return granted
+
+    def leave(self, reserved: int) -> None:
+        self.running -= 1
+        self._reserved -= reserved
+        self._changed.set()
+
+    def spent(self, period: str) -> int:
+        return self._spent_in(periods(time.time())[period], self.key.id)
+
+    @property
+    def budget_left(self) -> int | None:
+        budget = self.key.budget
+        return None if budget is None else max(0, budget - self.spent(self.key.budget_period))
+
+    @property
+    def budget_resets_at(self) -> datetime | None:
+        today = datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0)
+        next_month = (today.replace(day=1) + timedelta(days=31)).replace(day=1)
+        return {"day": today + timedelta(days=1), "month": next_month}.get(self.key.budget_period)
+
+    def headers(self) -> list[tuple[bytes, bytes]]:
+        rates = [("requests", self.key.rpm, self.requests), ("tokens", self.key.tpm, self.tokens)]
+        return [
+            (f"x-ratelimit-{figure}-{unit}".encode(), str(value).encode())
+            for unit, limit, window in rates
+            if limit
+            for figure, value in (
+                ("limit", limit),
+                ("remaining", max(0, limit - window.used)),
+                ("reset", f"{round(window.seconds_until(0), 3):g}s"),
+            )
+        ]
+
+    def _check_token_rate(self, tokens: int) -> None:
+        if not (tpm := self.key.tpm):
+            return
+        message = f"This key may use {tpm} tokens a minute"
+        if tokens > tpm:
+            raise _rate_limited(f"{message}, and the prompt has {tokens}. Shorten it.", "tokens")
+        if wait := self.tokens.seconds_until(tpm - tokens):
+            raise _rate_limited(f"{message}, and has used {self.tokens.used}.", "tokens", wait)
+
+    def _check_budget(self, needed: int) -> None:
+        if (left := self.budget_left) is None or left >= needed:
+            return
+        state = f"has {left} left, and this request needs {needed}" if left else "is spent"
+        advice, headers = "Ask the server's admin to raise it", {"x-should-retry": "false"}
+        if resets_at := self.budget_resets_at:
+            advice = f"It starts again on {resets_at:%Y-%m-%d} at 00:00 UTC"
+            headers["Retry-After"] = str(math.ceil(resets_at.timestamp() - time.time()))
+        message = f"This key's budget of {self.key.budget} tokens {state}. {advice}."
+        code = "insufficient_quota"
+        raise APIError(message, status=429, kind=code, code=code, headers=headers)
+
+
+def unauthorized(message: str) -> APIError:
+    headers = {"WWW-Authenticate": "Bearer"}
+    return APIError(message, status=401, code="invalid_api_key", headers=headers)
+
+
+def _rate_limited(message: str, unit: str, wait: float | None = None) -> APIError:
+    """With no `wait`, waiting would not help."""
+    headers = {"x-should-retry": "false"}
+    if wait is not None:
+        headers = {"Retry-After": str(math.ceil(wait))}
+        message += f" Try again in {math.ceil(wait)} s."
+    return APIError(message, status=429, kind=unit, code="rate_limit_exceeded", headers=headers)

@@ -1,0 +1,1 @@
+"""Subcommands. Each imports what it needs when it runs, so that --help is quick."""

@@ -1,0 +1,1 @@
+"""What an operator sees of each request: a log line, metrics and a span."""

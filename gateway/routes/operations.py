@@ -1,0 +1,29 @@
+"""GET /health and GET /metrics"""
+
+import asyncio
+
+from fastapi import Request, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client import generate_latest
+
+from gateway.routes.base import CurrentCatalog, CurrentDirectory, new_router
+from schemas.models import Health
+
+router = new_router()
+
+
+@router.head("/health", include_in_schema=False)
+@router.get("/health", openapi_extra={"security": []})
+async def health(catalog: CurrentCatalog, directory: CurrentDirectory) -> Health:
+    """200 only when every model can answer and the ledger can be written. Needs no key."""
+    catalog.check_health()
+    directory.bookkeeper.check_writable()
+    return Health()
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+async def metrics(request: Request, catalog: CurrentCatalog) -> Response:
+    """In Prometheus's text format."""
+    await asyncio.gather(*(model.inspect() for model in catalog.models.values()))
+    text = generate_latest(request.app.state.metrics.registry)
+    return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
