@@ -9,7 +9,7 @@ import typer
 from backends.errors import BackendError, ConfigError
 from backends.logs import configure_logging, one_line
 from gateway.commands import keys, usage
-from gateway.commands.common import Config, read_settings
+from gateway.commands.common import Config, open_store, read_settings
 
 app = typer.Typer(
     help="An OpenAI-compatible gateway for models that you run yourself.",
@@ -93,6 +93,15 @@ def convert(
     settings = read_settings(config, [model])
     [spec] = settings.models.values()
     print(export(spec, settings.server.home, quantize, output))
+
+
+@app.command()
+def backup(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A new file.")], config: Config = None
+) -> None:
+    """Copy the store of keys and usage. The server may be running."""
+    with open_store(read_settings(config)) as store:
+        store.copy_to(file)
 
 
 @app.command()

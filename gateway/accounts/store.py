@@ -4,6 +4,7 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from sqlalchemy import Connection, Engine, NullPool, QueuePool, create_engine, inspect
 from sqlalchemy.exc import DatabaseError
@@ -82,6 +83,15 @@ class Store:
         except OSError:
             pass
         raise StoreError(self.path, "it was moved, replaced or deleted; restart the server")
+
+    def copy_to(self, target: Path) -> None:
+        if target.exists():
+            raise ConfigError(f"{target} exists; name a new file")
+        # It gets its name only once it is whole.
+        with TemporaryDirectory(dir=target.parent) as folder, self.reading() as connection:
+            (copy := Path(folder) / FILE_NAME).touch(0o600)
+            connection.exec_driver_sql("VACUUM INTO ?", (str(copy),))
+            copy.rename(target)
 
     def close(self) -> None:
         self._engine.dispose()

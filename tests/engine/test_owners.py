@@ -1,0 +1,67 @@
+"""Turns between owners, caches kept apart, and the count of what the cache holds."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support import scripted
+from tests.support.driving import finish, greedy, run
+from tests.support.scripted import ScriptedRuntime
+
+
+def order_of_ending(engine, owners):
+    for job, owner in enumerate(owners):
+        engine.add(job, greedy([job % 256], 3, owner=owner), 0.0)
+    return "".join(owners[job] for job in finish(engine))
+
+
+def test_owners_take_turns():
+    engine = scripted.engine(ScriptedRuntime(max_running=1))
+    assert order_of_ending(engine, "a" * 200 + "bbbcc").startswith("abcabcabaa")
+
+
+def test_the_owner_with_the_fewest_running_gets_the_next_place():
+    engine = scripted.engine(ScriptedRuntime(max_running=4))
+    for job in range(3):
+        engine.add(1000 + job, greedy([job], 100, owner="a"), 0.0)
+    engine.step()
+    for job, owner in enumerate("aaabbb"):
+        engine.add(job, greedy([job], 3, owner=owner), 0.0)
+    assert list(finish(engine))[:4] == [3, 4, 5, 0]
+
+
+def test_a_full_cache_preempts_the_owner_who_runs_the_most():
+    engine = scripted.engine(ScriptedRuntime(capacity=100))
+    for job in range(4):
+        engine.add(job, greedy([job], 40, owner="a"), 0.0)
+    engine.step()
+    engine.add(9, greedy([9], 40, owner="b"), 0.0)
+    while not engine.load().preemptions:
+        engine.step()
+    assert [sequence.owner for sequence in engine.scheduler.running] == list("aaab")
+
+
+def test_scopes_share_nothing_even_when_they_arrive_together():
+    engine = scripted.engine(ScriptedRuntime())
+    for expected in ([0, 0, 99], [99, 99, 99]):
+        outcomes = run(engine, *(greedy(range(100), scope=scope) for scope in "aba"))
+        assert [outcome.usage.cached_tokens for outcome in outcomes] == expected
+
+
+def test_a_prompt_is_counted_only_as_far_as_it_was_read():
+    engine = scripted.engine(ScriptedRuntime(batch_tokens=64))
+    engine.add(0, greedy(range(200), n=2), 0.0)
+    engine.step()
+    assert engine.cancel(0)[0].usage.prompt_tokens == 64
+
+
+@given(st.lists(st.tuples(st.lists(st.integers(0, 1), min_size=1, max_size=30), st.integers(1, 3))))
+def test_the_load_counts_each_shared_token_once(requests):
+    runtime = ScriptedRuntime(capacity=120, max_running=4, batch_tokens=16)
+    engine = scripted.engine(runtime)
+    while requests or engine.busy:
+        if requests:
+            prompt, n = requests.pop()
+            engine.add(len(requests), greedy(prompt, 5, n=n), 0.0)
+        engine.step()
+        load = engine.load()
+        assert load.cache_running + load.cache_parked == runtime.used
