@@ -85,7 +85,9 @@ class Host:
 
     def _dispatch(self, command: wire.Command) -> None:
         job, request = command
-        if isinstance(request, Tokenize | Detokenize):
+        if isinstance(request, Tokenize) and _is_short(request.texts):
+            self._convert(job, request)
+        elif isinstance(request, Tokenize | Detokenize):
             # Off the step loop, so that a long text neither waits for a step nor delays one.
             self._tokenizing.submit(self._convert, job, request)
         elif isinstance(request, Grammar):
@@ -138,6 +140,11 @@ class Host:
         # If the gateway has gone, the listening thread is about to end the process.
         with self._send_lock, suppress(OSError):
             self._connection.sendall(wire.frame(message))
+
+
+def _is_short(texts: list[str]) -> bool:
+    """Such a text takes less time to tokenise than to hand to another thread."""
+    return len(texts) == 1 and len(texts[0]) <= 1000
 
 
 def _encode(tokenizer: Tokenizer, text: str, request: Tokenize) -> list[int]:

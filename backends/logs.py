@@ -41,6 +41,8 @@ def configure_logging(level: str, form: str = "text") -> None:
     text = _Text("%(asctime)s %(levelname)-7s %(message)s", "%Y-%m-%d %H:%M:%S")
     handler.setFormatter(_JSON() if form == "json" else text)
     logging.basicConfig(handlers=[handler], force=True)
+    # Neither format shows where a record was made, which is slow to find.
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     logging.captureWarnings(True)
     for package in ("backends", "gateway"):
         logging.getLogger(package).setLevel(level.upper())

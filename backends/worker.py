@@ -41,6 +41,7 @@ class _Process:
         self._process = process
         self._reader = reader
         self._writer = writer
+        self._unsent: list[bytes] = []
 
     @classmethod
     async def spawn(cls, arguments: list[str]) -> "_Process":
@@ -57,8 +58,16 @@ class _Process:
         return cls(process, *await asyncio.open_connection(sock=ours))
 
     def send(self, command: wire.Command) -> None:
+        """Commands of one turn of the event loop share a write, and so wake the worker once."""
+        frame = wire.frame(command)
+        if not self._unsent:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._unsent.append(frame)
+
+    def _flush(self) -> None:
+        frames, self._unsent = self._unsent, []
         if not self._writer.is_closing():
-            self._writer.write(wire.frame(command))
+            self._writer.write(b"".join(frames))
 
     async def receive(self) -> bytes | None:
         """The next message, or None once the process has gone."""

@@ -26,6 +26,7 @@ import uvloop
 from benchmarks.peers import OURS, Peer, program
 from benchmarks.servers import Server, running
 from gateway.accounts import keys, ledger
+from gateway.accounts.directory import Directory
 from gateway.accounts.ledger import Entry
 from gateway.accounts.store import Store
 from gateway.accounts.tables import DAY
@@ -36,6 +37,9 @@ BODY = json.dumps({"model": "instant", "messages": [{"role": "user", "content": 
 LIMITS = dict.fromkeys(("rpm", "tpm", "concurrency", "budget"), 10**12)
 CLIENTS, SECONDS, ROUNDS = 64, 3.0, 3
 KEYS, MODELS = 20, 3
+_USUAL = Entry(
+    "", 0, "generate", "", "", "", "/v1/chat/completions", "ok", 900, 600, 200, 0, 1, 50, 900, 960
+)
 
 
 async def latencies(server: Server, secret: str, clients: int) -> list[float]:
@@ -63,16 +67,38 @@ async def latencies(server: Server, secret: str, clients: int) -> list[float]:
     return times
 
 
+async def accounting(home: Path, secret: str) -> float:
+    """The median time of all that one request does about its key, its limits and the ledger."""
+    directory, times = Directory(Store(home), None), []
+    bookkeeping = asyncio.create_task(directory.bookkeeper.run())
+    for number in range(2000):
+        # Threads fall asleep between real requests too.
+        await asyncio.sleep(0.002)
+        start = time.perf_counter()
+        account = directory.identify(secret)
+        account.check_entry()
+        account.enter()
+        account.leave(await account.reserve(900, 901, 4096))
+        entry = _USUAL._replace(id=f"req_1{number:031x}", ended_at=int(time.time()))
+        await directory.bookkeeper.record(entry._replace(key_id=account.key.id))
+        account.headers()
+        times.append(time.perf_counter() - start)
+    directory.bookkeeper.stop()
+    await bookkeeping
+    return statistics.median(times)
+
+
 def fill(store: Store, key_ids: list[str], rows: int, users: int) -> None:
     """Spread evenly over the last 30 days. Each key has `users` values of `user`."""
     chance, now = random.Random(0), int(time.time())
     for first in range(0, rows, 10_000):
         entries = [
-            Entry(
-                *(f"req_0{at:031x}", now - 30 * DAY + at * 30 * DAY // rows, "generate"),
-                *(chance.choice(key_ids), f"m{chance.randrange(MODELS)}"),
-                *(f"user{chance.randrange(users)}", "/v1/chat/completions", "ok"),
-                *(900, 600, 200, 0, 1.0, 50.0, 900.0, 960.0),
+            _USUAL._replace(
+                id=f"req_0{at:031x}",
+                ended_at=now - 30 * DAY + at * 30 * DAY // rows,
+                key_id=chance.choice(key_ids),
+                model=f"m{chance.randrange(MODELS)}",
+                end_user=f"user{chance.randrange(users)}",
             )
             for at in range(first, min(rows, first + 10_000))
         ]
@@ -93,6 +119,7 @@ def measure(label: str, home: Path, secret: str) -> None:
     path = os.pathsep.join(map(str, (ROOT, ROOT / "tests/support/plugins")))
     command = ["env", f"PYTHONPATH={path}", f"HEARTHGATE_HOME={home}", program(OURS)]
     serve = shlex.join([*command, "serve", "x/instant", "--backend", "instant", "--port", "{port}"])
+    share = uvloop.run(accounting(home, secret))
     cores = sorted(os.sched_getaffinity(0))
     with running(OURS, Peer(serve), "instant") as server:
         for process in (*server.process.children(), server.process):
@@ -107,6 +134,7 @@ def measure(label: str, home: Path, secret: str) -> None:
         report = urllib.request.Request(url, headers={"Authorization": f"Bearer {secret}"})
         cells = [
             f"{statistics.median(map(statistics.median, alone)) * 1000:.2f}",
+            f"{share * 1000:.2f}",
             f"{statistics.median(loaded) / SECONDS:.0f}",
             f"{seconds(lambda: urllib.request.urlopen(report).read()):.2f}",
             f"{seconds(lambda: subprocess.check_output([*command, 'usage'])):.2f}",
@@ -120,8 +148,8 @@ def main() -> None:
     parser.add_argument("--rows", type=int, nargs="+", default=[0, 1_000_000])
     parser.add_argument("--users", type=int, default=10, help="values of `user` for each key")
     arguments = parser.parse_args()
-    print("| Ledger rows | Median ms | Requests/s | 30-day report, s | The command, s | Peak MB |")
-    print("|---|---|---|---|---|---|")
+    print("| Rows | Request, ms | Accounting, ms | Requests/s | Report, s | Command, s | Peak MB |")
+    print("|---|---|---|---|---|---|---|")
     for rows in arguments.rows:
         with TemporaryDirectory() as folder:
             store = Store(Path(folder))

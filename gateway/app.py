@@ -13,7 +13,7 @@ from gateway.accounts.directory import Directory
 from gateway.accounts.limits import RATE_HEADERS
 from gateway.catalog import Catalog
 from gateway.connection import WhileConnected
-from gateway.errors import install_error_handlers
+from gateway.error_handlers import install_error_handlers
 from gateway.generation import UNENFORCED_HEADER
 from gateway.operations.metrics import Metrics
 from gateway.operations.request_log import log_visit
@@ -29,6 +29,7 @@ from gateway.routes import (
     tokenizer,
     usage,
 )
+from gateway.routes.shortcut import Shortcut
 from gateway.settings import ServerSettings
 from schemas.chat import ChatChunk
 
@@ -64,7 +65,8 @@ def create_app(settings: ServerSettings, catalog: Catalog, directory: Directory)
     api.state.metrics = metrics = Metrics(catalog)
 
     # From the inside out. A browser's preflight carries no key, so CORS is outside that check.
-    app: ASGIApp = WhileConnected(api, settings.max_body_mb)
+    app: ASGIApp = Shortcut(api, [chat.router, completions.router, embeddings.router])
+    app = WhileConnected(app, settings.max_body_mb)
     app = Guard(app, key_check(settings, directory))
     if settings.cors_origins:
         app = CORSMiddleware(

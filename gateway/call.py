@@ -1,9 +1,11 @@
 """One HTTP request's use of a model: the one admission path and the one accounting path."""
 
+import asyncio
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 from fastapi import Depends, Request
 
@@ -17,6 +19,9 @@ from gateway.errors import APIError, unavailable
 from gateway.job import Job
 from gateway.operations.visit import Outcome, Work, visit_of
 from gateway.settings import ServerSettings
+
+T = TypeVar("T")
+_SMALL_BODY_BYTES = 8192
 
 
 class Call:
@@ -54,6 +59,12 @@ class Call:
         self.account.enter()
         self._is_admitted, self._user, self.visit.cleanup = True, user, self._close
         return model
+
+    async def prepare(self, work: Callable[[], T], *, is_simple: bool) -> T:
+        """On a thread, unless the request is so small and simple that the thread costs more."""
+        if is_simple and self.visit.body_bytes <= _SMALL_BODY_BYTES:
+            return work()
+        return await asyncio.to_thread(work)
 
     async def ask(self, request: base.Request) -> Event:
         """For a request that is not billed, and is answered in one event."""

@@ -6,6 +6,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gateway.errors import APIError
+from gateway.operations.visit import visit_of
 
 
 class WhileConnected:
@@ -23,19 +24,26 @@ class WhileConnected:
             return
         if body is None:
             return
-        replay: asyncio.Queue[Message] = asyncio.Queue()
-        replay.put_nowait({"type": "http.request", "body": body})
-        handler = asyncio.ensure_future(self._app(scope, replay.get, send))
-        # After the body, the only message left is the disconnect.
-        hang_up = asyncio.ensure_future(receive())
+        visit_of(scope).body_bytes = len(body)
+        unread: list[Message] = [{"type": "http.request", "body": body}]
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await asyncio.Future[Message]()
+
+        async def watch() -> None:
+            # After the body, the only message left is the disconnect.
+            await receive()
+            deadline.reschedule(0)
+
         try:
-            await asyncio.wait([handler, hang_up], return_when=asyncio.FIRST_COMPLETED)
+            async with asyncio.timeout(None) as deadline:
+                watching = asyncio.create_task(watch())
+                await self._app(scope, replay, send)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
         finally:
-            hang_up.cancel()
-            handler.cancel()
-        await asyncio.wait([handler])
-        if not handler.cancelled():
-            handler.result()
+            watching.cancel()
 
     async def _read_body(self, scope: Scope, receive: Receive) -> bytes | None:
         self._check_size(int(Headers(scope=scope).get("content-length", 0)))

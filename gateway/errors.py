@@ -1,19 +1,13 @@
 """Every failure as OpenAI's error object. The SDK shows only `message`, so it names the fix."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fastapi import FastAPI, Request
-from fastapi.exceptions import RequestValidationError
-from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from backends.errors import BackendError, UnavailableError
 from schemas.common import ErrorDetail, ErrorReply
-
-log = logging.getLogger(__name__)
 
 _TYPES = {401: "authentication_error", 403: "permission_error"}
 
@@ -68,8 +62,6 @@ def as_api_error(error: Exception) -> APIError:
         return unavailable(str(error))
     if isinstance(error, BackendError):
         return APIError(f"The request failed: {error}.", status=500, code="backend_error")
-    if isinstance(error, RequestValidationError):
-        return _from_validation(error.errors()[0])
     return APIError(
         "An internal error; the server's log has it.", status=500, code="internal_error"
     )
@@ -80,8 +72,8 @@ def field_path(location: Sequence[str | int]) -> str:
     return "".join(parts).removeprefix(".").removesuffix(".[key]")
 
 
-def _from_validation(problem: Mapping[str, Any]) -> APIError:
-    location, code = list(problem["loc"][1:]), "invalid_value"
+def from_validation(problem: Mapping[str, Any]) -> APIError:
+    location, code = list(problem["loc"]), "invalid_value"
     if problem["type"] == "refusal":
         location.append(problem["ctx"]["param"])
         code = problem["ctx"]["code"]
@@ -91,24 +83,3 @@ def _from_validation(problem: Mapping[str, Any]) -> APIError:
         return APIError("The request's body must be a JSON object.", code="invalid_json")
     param, reason = field_path(location), problem["msg"].removeprefix("Value error, ")
     return APIError(f"`{param}`: {reason}.", param=param, code=code)
-
-
-def _from_routing(request: Request, error: HTTPException) -> APIError:
-    route = quoted(f"{request.method} {request.scope['path']}")
-    if error.status_code == 404:
-        hint = "The base URL should end in /v1, and /docs lists the routes"
-        return APIError(f"There is no route {route}. {hint}.", status=404, code="unknown_url")
-    allowed = (error.headers or {}).get("Allow")
-    message = f"{route}: {error.detail}." + (f" Use {allowed}." if allowed else "")
-    return APIError(message, status=error.status_code, code="bad_request", headers=error.headers)
-
-
-async def _handle(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        return _from_routing(request, error).response()
-    return as_api_error(error).response()
-
-
-def install_error_handlers(app: FastAPI) -> None:
-    for kind in (APIError, BackendError, RequestValidationError, HTTPException, Exception):
-        app.add_exception_handler(kind, _handle)

@@ -16,6 +16,7 @@ from gateway.replies import Dialect, Reply, server_sent
 from schemas.generation import GenerationRequest, SamplingFields
 
 UNENFORCED_HEADER = "x-unenforced-keywords"
+_SAMPLING_FIELDS = set(SamplingFields.model_fields)
 
 
 def build_request(
@@ -26,7 +27,7 @@ def build_request(
     sampling: dict[str, Any] = (
         model.info.sampling_defaults
         | model.settings.defaults.model_dump(exclude_none=True)
-        | body.model_dump(include=set(SamplingFields.model_fields), exclude_none=True)
+        | body.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
     )
     return Generate(
         prompts,

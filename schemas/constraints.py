@@ -22,7 +22,8 @@ class NamedSchema(RequestModel):
     strict: bool = Field(False, description="Refuse a schema that cannot be enforced in full.")
 
 
-class ResponseFormat(RequestModel):
+# Defaults that are frozen need no copy for each request.
+class ResponseFormat(RequestModel, frozen=True):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: NamedSchema | None = None
     schema_: JSONSchema | None = Field(
@@ -36,7 +37,7 @@ class ResponseFormat(RequestModel):
         return self
 
 
-class StructuredOutputs(RequestModel):
+class StructuredOutputs(RequestModel, frozen=True):
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {
         "structural_tag": ("a Lark grammar does the same here",),
         "whitespace_pattern": ("JSON always comes on one line",),

@@ -35,7 +35,7 @@ class SamplingFields(BaseModel):
     max_tokens: TokenLimit | None = Field(None, description="Default: until the context is full.")
 
 
-class StreamOptions(RequestModel):
+class StreamOptions(RequestModel, frozen=True):
     include_usage: bool = False
 
 

@@ -50,6 +50,7 @@ class Visit:
     # It starts with the time, so that the ledger's index grows only at its end.
     id: str = field(default_factory=lambda: f"req_{time.time_ns():016x}{os.urandom(8).hex()}")
     began: float = field(default_factory=time.monotonic)
+    body_bytes: int = 0
     status: int = HUNG_UP
     error: str | None = None
     account: "Account | None" = None

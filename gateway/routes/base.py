@@ -34,7 +34,7 @@ class _JSONRoute(APIRoute):
             headers = [each for each in original.scope["headers"] if each[0] != b"content-type"]
             original.scope["headers"] = [*headers, (b"content-type", b"application/json")]
             request = _ParsedRequest(original.scope, original.receive)
-            request.parsed = _parse(await request.body())
+            request.parsed = parse_json(await request.body())
             return await handle(request)
 
         return parse_and_handle if self.body_field else handle
@@ -54,7 +54,7 @@ class _AdminRoute(_JSONRoute):
         return check_and_handle
 
 
-def _parse(body: bytes) -> Any:
+def parse_json(body: bytes) -> Any:
     """Unlike the json module, this refuses NaN, lone surrogates and nesting past 200 levels."""
     try:
         return from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)

@@ -1,7 +1,5 @@
 """POST /v1/chat/completions"""
 
-import asyncio
-
 from fastapi import Response
 
 from gateway.call import CurrentCall
@@ -10,7 +8,9 @@ from gateway.chat.plan import plan_chat
 from gateway.generation import build_request, generate
 from gateway.prompts import check_characters, check_prompts, tokenize
 from gateway.routes.base import also_streams, new_router
-from schemas.chat import ChatCompletion, ChatRequest
+from schemas.chat import ChatCompletion, ChatPrompt, ChatRequest
+
+_COSTLY_FIELDS = ChatPrompt.model_fields.keys() - {"messages"}
 
 router = new_router("any key")
 
@@ -21,7 +21,8 @@ router = new_router("any key")
 async def create_chat_completion(body: ChatRequest, call: CurrentCall) -> Response:
     model = call.admit(body.model, "generate", body.end_user)
     check_characters(model.info, sum(len(message.text) for message in body.messages), "messages")
-    plan = await asyncio.to_thread(plan_chat, model.chat, body)
+    is_simple = body.model_fields_set.isdisjoint(_COSTLY_FIELDS)
+    plan = await call.prepare(lambda: plan_chat(model.chat, body), is_simple=is_simple)
     # Tools and schemas are part of the prompt too.
     check_characters(model.info, len(plan.prompt), "messages")
     prompts = await tokenize(call, [plan.prompt], add_special=False)

@@ -1,6 +1,5 @@
 """POST /v1/completions"""
 
-import asyncio
 import codecs
 from typing import Any
 
@@ -16,6 +15,7 @@ from gateway.replies import token_text
 from gateway.routes.base import also_streams, new_router
 from schemas.common import as_batch
 from schemas.completions import Completion, CompletionChoice, CompletionLogprobs, CompletionRequest
+from schemas.constraints import ConstraintFields
 
 MAX_CHOICES = 2048
 # The suffix is repeated for every prompt, so the size of the body does not bound this.
@@ -44,7 +44,8 @@ async def create_completion(body: CompletionRequest, call: CurrentCall) -> Respo
     writers = [
         _ChoiceWriter(echo, body.logprobs is not None) for echo in echoes for _ in range(body.n)
     ]
-    constraint = await asyncio.to_thread(text_constraint, body)
+    is_simple = body.model_fields_set.isdisjoint(ConstraintFields.model_fields)
+    constraint = await call.prepare(lambda: text_constraint(body), is_simple=is_simple)
     return await generate(call, body, request, _CompletionDialect(writers), constraint)
 
 
