@@ -40,6 +40,15 @@ class Vocabulary:
 
 
 @dataclass(frozen=True, slots=True)
+class TensorInfo:
+    name: str
+    # Outermost first, as torch gives it.
+    shape: tuple[int, ...]
+    dtype: str
+    size_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
 class ModelInfo:
     task: Task
     backend: str
@@ -55,6 +64,38 @@ class ModelInfo:
     # The model's generation config, under the field names of Sampling.
     sampling_defaults: dict[str, int | float] = field(default_factory=dict)
     dimensions: int | None = None
+    cache_bytes_per_token: int | None = None
+    # A backend gives what its process's resident set lacks: device memory, and pages that are
+    # not yet touched. The worker adds the rest.
+    memory_bytes: int = 0
+    tensors: list[TensorInfo] = field(default_factory=list, repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Adapter:
+    """As a request: load this and keep it at hand, or say what is wrong with it.
+
+    A Generate that names it loads it too, so a worker that has restarted needs no reminder.
+    """
+
+    # New at each loading, so that nothing cached under an earlier one is used.
+    key: str
+    # `path` is taken from `folder`, and may not leave it.
+    folder: str
+    path: str
+    scale: float = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class DropAdapter:
+    """No job may still be using it."""
+
+    key: str
+
+
+@dataclass(frozen=True, slots=True)
+class ShareCores:
+    threads: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,6 +133,11 @@ class Generate:
     # Owners take turns. What is cached for one scope is never used for another.
     owner: str = ""
     scope: str = ""
+    adapter: Adapter | None = None
+    # If set, a full context keeps this many tokens at its start, and slides the rest.
+    anchor: int | None = None
+    # Tokens that the reply is expected to have, more or less.
+    prediction: list[int] = field(default_factory=list)
     # The worker puts the compiled grammar here before its engine sees the request.
     compiled: Any = field(default=None, repr=False)
 
@@ -123,7 +169,17 @@ class Inspect:
     """Asks for the engine's Load."""
 
 
-Request = Generate | Embed | Tokenize | Detokenize | Grammar | Inspect
+Request = (
+    Generate
+    | Embed
+    | Tokenize
+    | Detokenize
+    | Grammar
+    | Inspect
+    | Adapter
+    | DropAdapter
+    | ShareCores
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,6 +191,8 @@ class Load:
     cache_running: int = 0
     cache_parked: int = 0
     preemptions: int = 0
+    drafted_tokens: int = 0
+    kept_drafts: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -173,6 +231,11 @@ class Usage:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
+    # Slid out of the context.
+    dropped_tokens: int = 0
+    # Tokens of the prediction that the reply has, and that it lacks.
+    accepted_tokens: int = 0
+    rejected_tokens: int = 0
     queue_seconds: float = 0.0
     prompt_seconds: float = 0.0
     generation_seconds: float = 0.0
@@ -206,6 +269,9 @@ class Backend(Protocol):
     @property
     def state(self) -> str:
         """One word for the health check; "ready" means that requests are answered."""
+
+    async def fetch(self) -> int:
+        """Bring the model's files onto this machine and return their size, or raise LoadError."""
 
     async def start(self) -> ModelInfo:
         """Load and warm the model, or raise LoadError."""

@@ -15,12 +15,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from backends import wire
-from backends.base import Detokenize, Embed, Event, Generate, Grammar, Inspect, ModelInfo, Tokenize
+from backends.base import Detokenize, Event, Generate, Grammar, ModelInfo, Tokenize
+from backends.controls import Controls
 from backends.engine.grammar import Compiler
 from backends.engine.runtime import Engine, Tokenizer
-from backends.errors import BackendError
-from backends.logs import configure_logging, one_line
-from backends.registry import loader_named
+from backends.loading import fetched_bytes, load_engines
+from backends.logs import configure_logging, explain
 from backends.spec import ModelSpec
 
 log = logging.getLogger("backends.host")
@@ -44,16 +44,20 @@ class Host:
         self._preparing_lock = threading.Lock()
         self._engine: Engine
         self._compiler: Compiler
+        self._controls: Controls
 
-    def run(self, spec: ModelSpec, home: Path) -> None:
+    def run(self, spec: ModelSpec, home: Path, only_fetch: bool) -> None:
         threading.Thread(target=self._listen, daemon=True).start()
         try:
-            self._engine = loader_named(spec.backend).load(spec, home)
+            if only_fetch:
+                self._send(fetched_bytes(spec, home))
+                return
+            engines = load_engines(spec, home)
+            self._engine, self._controls = engines[0], Controls(engines)
             self._compiler = Compiler(self._engine.tokenizer)
-            _warm(self._engine)
         except Exception as error:
             log.debug("loading failed", exc_info=True)
-            self._send(_explain(error))
+            self._send(explain(error))
             return
         # What loading made lives for good, and would only lengthen each collection.
         gc.freeze()
@@ -66,11 +70,7 @@ class Host:
     def _take_commands(self) -> None:
         while not (self._engine.busy and self._inbox.empty()):
             command, arrived = self._inbox.get()
-            if isinstance(command.request, Inspect):
-                self._send([Event(command.job, done=True, load=self._engine.load())])
-            elif command.request is not None:
-                self._engine.add(command.job, command.request, arrived)
-            elif events := self._engine.cancel(command.job):
+            if events := self._controls.obey(*command, arrived):
                 self._send(events)
 
     def _listen(self) -> None:
@@ -115,7 +115,7 @@ class Host:
         try:
             compiled = self._compiler.compile(grammar) if job in self._unprepared else None
         except BaseException as failure:  # A panic in Rust is not an Exception.
-            error = _explain(failure)
+            error = explain(failure)
         with self._preparing_lock:
             if not self._unprepared.pop(job, False):
                 return
@@ -133,10 +133,10 @@ class Host:
             else:
                 event.texts = [tokenizer.decode(tokens) for tokens in request.inputs]
         except BaseException as error:  # A panic in Rust is not an Exception.
-            event.error = f"the tokenizer failed: {_explain(error)}"
+            event.error = f"the tokenizer failed: {explain(error)}"
         self._send([event])
 
-    def _send(self, message: list[Event] | ModelInfo | str) -> None:
+    def _send(self, message: list[Event] | ModelInfo | str | int) -> None:
         # If the gateway has gone, the listening thread is about to end the process.
         with self._send_lock, suppress(OSError):
             self._connection.sendall(wire.frame(message))
@@ -157,24 +157,7 @@ def _encode(tokenizer: Tokenizer, text: str, request: Tokenize) -> list[int]:
     return tokens[: request.truncate - len(closing)] + closing
 
 
-def _warm(engine: Engine) -> None:
-    """Touch the weights now, and find a model that cannot run before a user does."""
-    tokens = engine.tokenizer.encode("Warm up.", True)[: engine.info.context // 2]
-    generates = engine.info.task == "generate"
-    engine.add(0, Generate([tokens], max_tokens=2) if generates else Embed([tokens]), 0.0)
-    while engine.busy:
-        for event in engine.step():
-            if event.error:
-                raise BackendError(event.error)
-
-
-def _explain(error: BaseException) -> str:
-    text = one_line(error) if isinstance(error, BackendError) else one_line(repr(error))
-    # A file's name may not be valid Unicode.
-    return text.encode(errors="replace").decode()
-
-
-def main(descriptor: str, spec: str, home: str, log_level: str, log_format: str) -> None:
+def main(descriptor: str, spec: str, home: str, log_level: str, log_format: str, mode: str) -> None:
     # A service manager signals every process at once, but running requests must finish first.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -182,7 +165,8 @@ def main(descriptor: str, spec: str, home: str, log_level: str, log_format: str)
     # We tokenise one text a call, which its thread pool would only delay.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     threading.stack_size(_THREAD_STACK_BYTES)
-    Host(socket.socket(fileno=int(descriptor))).run(ModelSpec.model_validate_json(spec), Path(home))
+    host = Host(socket.socket(fileno=int(descriptor)))
+    host.run(ModelSpec.model_validate_json(spec), Path(home), mode == "fetch")
 
 
 if __name__ == "__main__":

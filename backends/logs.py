@@ -8,6 +8,8 @@ import logging
 import re
 from datetime import UTC, datetime
 
+from backends.errors import BackendError
+
 _PLAIN = re.compile(r"[\w./:@+-]+", re.ASCII)
 
 
@@ -50,3 +52,9 @@ def configure_logging(level: str, form: str = "text") -> None:
 
 def one_line(text: object) -> str:
     return " ".join(str(text).split())
+
+
+def explain(error: BaseException) -> str:
+    text = one_line(error) if isinstance(error, BackendError) else one_line(repr(error))
+    # A file's name may not be valid Unicode.
+    return text.encode(errors="replace").decode()

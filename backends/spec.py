@@ -20,6 +20,7 @@ def _fold_case(value: Any) -> Any:
 
 AnyCase = BeforeValidator(_fold_case)
 Pooling = Literal["mean", "cls", "last"]
+KVCache = Literal["auto", "int8", "mixed"]
 
 
 def default_home() -> Path:
@@ -41,6 +42,10 @@ class ModelSpec(BaseModel):
     threads: int | None = Field(None, ge=1, le=512)
     gpu_layers: int = Field(-1, ge=-1, le=4096)
     flash_attention: bool | None = None
+    kv_cache: Annotated[KVCache, AnyCase] = "auto"
+    lookup: bool = True
+    draft_model: str | None = Field(None, min_length=1)
+    draft_tokens: int = Field(16, ge=0, le=63)
     pooling: Annotated[Pooling | None, AnyCase] = None
     device: Annotated[str, AnyCase] = "auto"
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], AnyCase] = "auto"
@@ -53,6 +58,13 @@ class ModelSpec(BaseModel):
     def parsed_source(self) -> Source:
         source = Source.parse(self.source, self.quantize)
         return replace(source, pickles=self.allow_pickle, code=self.trust_remote_code)
+
+    @property
+    def draft(self) -> "ModelSpec | None":
+        if self.draft_model is None:
+            return None
+        own = {"source": self.draft_model, "quantize": None, "draft_model": None}
+        return self.model_copy(update=own)
 
     def context_for(self, trained: int, intended: int | None = None) -> int:
         """`trained` is the most that the model can take; `intended`, what its authors use."""

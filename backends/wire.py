@@ -13,8 +13,8 @@ HEADER = struct.Struct("<I")
 _REQUEST_DECODERS = {kind.__name__: msgspec.msgpack.Decoder(kind) for kind in get_args(Request)}
 _commands = msgspec.msgpack.Decoder(tuple[int, str, msgspec.Raw])
 
-# A worker's first message says what it loaded, or why it could not.
-greetings = msgspec.msgpack.Decoder(ModelInfo | str)
+# A worker's first message says what it loaded, how many bytes it fetched, or why it could not.
+greetings = msgspec.msgpack.Decoder(ModelInfo | int | str)
 events = msgspec.msgpack.Decoder(list[Event])
 
 
@@ -24,7 +24,7 @@ class Command(NamedTuple):
     request: Request | None
 
 
-def frame(message: Command | list[Event] | ModelInfo | str) -> bytes:
+def frame(message: Command | list[Event] | ModelInfo | int | str) -> bytes:
     if isinstance(message, Command):
         body = msgspec.msgpack.encode(
             (message.job, type(message.request).__name__, message.request)

@@ -110,6 +110,13 @@ class Worker:
         self._jobs: dict[int, _Job] = {}
         self._numbers = itertools.count(1)
 
+    async def fetch(self) -> int:
+        size = await self._spawn("fetch")
+        assert isinstance(size, int)
+        assert self._process is not None
+        await self._process.end()
+        return size
+
     async def start(self) -> ModelInfo:
         info = await self._launch()
         self._supervisor = asyncio.create_task(self._supervise())
@@ -139,14 +146,19 @@ class Worker:
             await self._process.end()
 
     async def _launch(self) -> ModelInfo:
-        process = self._process = await _Process.spawn(self._arguments)
+        info = await self._spawn("serve")
+        assert isinstance(info, ModelInfo)
+        self.state = "ready"
+        self._ready.set()
+        return info
+
+    async def _spawn(self, mode: str) -> ModelInfo | int:
+        process = self._process = await _Process.spawn([*self._arguments, mode])
         message = await process.receive()
-        greeting: ModelInfo | str = wire.greetings.decode(message) if message else ""
+        greeting: ModelInfo | int | str = wire.greetings.decode(message) if message else ""
         if isinstance(greeting, str):
             ending = await process.end()
             raise LoadError(greeting or f"the worker {ending} while loading")
-        self.state = "ready"
-        self._ready.set()
         return greeting
 
     async def _supervise(self) -> None:

@@ -11,14 +11,16 @@ from backends.errors import ConfigError
 from gateway.access import Guard, browser_check, key_check
 from gateway.accounts.directory import Directory
 from gateway.accounts.limits import RATE_HEADERS
-from gateway.catalog import Catalog
 from gateway.connection import WhileConnected
 from gateway.error_handlers import install_error_handlers
 from gateway.generation import UNENFORCED_HEADER
+from gateway.models.catalog import Catalog
 from gateway.operations.metrics import Metrics
 from gateway.operations.request_log import log_visit
 from gateway.operations.visit import Observer, Visits
 from gateway.routes import (
+    adapters,
+    admin_models,
     chat,
     completions,
     embeddings,
@@ -33,7 +35,10 @@ from gateway.routes.shortcut import Shortcut
 from gateway.settings import ServerSettings
 from schemas.chat import ChatChunk
 
-_ROUTES = chat, completions, embeddings, models, tokenizer, own_usage, usage, keys, operations
+_ROUTES = (
+    *(chat, completions, embeddings, models, tokenizer, own_usage),
+    *(usage, keys, admin_models, adapters, operations),
+)
 _EXPOSED_HEADERS = [
     "x-request-id",
     "retry-after",

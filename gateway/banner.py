@@ -3,13 +3,13 @@
 import json
 from collections.abc import Collection
 
-from gateway.catalog import ServedModel
+from gateway.models.resident import Resident
 
 
-def banner(base_url: str, models: Collection[ServedModel], *, has_key: bool) -> str:
+def banner(base_url: str, models: Collection[Resident], *, has_key: bool) -> str:
     width = max(len(model.name) for model in models)
     rows = [f"  {model.name:<{width}}  {_describe(model)}" for model in models]
-    first = min(models, key=lambda model: model.info.task != "generate")
+    first = min(models, key=lambda m: (bool(m.failure), bool(m.info and m.info.task == "embed")))
     example = [
         "from openai import OpenAI",
         f'client = OpenAI(base_url="{base_url}", api_key="{"YOUR_KEY" if has_key else "any"}")',
@@ -18,19 +18,21 @@ def banner(base_url: str, models: Collection[ServedModel], *, has_key: bool) -> 
     return "\n".join(["", f"Hearthgate is ready at {base_url}", "", *rows, "", *example, ""])
 
 
-def _describe(model: ServedModel) -> str:
-    info = model.info
+def _describe(model: Resident) -> str:
+    if (info := model.info) is None or model.served is None:
+        state = "failed to load" if model.failure else "loads on first use"
+        return f"{model.settings.source} ({state})"
     return (
         f"{model.settings.source} ({info.quantization}, {info.size_bytes / 1e6:,.0f} MB, "
         f"{info.context} tokens, {info.backend} on {info.device})"
     )
 
 
-def _example_call(model: ServedModel) -> list[str]:
+def _example_call(model: Resident) -> list[str]:
     name = json.dumps(model.name)
-    if model.info.task == "embed":
+    if model.info and model.info.task == "embed":
         return [f'print(client.embeddings.create(model={name}, input="Hello").data[0].embedding)']
-    if model.chat.problem:
+    if model.served and model.served.chat.problem:
         call = f'client.completions.create(model={name}, prompt="Once upon", max_tokens=32)'
         return [f"print({call}.choices[0].text)"]
     return [

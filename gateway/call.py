@@ -1,9 +1,10 @@
 """One HTTP request's use of a model: the one admission path and the one accounting path."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Annotated, TypeVar
 
@@ -14,11 +15,14 @@ from backends.base import Embed, Event, Generate, Task, Usage
 from backends.errors import BackendError
 from gateway.accounts.bookkeeper import Bookkeeper
 from gateway.accounts.ledger import Entry
-from gateway.catalog import Catalog, ServedModel
 from gateway.errors import APIError, unavailable
 from gateway.job import Job
+from gateway.models.catalog import Catalog, Target
+from gateway.models.served import ServedModel
 from gateway.operations.visit import Outcome, Work, visit_of
 from gateway.settings import ServerSettings
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _SMALL_BODY_BYTES = 8192
@@ -34,6 +38,8 @@ class Call:
         self.model: ServedModel
         self.work: Work
         self._bookkeeper: Bookkeeper = request.app.state.directory.bookkeeper
+        self._target: Target
+        self._held = ExitStack()
         self._job: Job | None = None
         self._is_admitted = False
         self._user = ""
@@ -44,21 +50,26 @@ class Call:
         """Whose cached work this call may use."""
         return "" if self.settings.share_prefix_cache else self.account.key.id
 
-    def find(self, name: str | None, task: Task | None = None) -> ServedModel:
-        return self.catalog.find(name, task, self.account.key.models)
-
-    def admit(self, name: str | None, task: Task | None = None, user: str = "") -> ServedModel:
+    async def admit(
+        self, name: str | None, task: Task | None = None, user: str = ""
+    ) -> ServedModel:
         """Pass the key's limits and take a place in the queue, before any work is spent."""
-        self.model = model = self.find(name, task)
-        self.visit.asked_model, self.visit.model = name, model.name
+        allowed = self.account.key.models
+        self._target = target = self.catalog.find(name, allowed)
+        self.visit.asked_model, self.visit.model = name, target.id
+        self.visit.base_model, queue = target.resident.name, target.resident.queue
+        self.catalog.check_task(target, task, allowed)
         self._bookkeeper.check_writable()
         self.account.check_entry()
-        if not model.queue.enter(self.account.key.id):
-            state = f"The model {model.name!r} has {model.queue.total} requests, all that it queues"
+        if not queue.enter(self.account.key.id):
+            state = f"The model {target.id!r} has {queue.total} requests, all that it queues"
             raise unavailable(f"{state}. Try again shortly.", "queue_full")
+        self._held.callback(queue.leave, self.account.key.id)
         self.account.enter()
         self._is_admitted, self._user, self.visit.cleanup = True, user, self._close
-        return model
+        await self._load(target)
+        self.catalog.check_task(target, task, allowed)
+        return self.model
 
     async def prepare(self, work: Callable[[], T], *, is_simple: bool) -> T:
         """On a thread, unless the request is so small and simple that the thread costs more."""
@@ -77,7 +88,9 @@ class Call:
     async def start(self, request: Generate | Embed) -> None:
         owner = self.account.key.id
         if isinstance(request, Generate):
-            request = await self._within_budget(replace(request, owner=owner, scope=self.scope))
+            adapter = self._target.adapter.spec if self._target.adapter else None
+            request = replace(request, owner=owner, scope=self.scope, adapter=adapter)
+            request = await self._within_budget(request)
         else:
             request, tokens = replace(request, owner=owner), sum(map(len, request.inputs))
             self._reserved = await self.account.reserve(tokens, tokens, tokens)
@@ -102,7 +115,7 @@ class Call:
         if not self._is_admitted:
             return
         self._is_admitted = False
-        self.model.queue.leave(self.account.key.id)
+        self._held.close()
         self.account.leave(self._reserved)
         if work := self.visit.work:
             work.outcome = outcome
@@ -113,11 +126,28 @@ class Call:
                 work.outcome = "failed" if outcome == "ok" else outcome
                 raise
 
+    async def _load(self, target: Target) -> None:
+        if adapter := target.adapter:
+            adapter.hold()
+            self._held.callback(adapter.release)
+        try:
+            self.model = await target.resident.acquire()
+            self._held.callback(target.resident.release)
+            if adapter:
+                await self.model.load_adapter(adapter.spec)
+        except BackendError as error:
+            if adapter:
+                log.error("cannot load the adapter %r: %s", adapter.name, error)
+            # The cause may name the server's files.
+            cause = f": {error}" if self.visit.is_admin else "; the server's log says why"
+            raise unavailable(f"The model {target.id!r} cannot be loaded{cause}.") from error
+
     async def _within_budget(self, request: Generate) -> Generate:
         prompt, choices = sum(map(len, request.prompts)), len(request.prompts) * request.n
-        longest = self.model.info.context - min(map(len, request.prompts))
-        if request.max_tokens is not None:
-            longest = min(longest, request.max_tokens)
+        context = self.model.info.context
+        longest = context if request.max_tokens is None else request.max_tokens
+        if request.anchor is None:
+            longest = min(longest, context - min(map(len, request.prompts)))
         least, most = prompt + choices * min(1, longest), prompt + choices * longest
         self._reserved = await self.account.reserve(prompt, least, most)
         if self._reserved == most:
@@ -142,7 +172,7 @@ class Call:
             ended_at=int(time.time()),
             task=work.task,
             key_id=self.account.key.id,
-            model=self.model.name,
+            model=self._target.id,
             end_user=self._user,
             route=self.visit.route,
             outcome=work.outcome,

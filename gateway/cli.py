@@ -72,7 +72,8 @@ def pull(
 
     settings = read_settings(config, models)
     for model in settings.models.values():
-        print(loader_named(model.backend).fetch(model, settings.server.home, refresh=True))
+        for spec in filter(None, (model, model.draft)):
+            print(loader_named(spec.backend).fetch(spec, settings.server.home, refresh=True))
 
 
 @app.command()

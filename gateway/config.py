@@ -99,8 +99,9 @@ def _overridden(name: str, flags: Table) -> str | None:
 def _server_settings(path: Path, table: Table, flags: Table) -> ServerSettings:
     for key in table.keys() - ServerSettings.model_fields.keys():
         raise ConfigError(f"{path}: [server] {_unknown(key, ServerSettings.model_fields)}")
-    if isinstance(table.get("home"), str):
-        table = table | {"home": path.parent / Path(table["home"]).expanduser()}
+    for key in ("home", "adapter_dir"):
+        if isinstance(table.get(key), str):
+            table = table | {key: path.parent / Path(table[key]).expanduser()}
     given = {name: value for name, value in flags.items() if value is not None}
     try:
         return ServerSettings(**table | EnvSettingsSource(ServerSettings)() | given)
@@ -131,13 +132,19 @@ def _model_settings(path: Path, name: str, table: Table) -> ModelSettings:
             else f"`{key}`: {_reason(error)}"
         )
         raise ConfigError(f"{path}: [models.{name}] {reason}") from error
-    # Paths are relative to the file, so that it works from any folder.
-    beside = Source.parse(str(path.parent.absolute() / Path(model.source.strip()).expanduser()))
-    if beside.path.exists() or Source.parse(model.source).is_local:
-        model.source = beside.location + (f":{beside.quant}" if beside.quant else "")
+    model.source = _beside(path, model.source)
+    model.draft_model = model.draft_model and _beside(path, model.draft_model)
     if model.chat_template is not None and "{" not in model.chat_template:
         model.chat_template = read_text(path.parent / Path(model.chat_template).expanduser())
     return model
+
+
+def _beside(file: Path, source: str) -> str:
+    """Paths are relative to the file, so that it works from any folder."""
+    beside = Source.parse(str(file.parent.absolute() / Path(source.strip()).expanduser()))
+    if beside.path.exists() or Source.parse(source).is_local:
+        return beside.location + (f":{beside.quant}" if beside.quant else "")
+    return source
 
 
 def _choose(names: Sequence[str], available: dict[str, ModelSettings]) -> dict[str, ModelSettings]:
@@ -161,8 +168,9 @@ def _choose(names: Sequence[str], available: dict[str, ModelSettings]) -> dict[s
 def _check_names(models: dict[str, ModelSettings]) -> None:
     owners = {name: name for name in models}
     for name, model in models.items():
-        for alias in model.aliases:
-            if owners.setdefault(alias, name) != name:
+        for alias in (*model.aliases, *model.adapters):
+            taken = alias in model.adapters and alias in owners
+            if owners.setdefault(alias, name) != name or taken:
                 raise ConfigError(f"the name {alias!r} is given to both {owners[alias]} and {name}")
 
 

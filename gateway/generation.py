@@ -8,14 +8,17 @@ from starlette.responses import Response, StreamingResponse
 from backends.base import Generate, Grammar, Sampling
 from backends.errors import BackendError
 from gateway.call import Call
-from gateway.catalog import ServedModel
 from gateway.constraints.builder import Constraint
 from gateway.errors import APIError
+from gateway.models.served import ServedModel
+from gateway.overflow import anchor_for
 from gateway.prompts import check_token_ids
 from gateway.replies import Dialect, Reply, server_sent
-from schemas.generation import GenerationRequest, SamplingFields
+from schemas.generation import Dropped, GenerationRequest, SamplingFields
 
 UNENFORCED_HEADER = "x-unenforced-keywords"
+# A sliding context would not end a reply, whatever `max_tokens` is.
+LONGEST_REPLY = 2**20
 _SAMPLING_FIELDS = set(SamplingFields.model_fields)
 
 
@@ -29,9 +32,11 @@ def build_request(
         | model.settings.defaults.model_dump(exclude_none=True)
         | body.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
     )
+    max_tokens, slides = sampling.pop("max_tokens", None), model.settings.overflow == "shift"
     return Generate(
         prompts,
-        max_tokens=sampling.pop("max_tokens", None),
+        max_tokens=max_tokens and min(max_tokens, max(LONGEST_REPLY, model.info.context)),
+        anchor=anchor_for(model, prompts) if slides else None,
         sampling=Sampling(**sampling, logit_bias=body.logit_bias, seed=body.seed),
         n=body.n,
         stop=list(body.stop),
@@ -48,6 +53,7 @@ async def generate(
     request: Generate,
     dialect: Dialect,
     constraint: Constraint | None,
+    dropped: Dropped,
 ) -> Response:
     headers = {}
     if constraint is not None:
@@ -56,7 +62,7 @@ async def generate(
         if constraint.unenforced:
             headers[UNENFORCED_HEADER] = ", ".join(sorted(constraint.unenforced))
     await call.start(request)
-    reply = Reply(call, dialect, body.model, len(request.prompts) * request.n)
+    reply = Reply(call, dialect, body.model, len(request.prompts) * request.n, dropped)
     if not body.stream:
         return Response((await reply.whole()).model_dump_json(), 200, headers, "application/json")
     chunks = reply.chunks(call.settings.heartbeat_seconds, body.stream_options.include_usage)

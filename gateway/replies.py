@@ -17,6 +17,7 @@ from schemas.common import Timings
 from schemas.generation import (
     CompletionTokensDetails,
     CompletionUsage,
+    Dropped,
     PromptTokensDetails,
 )
 
@@ -44,7 +45,10 @@ class Dialect(Protocol):
 
 
 class Reply:
-    def __init__(self, call: Call, dialect: Dialect, model: str, choices: int) -> None:
+    def __init__(
+        self, call: Call, dialect: Dialect, model: str, choices: int, dropped: Dropped
+    ) -> None:
+        self._dropped = dropped
         self._call = call
         self._dialect = dialect
         self._choices = range(choices)
@@ -61,7 +65,7 @@ class Reply:
                 break
         assert event is not None
         await self._call.settle()
-        totals = {"usage": _usage(event.usage, self._dialect), "timings": _timings(event.usage)}
+        totals = {"usage": _usage(event.usage, self._dialect), **self._extras(event.usage)}
         return self._dialect.whole(pieces, **self._fields, **totals)
 
     async def chunks(self, heartbeat: float, include_usage: bool) -> AsyncIterator[list[BaseModel]]:
@@ -82,7 +86,7 @@ class Reply:
                 yield list(map(self._chunk, pieces))
         # The last `finish_reason` is among these pieces, so no client has its reply whole yet.
         await self._call.settle()
-        totals: dict[str, BaseModel] = {"timings": _timings(event.usage)}
+        totals = self._extras(event.usage)
         if include_usage:
             pieces.append([])
             totals["usage"] = _usage(event.usage, self._dialect)
@@ -94,6 +98,14 @@ class Reply:
         work.reasoning_tokens = self._dialect.reasoning_tokens
         work.finish_reasons |= {p.index: p.finish_reason for p in pieces if p.finish_reason}
         return pieces
+
+    def _extras(self, usage: Usage) -> dict[str, BaseModel]:
+        extras: dict[str, BaseModel] = {"timings": _timings(usage)}
+        if self._dropped.tokens is not None:
+            self._dropped.tokens += usage.dropped_tokens
+        if self._dropped.messages or self._dropped.tokens:
+            extras["dropped"] = self._dropped
+        return extras
 
     def _chunk(self, choices: list[Any], **totals: BaseModel) -> BaseModel:
         return self._dialect.chunk(choices, **self._fields, **totals)
@@ -129,7 +141,9 @@ def _usage(usage: Usage, dialect: Dialect) -> CompletionUsage:
         total_tokens=usage.prompt_tokens + usage.completion_tokens,
         prompt_tokens_details=PromptTokensDetails(cached_tokens=usage.cached_tokens),
         completion_tokens_details=CompletionTokensDetails(
-            reasoning_tokens=dialect.reasoning_tokens
+            reasoning_tokens=dialect.reasoning_tokens,
+            accepted_prediction_tokens=usage.accepted_tokens,
+            rejected_prediction_tokens=usage.rejected_tokens,
         ),
     )
 

@@ -18,7 +18,7 @@ from gateway.accounts.directory import Directory
 from gateway.accounts.store import Store
 from gateway.app import create_app
 from gateway.banner import banner
-from gateway.catalog import Catalog
+from gateway.models.catalog import Catalog
 from gateway.settings import ServerSettings, Settings
 
 log = logging.getLogger(__name__)
@@ -94,7 +94,7 @@ async def _run(settings: Settings, listener: socket.socket, directory: Directory
             # What is loaded by now lives for good, and would only lengthen each collection.
             gc.freeze()
             has_key = not directory.is_open
-            print(banner(base_url, catalog.models.values(), has_key=has_key), flush=True)
+            print(banner(base_url, catalog.residents.values(), has_key=has_key), flush=True)
             await stop
             server.should_exit = True
             await _drain(serving, signals, catalog, settings.server.shutdown_seconds)
@@ -110,7 +110,7 @@ async def _run(settings: Settings, listener: socket.socket, directory: Directory
 async def _drain(
     serving: asyncio.Task[None], signals: asyncio.Queue[None], catalog: Catalog, seconds: float
 ) -> None:
-    if running := sum(model.queue.total for model in catalog.models.values()):
+    if running := sum(model.queue.total for model in catalog.residents.values()):
         log.warning("waiting for %d running requests; Ctrl-C again stops them", running)
     started = asyncio.get_running_loop().time()
 

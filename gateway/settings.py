@@ -5,11 +5,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    SecretStr,
+    field_validator,
+)
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from backends.sources import Source
 from backends.spec import AnyCase, ModelSpec, default_home
+from schemas.admin import AdapterScale
 from schemas.generation import SamplingFields
 
 DEFAULT_MODELS = {
@@ -49,6 +58,20 @@ class ServerSettings(BaseSettings):
     share_prefix_cache: bool = False
     public_metrics: bool = False
     otlp_endpoint: str | None = None
+    memory_budget: ByteSize | None = None
+    unload_wait_seconds: float = Field(120, gt=0, le=86_400)
+    adapter_dir: Path | None = None
+
+    @property
+    def adapter_folder(self) -> Path:
+        return self.adapter_dir or self.home / "adapters"
+
+    @field_validator("memory_budget")
+    @classmethod
+    def _has_a_unit(cls, size: ByteSize | None) -> ByteSize | None:
+        if size is not None and size < 10**6:
+            raise ValueError('It should be a size with its unit, such as "12GB"')
+        return size
 
     @field_validator("api_key")
     @classmethod
@@ -75,10 +98,10 @@ class ServerSettings(BaseSettings):
             raise ValueError("It should be a URL such as http://localhost:4318")
         return url
 
-    @field_validator("home")
+    @field_validator("home", "adapter_dir")
     @classmethod
-    def _absolute(cls, home: Path) -> Path:
-        return home.expanduser().absolute()
+    def _absolute(cls, folder: Path | None) -> Path | None:
+        return folder and folder.expanduser().absolute()
 
 
 class Defaults(SamplingFields):
@@ -100,8 +123,22 @@ class Prices(BaseModel):
         return (fresh + cached * cached_price + completion * self.output) / 1e6
 
 
+class AdapterSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    path: str = Field(min_length=1)
+    scale: AdapterScale = 1.0
+
+
+def _path_alone(value: Any) -> Any:
+    return {"path": value} if isinstance(value, str) else value
+
+
 class ModelSettings(ModelSpec):
     aliases: Words = []
+    preload: bool = True
+    idle_timeout: float | None = Field(None, gt=0, le=10**9)
+    adapters: dict[str, Annotated[AdapterSettings, BeforeValidator(_path_alone)]] = {}
     max_queue: int = Field(256, ge=0, le=100_000)
     chat_template: str | None = None
     tool_format: Annotated[
@@ -111,7 +148,8 @@ class ModelSettings(ModelSpec):
     describe_schema: bool = True
     defaults: Defaults = Defaults()
     prices: Prices | None = None
-    overflow: Annotated[Literal["error", "truncate"], AnyCase] = "error"
+    overflow: Annotated[Literal["error", "truncate", "shift"], AnyCase] = "error"
+    anchor_tokens: int | None = Field(None, ge=0)
     token_arrays: Annotated[Literal["cl100k_base", "native"], AnyCase] = "cl100k_base"
 
 
@@ -128,3 +166,8 @@ class Settings(BaseModel):
             for name in (model.source, source.location, source.name):
                 ids.setdefault(name, id_)
         return ids
+
+    def model_behind(self, name: str) -> ModelSettings | None:
+        """For any name of a model's, or of one of its adapters."""
+        bases = (model for model in self.models.values() if name in model.adapters)
+        return next(bases, None) or self.models.get(self.ids_by_name.get(name, ""))

@@ -1,10 +1,10 @@
 """POST /v1/chat/completions"""
 
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, Field, field_validator, model_validator
 
-from schemas.common import Items, Omitted, RequestModel, refusal
+from schemas.common import Items, Omitted, RequestModel, expecting, refusal
 from schemas.constraints import ConstraintFields
 from schemas.generation import (
     MAX_TOP_LOGPROBS,
@@ -82,6 +82,16 @@ class Message(RequestModel):
         )
 
 
+class Prediction(RequestModel):
+    type: Literal["content"] = "content"
+    content: Annotated[str | Items[TextPart], expecting("a string or a list of text parts")] = ""
+
+    @property
+    def text(self) -> str:
+        content = self.content
+        return content if isinstance(content, str) else "".join(part.text for part in content)
+
+
 class ChatPrompt(ToolFields, ConstraintFields):
     """The fields that go into a chat's prompt."""
 
@@ -101,6 +111,7 @@ class ChatRequest(GenerationRequest, ChatPrompt):
     }
 
     max_completion_tokens: TokenLimit | None = Field(None, description="Wins over `max_tokens`.")
+    prediction: Prediction | None = None
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
 

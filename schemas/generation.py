@@ -68,6 +68,8 @@ class PromptTokensDetails(BaseModel):
 
 class CompletionTokensDetails(BaseModel):
     reasoning_tokens: int
+    accepted_prediction_tokens: int
+    rejected_prediction_tokens: int
 
 
 class CompletionUsage(BaseModel):
@@ -78,9 +80,17 @@ class CompletionUsage(BaseModel):
     completion_tokens_details: CompletionTokensDetails
 
 
+class Dropped(BaseModel):
+    """What did not fit in the context."""
+
+    messages: int = 0
+    tokens: int | None = Field(0, description="Null if the prompt was too long to count.")
+
+
 class GenerationReply(BaseModel):
     id: str
     created: int
     model: str
     usage: CompletionUsage | None = None
     timings: Omitted[Timings] = None
+    dropped: Omitted[Dropped] = None

@@ -13,14 +13,17 @@ class Model(BaseModel):
     created: int
     owned_by: str = "hearthgate"
     alias_of: Omitted[str] = None
-    task: Literal["generate", "embed"]
-    backend: str
-    device: str
-    architecture: str
-    parameters: int
-    bytes: int = Field(description="The size of the weights.")
-    quantization: str
-    context: int = Field(description="The most tokens in a prompt and its reply together.")
+    parent: Omitted[str] = Field(None, description="An adapter's base model.")
+    state: str = Field(description="unloaded, loading, ready, restarting, unloading or failed.")
+    # The rest is unknown until the model has been loaded once.
+    task: Literal["generate", "embed"] | None = None
+    backend: str | None = None
+    device: str | None = None
+    architecture: str | None = None
+    parameters: int | None = None
+    bytes: int | None = Field(None, description="The size of the weights.")
+    quantization: str | None = None
+    context: int | None = Field(None, description="The most tokens in a prompt and its reply.")
     dimensions: Omitted[int] = None
 
 

@@ -42,14 +42,20 @@ class Choice:
         self.progress = progress
         self.finished = False
         first_row = 0 if request.score_prompt else len(prompt) - 1
-        self.sequence = Sequence(prompt, prompt, first_row, request.owner, request.scope)
+        adapter = request.adapter.key if request.adapter else ""
+        scope = f"{request.scope} {adapter}"
+        self.sequence = Sequence(
+            prompt, prompt, first_row, request.owner, scope, adapter, request.anchor or 0
+        )
         self._tokenizer = tokenizer = shared.tokenizer
         self._record = record
         self._text = TextStream(
             request.stop, strip_space=request.starts_text and tokenizer.adds_space
         )
         room = shared.context if request.max_tokens is None else request.max_tokens
-        self._max_length = min(shared.context, len(prompt) + room)
+        self._max_length = len(prompt) + room
+        if request.anchor is None:
+            self._max_length = min(self._max_length, shared.context)
         self._prompt_scores = [TokenScore(tokenizer.piece(prompt[0]), None, [])]
         self._has_started = False
         # A prompt is billed once, however many samples it has, and only as far as it is read.
@@ -75,7 +81,7 @@ class Choice:
             self.count_computed(0)
 
     def count_computed(self, tokens: int) -> None:
-        self.sequence.computed += tokens
+        self.sequence.reach(self.sequence.computed + tokens)
         unread = max(0, len(self.sequence.prompt) - self.sequence.computed)
         if unread < self._unbilled:
             self.progress.prompt_tokens += self._unbilled - unread
@@ -115,6 +121,11 @@ class Choice:
             self._emit(drawn)
         if not self.finished and self._is_complete and self._emitted == len(sequence.tokens):
             self._finish("stop" if self._grammar_is_done else "length")
+
+    @property
+    def room(self) -> int:
+        """How many more tokens it may write."""
+        return 0 if self._is_complete else self._max_length - len(self.sequence.tokens)
 
     @property
     def _grammar_is_done(self) -> bool:

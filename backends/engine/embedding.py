@@ -35,7 +35,7 @@ class EmbeddingEngine:
     ) -> None:
         self.info = info
         self.tokenizer = tokenizer
-        self._encoder = encoder
+        self.runtime = encoder
         self._normalize = normalize
         self._jobs: dict[int, _Job] = {}
         # For each owner: the last pass that it went first in, and how many it has.
@@ -60,7 +60,7 @@ class EmbeddingEngine:
         batch = self._schedule()
         jobs = {job.progress.job: job for job, _ in batch}
         try:
-            vectors = self._encoder.encode([job.request.inputs[at] for job, at in batch])
+            vectors = self.runtime.encode([job.request.inputs[at] for job, at in batch])
             if not np.isfinite(vectors).all():
                 raise BackendError("the model gave a vector that is not numbers")
         except BackendError as error:
@@ -73,9 +73,9 @@ class EmbeddingEngine:
 
     def _schedule(self) -> list[tuple[_Job, int]]:
         batch: list[tuple[_Job, int]] = []
-        room = self._encoder.batch_tokens
+        room = self.runtime.batch_tokens
         for job in self._in_turn():
-            while len(batch) < self._encoder.batch_inputs:
+            while len(batch) < self.runtime.batch_inputs:
                 # The first input goes in even if it is longer than a batch should be.
                 at = job.take(room if batch else self.info.context)
                 if at is None:

@@ -3,13 +3,12 @@
 import time
 from array import array
 from collections.abc import Iterable
-from dataclasses import dataclass
-from itertools import islice
-from typing import Any
+from dataclasses import dataclass, replace
 
 from backends.base import Event, Generate, Load, ModelInfo
 from backends.engine.choice import Choice, Shared
-from backends.engine.draws import Draw, Drawn
+from backends.engine.drafts.speculator import Drafts, Speculator
+from backends.engine.outcome import Outcome
 from backends.engine.progress import Progress
 from backends.engine.runtime import CacheFullError, Chunk, OutOfMemoryError, Runtime, Tokenizer
 from backends.engine.scheduler import Scheduler
@@ -43,8 +42,9 @@ class GenerationEngine:
     def __init__(self, info: ModelInfo, runtime: Runtime, tokenizer: Tokenizer) -> None:
         self.info = info
         self.tokenizer = tokenizer
-        self.scheduler = Scheduler(runtime)
-        self._runtime = runtime
+        self.scheduler = Scheduler(runtime, info.context)
+        self.speculator = Speculator()
+        self.runtime = runtime
         self._seeds = SeedMemory()
         self._jobs: dict[int, _Job] = {}
         self._choices: dict[Sequence, Choice] = {}
@@ -74,58 +74,44 @@ class GenerationEngine:
         scheduler = self.scheduler
         active = {self._choices[sequence].progress.job for sequence in scheduler.running}
         held = scheduler.cache.occupancy(scheduler.running)
-        return Load(len(active), self._runtime.capacity, *held, scheduler.preemptions)
+        counts = scheduler.preemptions, self.speculator.drafted, self.speculator.kept
+        return Load(len(active), self.runtime.capacity, *held, *counts)
 
     def step(self) -> list[Event]:
+        may_draft = True
         while True:
             batch = self.scheduler.schedule()
-            for sequence in batch:
+            chunks = batch.chunks
+            for sequence in chunks:
                 self._choices[sequence].start()
+            drafts = self.speculator.propose(batch, self._choices) if may_draft else None
             try:
-                logits = self._runtime.forward(list(batch.values()))
-                return self._advance(batch, logits) + self._report()
+                return self._run(chunks, drafts) + self._report()
             except CacheFullError:
-                if not self.scheduler.make_room():
-                    return self._fail(batch, "the request does not fit in the model's cache")
+                # A guess is worth less than another request's place.
+                if drafts and drafts.tokens and not self.scheduler.cache.parked:
+                    may_draft = False
+                elif not self.scheduler.make_room():
+                    return self._fail(chunks, "the request does not fit in the model's cache")
             except OutOfMemoryError as error:
                 # The others get another try without it.
-                return self._fail(
-                    [max(batch, key=lambda each: len(batch[each].tokens))], str(error)
-                )
+                return self._fail([max(chunks, key=lambda s: len(chunks[s].tokens))], str(error))
             except BackendError as error:
-                return self._fail(batch, str(error))
+                return self._fail(chunks, str(error))
 
-    def _advance(self, batch: dict[Sequence, Chunk], logits: Any) -> list[Event]:
-        # A failure here belongs to one request, and the others go on.
-        failures: dict[Sequence, str] = {}
-        draws: list[Draw] = []
-        for sequence, chunk in batch.items():
-            try:
-                draws += self._choices[sequence].draws(chunk.rows)
-            except BackendError as error:
-                failures[sequence] = str(error)
-                draws += [Draw(token=0)] * chunk.rows
-        results = iter(self._runtime.draw(logits, draws) if draws else [])
-        for sequence, chunk in batch.items():
-            self._choices[sequence].count_computed(len(chunk.tokens))
-            rows = list(islice(results, chunk.rows))
-            if sequence not in failures and (failure := self._take(self._choices[sequence], rows)):
-                failures[sequence] = failure
-        jobs = {self._choices[sequence].progress.job: error for sequence, error in failures.items()}
+    def _run(self, chunks: dict[Sequence, Chunk], drafts: Drafts | None) -> list[Event]:
+        guesses = drafts.tokens if drafts else {}
+        extended = [_extend(chunk, guesses.get(sequence)) for sequence, chunk in chunks.items()]
+        outcome = Outcome(self.runtime, self.runtime.forward(extended))
+        choices = {self._choices[sequence]: chunk for sequence, chunk in chunks.items()}
+        outcome.deliver(choices, guesses)
+        if drafts:
+            self.speculator.learn(drafts, outcome.kept)
+        for choice in choices:
+            if choice.finished and choice not in outcome.failures:
+                self._retire(choice.sequence)
+        jobs = {choice.progress.job: error for choice, error in outcome.failures.items()}
         return [event for job, error in jobs.items() for event in self._end(job, error)]
-
-    def _take(self, choice: Choice, rows: list[Drawn | None]) -> str | None:
-        """Give a choice its rows, and return what went wrong, if anything did."""
-        try:
-            for drawn in rows:
-                if drawn is None:
-                    return "the model gave logits that are not numbers"
-                choice.advance(drawn)
-        except BackendError as error:
-            return str(error)
-        if choice.finished:
-            self._retire(choice.sequence)
-        return None
 
     def _report(self) -> list[Event]:
         now = time.monotonic()
@@ -155,4 +141,12 @@ class GenerationEngine:
     def _retire(self, sequence: Sequence, *, keep_cache: bool = True) -> None:
         choice = self._choices.pop(sequence)
         self._jobs[choice.progress.job].unfinished.remove(sequence)
+        choice.progress.dropped_tokens += sequence.dropped
+        self.speculator.forget(choice)
         self.scheduler.remove(sequence, keep_cache=keep_cache)
+
+
+def _extend(chunk: Chunk, draft: list[int] | None) -> Chunk:
+    if not draft:
+        return chunk
+    return replace(chunk, tokens=[*chunk.tokens, *draft], rows=chunk.rows + len(draft))

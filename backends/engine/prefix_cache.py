@@ -2,10 +2,10 @@
 
 from array import array
 from collections.abc import Iterable
-from itertools import count, pairwise
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from backends.engine.runtime import Runtime
+from backends.engine.lineage import Lineage
+from backends.engine.runtime import Runtime, Shifts
 from backends.engine.sequence import Sequence, common_prefix
 
 
@@ -25,16 +25,17 @@ class PrefixCache:
         self.free = list(reversed(range(runtime.slots)))
         # Finished sequences by slot, the least recently used first.
         self.parked: dict[int, Parked] = {}
-        # For each slot, the runs of tokens that it holds: where each starts, and a number that
-        # it has in every slot that shares it.
-        self._runs: dict[int, list[tuple[int, int]]] = {}
-        self._run_numbers = count()
+        self._lineage = Lineage()
 
     def longest(self, sequence: Sequence, running: Iterable[Sequence]) -> Match:
         held = [(slot, *each, len(each.tokens)) for slot, each in self.parked.items()]
-        held += [(other.slot, other.tokens, other.scope, other.computed) for other in running]
+        held += [
+            (other.slot, other.tokens, other.scope, other.exact(other.computed))
+            for other in running
+        ]
+        usable = sequence.exact(sequence.next_row)
         matches = [
-            Match(common_prefix(sequence.tokens, tokens, min(computed, sequence.next_row)), slot)
+            Match(common_prefix(sequence.tokens, tokens, min(computed, usable)), slot)
             for slot, tokens, scope, computed in held
             if scope == sequence.scope
         ]
@@ -49,23 +50,41 @@ class PrefixCache:
         if not self.free:
             self.evict()
         sequence.slot = self.free.pop()
-        sequence.computed = sequence.reused = match.length
-        shared = [run for run in self._runs.get(match.slot, []) if run[0] < match.length]
-        self._runs[sequence.slot] = [*shared, (match.length, next(self._run_numbers))]
+        sequence.reused = match.length
+        sequence.reach(match.length)
+        self._lineage.branch(match.slot, sequence.slot, match.length)
         if match.length:
             self._runtime.fork(match.slot, sequence.slot, match.length)
 
     def park(self, sequence: Sequence) -> None:
         """Keep a finished sequence for later requests, in place of any that it covers."""
-        tokens, slot = sequence.tokens[: sequence.computed], sequence.slot
-        if not tokens:
+        tokens, slot = sequence.tokens[: sequence.exact(sequence.computed)], sequence.slot
+        if not tokens or (sequence.dropped and not self._runtime.can_resume(slot, len(tokens))):
             self.release(slot)
             return
+        if sequence.dropped:
+            self._runtime.truncate(slot, len(tokens))
         for other, (held, scope) in list(self.parked.items()):
             shared = common_prefix(tokens, held, len(held)) if scope == sequence.scope else 0
             if shared == len(held) and self._runtime.can_resume(slot, shared):
                 self.release(other)
         self.parked[slot] = Parked(tokens, sequence.scope)
+
+    def slide(self, sequence: Sequence, running: Iterable[Sequence]) -> None:
+        """Make room in a full context, by dropping the oldest tokens after the anchor."""
+        runtime, slot, anchor = self._runtime, sequence.slot, sequence.anchor
+        count = max(1, (sequence.position - anchor) // 4)
+        moves = isinstance(runtime, Shifts) and runtime.can_shift
+        if moves and not self._lineage.is_shared(slot, anchor + count, self._lengths(running)):
+            cast(Shifts, runtime).shift(slot, anchor, count)
+            sequence.dropped += count
+        else:
+            # What stays is computed again, so more goes at a time.
+            sequence.dropped += max(1, (sequence.position - anchor) // 2)
+            anchor = anchor if anchor and runtime.can_resume(slot, anchor) else 0
+            runtime.truncate(slot, anchor)
+            sequence.reach(anchor)
+        self._lineage.branch(slot, slot, anchor)
 
     def evict(self) -> bool:
         """Drop the least recently used parked sequence. False if there is none."""
@@ -79,16 +98,11 @@ class PrefixCache:
         self._runtime.truncate(slot, 0)
         self.free.append(slot)
 
-    def occupancy(self, running: Iterable[Sequence]) -> tuple[int, int]:
+    def occupancy(self, running: list[Sequence]) -> tuple[int, int]:
         """The tokens that running sequences hold, and those that only parked ones do."""
-        lengths = {sequence.slot: sequence.computed for sequence in running}
-        parked = {slot: len(each.tokens) for slot, each in self.parked.items()}
-        in_use = self._distinct_tokens(lengths)
-        return in_use, self._distinct_tokens(lengths | parked) - in_use
+        in_use = self._lineage.distinct({each.slot: each.position for each in running})
+        return in_use, self._lineage.distinct(self._lengths(running)) - in_use
 
-    def _distinct_tokens(self, lengths: dict[int, int]) -> int:
-        sizes: dict[int, int] = {}
-        for slot, length in lengths.items():
-            for (start, number), (end, _) in pairwise([*self._runs[slot], (length, 0)]):
-                sizes[number] = max(sizes.get(number, 0), min(end, length) - start)
-        return sum(sizes.values())
+    def _lengths(self, running: Iterable[Sequence]) -> dict[int, int]:
+        parked = {slot: len(each.tokens) for slot, each in self.parked.items()}
+        return parked | {each.slot: each.position for each in running}

@@ -11,6 +11,9 @@ class Progress:
         self.prompt_tokens = 0
         self.cached_tokens = 0
         self.completion_tokens = 0
+        self.dropped_tokens = 0
+        self.accepted_tokens = 0
+        self.rejected_tokens = 0
         self.deltas: list[Delta] = []
         self.reported_at = arrived
         self._arrived = arrived
@@ -35,6 +38,9 @@ class Progress:
             prompt_tokens=self.prompt_tokens,
             cached_tokens=self.cached_tokens,
             completion_tokens=self.completion_tokens,
+            dropped_tokens=self.dropped_tokens,
+            accepted_tokens=self.accepted_tokens,
+            rejected_tokens=self.rejected_tokens,
             queue_seconds=started - self._arrived,
             prompt_seconds=first_token - started,
             generation_seconds=now - first_token,

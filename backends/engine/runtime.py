@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
-from backends.base import Event, Load, ModelInfo, Vocabulary
+from backends.base import Adapter, Event, Load, ModelInfo, Vocabulary
 from backends.engine.draws import Draw, Drawn
 from backends.engine.sampler import Floats
 from backends.errors import BackendError
@@ -26,6 +26,7 @@ class Chunk:
     start: int
     tokens: Sequence[int]
     rows: int
+    adapter: str = ""
 
 
 class Runtime(Protocol):
@@ -39,9 +40,14 @@ class Runtime(Protocol):
     # The most tokens, and the most rows of logits, that one forward pass takes.
     batch_tokens: int
     batch_rows: int
+    # Whether the tokens of the last pass can always be truncated away, as speculation needs.
+    rewinds: bool
 
     def forward(self, chunks: Sequence[Chunk]) -> Any:
-        """The wanted rows in order, valid until the next call. May raise either error above."""
+        """The wanted rows in order, valid until the next call. May raise either error above.
+
+        The result can be indexed with a list of rows.
+        """
 
     def draw(self, logits: Any, draws: Sequence[Draw], /) -> list[Drawn | None]:
         """One result for each row. `draw_on_host` does it for a numpy array."""
@@ -54,6 +60,39 @@ class Runtime(Protocol):
 
     def can_resume(self, slot: int, length: int) -> bool:
         """Whether a fork or truncation at `length` would continue correctly."""
+
+
+@runtime_checkable
+class Adapts(Protocol):
+    """A Runtime that takes LoRA adapters. A chunk names one by its key."""
+
+    # False if all the chunks of a pass must have the same one.
+    mixes_adapters: bool
+
+    def load_adapter(self, adapter: Adapter) -> None:
+        """Or raise LoadError, and change nothing."""
+
+    def drop_adapter(self, key: str) -> None: ...
+
+
+@runtime_checkable
+class Shifts(Protocol):
+    """A Runtime that can move cached tokens, which otherwise have to be computed again."""
+
+    can_shift: bool
+
+    def shift(self, slot: int, start: int, count: int) -> None:
+        """Drop `count` tokens from `start`, and move those after them down.
+
+        No other slot shares the tokens that move.
+        """
+
+
+@runtime_checkable
+class Threaded(Protocol):
+    """A Runtime or an Encoder that can give cores up to other models."""
+
+    def use_threads(self, count: int) -> None: ...
 
 
 class Encoder(Protocol):
@@ -89,6 +128,8 @@ class Engine(Protocol):
 
     info: ModelInfo
     tokenizer: Tokenizer
+    # Its Runtime or its Encoder.
+    runtime: Any
 
     @property
     def busy(self) -> bool: ...

@@ -8,9 +8,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from backends.engine.prefix_cache import PrefixCache
-from backends.engine.runtime import Chunk, Runtime
+from backends.engine.runtime import Adapts, Chunk, Runtime
 from backends.engine.sequence import Sequence, common_prefix
-from backends.engine.turns import Turns
+from backends.engine.turns import AdapterTurns, Turns
 
 # Fewer shared tokens than this cost less to compute again than to wait a step for.
 WORTH_WAITING = 16
@@ -20,6 +20,9 @@ WORTH_WAITING = 16
 class Batch:
     tokens_left: int
     rows_left: int
+    context: int
+    # The only adapter that may be in it, or None for any.
+    adapter: str | None = None
     chunks: dict[Sequence, Chunk] = field(default_factory=dict)
 
     @property
@@ -27,22 +30,28 @@ class Batch:
         return self.tokens_left == 0 or self.rows_left == 0
 
     def add(self, sequence: Sequence) -> None:
-        start = sequence.computed
+        start, position = sequence.computed, sequence.position
         end = min(
-            len(sequence.tokens), start + self.tokens_left, sequence.next_row + self.rows_left
+            len(sequence.tokens),
+            start + min(self.tokens_left, self.context - position),
+            sequence.next_row + self.rows_left,
         )
-        if start < sequence.pause_at:
-            end = min(end, sequence.pause_at)
-        if end > start:
-            rows = max(0, end - sequence.next_row)
-            self.chunks[sequence] = Chunk(sequence.slot, start, sequence.tokens[start:end], rows)
+        for stop in (sequence.pause_at, sequence.anchor if sequence.dropped else 0):
+            if start < stop < end:
+                end = stop
+        if end > start and self.adapter in (None, sequence.adapter):
+            rows, tokens = max(0, end - sequence.next_row), sequence.tokens[start:end]
+            self.chunks[sequence] = Chunk(sequence.slot, position, tokens, rows, sequence.adapter)
             self.tokens_left -= end - start
             self.rows_left -= rows
 
 
 class Scheduler:
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, context: int) -> None:
         self._runtime = runtime
+        self._context = context
+        takes_turns = isinstance(runtime, Adapts) and not runtime.mixes_adapters
+        self._adapters = AdapterTurns() if takes_turns else None
         self.cache = PrefixCache(runtime)
         self.running: list[Sequence] = []
         self.waiting = Turns()
@@ -55,17 +64,17 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         self.waiting.add(sequence)
 
-    def schedule(self) -> dict[Sequence, Chunk]:
-        batch = Batch(self._runtime.batch_tokens, self._runtime.batch_rows)
+    def schedule(self) -> Batch:
+        batch = Batch(self._runtime.batch_tokens, self._runtime.batch_rows, self._context)
+        if self._adapters and self.running:
+            batch.adapter = self._adapters.current(self.running)
         for sequence in sorted(self.running, key=lambda each: each.pending > 1):
+            if sequence.position == self._context and sequence.pending:
+                self.cache.slide(sequence, self.running)
             batch.add(sequence)
         if self._has_room(batch):
-            for sequence in self.waiting.in_order(self.running):
-                if self._admit(sequence):
-                    batch.add(sequence)
-                    if not self._has_room(batch):
-                        break
-        return batch.chunks
+            self._admit_into(batch)
+        return batch
 
     def make_room(self) -> bool:
         """Free some cache. False if all that is left belongs to the one running sequence."""
@@ -99,6 +108,15 @@ class Scheduler:
     def _has_room(self, batch: Batch) -> bool:
         return not (self._crowded or batch.full or len(self.running) >= self._runtime.max_running)
 
+    def _admit_into(self, batch: Batch) -> None:
+        for sequence in self.waiting.in_order(self.running):
+            if self._admit(sequence):
+                if self._adapters and batch.adapter is None:
+                    batch.adapter = sequence.adapter
+                batch.add(sequence)
+                if not self._has_room(batch):
+                    break
+
     def _admit(self, sequence: Sequence) -> bool:
         if following := self._leaders.get(sequence):
             leader, shared = following
@@ -119,6 +137,7 @@ class Scheduler:
         for other in self.running:
             if other.pending > 1 and other.scope == sequence.scope:
                 shared = common_prefix(sequence.tokens, other.tokens, sequence.next_row)
+                shared = sequence.exact(other.exact(shared))
                 least_gain = 1 if other.prompt is sequence.prompt else WORTH_WAITING
                 if shared - max(cached, other.computed) >= least_gain:
                     return other, shared

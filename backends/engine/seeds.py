@@ -1,4 +1,4 @@
-"""Makes a seed give the same tokens again, whatever else the server is doing.
+"""Makes a seed, or a temperature of 0, give the same tokens again under any load.
 
 The random numbers repeat by themselves. The logits do not: their rounding depends on the
 batch and on where the cache put each token, and a quantised model magnifies that enough
@@ -23,12 +23,20 @@ class SeedMemory:
 
     def records(self, request: Generate) -> "Iterator[array[int] | None]":
         """For each choice, the tokens drawn so far, for it to follow and to extend."""
-        if request.sampling.seed is None:
+        if request.sampling.seed is None and request.sampling.temperature > 0:
             yield from [None] * (len(request.prompts) * request.n)
             return
         # What only cuts or reports a reply has no bearing on its tokens.
         essence = replace(
-            request, prompts=[], n=1, max_tokens=None, stop=[], logprobs=None, stream=True, owner=""
+            request,
+            prompts=[],
+            n=1,
+            max_tokens=None,
+            stop=[],
+            logprobs=None,
+            stream=True,
+            owner="",
+            prediction=[],
         )
         settings = hashlib.sha256(repr(essence).encode()).digest()
         for prompt in request.prompts:

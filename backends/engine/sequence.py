@@ -15,6 +15,10 @@ class Sequence:
     next_row: int
     owner: str = ""
     scope: str = ""
+    adapter: str = ""
+    # The `dropped` tokens that follow the first `anchor` have slid out of the model's view.
+    anchor: int = 0
+    dropped: int = 0
     # No chunk crosses this position, so that what follows is computed as a fork would.
     pause_at: int = 0
     slot: int = -1
@@ -25,6 +29,18 @@ class Sequence:
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def position(self) -> int:
+        """How many tokens its slot holds."""
+        return self.computed - self.dropped if self.computed > self.anchor else self.computed
+
+    def reach(self, computed: int) -> None:
+        self.computed = computed + self.dropped if computed == self.anchor else computed
+
+    def exact(self, length: int) -> int:
+        """How many of its first `length` tokens are cached as a fresh start would have them."""
+        return min(length, self.anchor) if self.dropped else length
 
     def append(self, token: int) -> None:
         if self.tokens is self.prompt:

@@ -1,4 +1,4 @@
-"""Whose turn it is: the sequences that wait, in a queue for each owner."""
+"""Whose turn it is: among owners for a place, and among adapters for a pass."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
@@ -6,8 +6,13 @@ from itertools import count
 
 from backends.engine.sequence import Sequence
 
+# Changing adapters costs about as much as a step.
+STEPS_PER_ADAPTER = 8
+
 
 class Turns:
+    """The sequences that wait, in a queue for each owner."""
+
     def __init__(self) -> None:
         # Ordered sets: any member can be cancelled without a search.
         self._queues: dict[str, OrderedDict[Sequence, None]] = {}
@@ -45,3 +50,22 @@ class Turns:
             else:
                 yield sequence
                 places[owner] += sequence.slot >= 0
+
+
+class AdapterTurns:
+    """For a runtime that takes one adapter a pass. The base model counts as one."""
+
+    def __init__(self) -> None:
+        # The one whose turn it is comes first.
+        self._order: list[str] = []
+        self._steps = 0
+
+    def current(self, running: list[Sequence]) -> str:
+        wanted = dict.fromkeys(sequence.adapter for sequence in running)
+        before = self._order[:1]
+        order = [each for each in dict.fromkeys([*self._order, *wanted]) if each in wanted]
+        if order[:1] == before and self._steps >= STEPS_PER_ADAPTER:
+            order.append(order.pop(0))
+        self._order = order
+        self._steps = self._steps + 1 if order[:1] == before else 1
+        return order[0]

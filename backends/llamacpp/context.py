@@ -31,13 +31,17 @@ class Context:
             setattr(params, name, value)
         handle = lib.llama_init_from_model(model.handle, params)
         if not handle:
-            raise LoadError(
-                f"cannot set up {model.path.name} for {params.n_ctx} tokens ({take_error()}); "
-                "if memory is short, lower `context` and `cache_tokens`"
-            )
+            cause, advice = take_error(), "if memory is short, lower `context` and `cache_tokens`"
+            if spec.kv_cache != "auto" and "cache" in cause and "allocate" not in cause:
+                advice = 'set `kv_cache = "auto"`'
+            what = f"{model.path.name} for {params.n_ctx} tokens"
+            raise LoadError(f"cannot set up {what} ({cause}); {advice}")
         self.handle = handle
         self.memory = lib.llama_get_memory(handle)
         self._batch = lib.llama_batch_ext_init(handle)
+
+    def use_threads(self, count: int) -> None:
+        lib.llama_set_n_threads(self.handle, count, count)
 
     def process(self, chunks: Sequence[Chunk]) -> None:
         lib.llama_batch_ext_clear(self._batch)

@@ -1,5 +1,6 @@
 """The `llama` backend's entry point: from a model's settings to a loaded engine."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from backends.base import ModelInfo, Task
@@ -36,6 +37,9 @@ def load(spec: ModelSpec, home: Path) -> Engine:
         )
     runtime = LlamaRuntime(model, spec, context)
     info = _describe(model, spec, "generate", context, runtime.max_running)
+    token_bytes = runtime.bytes_per_token()
+    on_device = info.memory_bytes and info.memory_bytes + token_bytes * runtime.capacity
+    info = replace(info, cache_bytes_per_token=token_bytes, memory_bytes=on_device)
     return GenerationEngine(info, runtime, model.tokenizer)
 
 
@@ -66,18 +70,21 @@ def _describe(
     max_running: int,
     dimensions: int | None = None,
 ) -> ModelInfo:
+    place, size = device() if spec.gpu_layers else "cpu", lib.llama_model_size(model.handle)
     return ModelInfo(
         task=task,
         backend="llama",
         architecture=model.architecture,
         parameters=lib.llama_model_n_params(model.handle),
-        size_bytes=lib.llama_model_size(model.handle),
+        size_bytes=size,
         quantization=model.quantization,
-        device=device() if spec.gpu_layers else "cpu",
+        device=place,
         context=context,
         max_running=max_running,
         vocabulary=model.tokenizer.vocabulary,
         chat_template=model.metadata("tokenizer.chat_template"),
         sampling_defaults=model.conventions.sampling_defaults,
         dimensions=dimensions,
+        memory_bytes=0 if place == "cpu" else size,
+        tensors=model.tensors,
     )

@@ -8,10 +8,12 @@ from pathlib import Path
 
 import msgspec
 
+from backends.base import TensorInfo
 from backends.checkpoint import Conventions
 from backends.engine.runtime import Tokenizer
 from backends.errors import LoadError
 from backends.hf_tokenizer import HFTokenizer
+from backends.llamacpp.inventory import list_tensors
 from backends.llamacpp.keys import CONVENTIONS_KEY, SAMPLING_KEYS, TOKENIZER_KEY
 from backends.llamacpp.library import lib, take_error
 from backends.llamacpp.tokenizer import GGUFTokenizer
@@ -19,7 +21,7 @@ from backends.llamacpp.tokenizer import GGUFTokenizer
 
 class GGUFModel:
     def __init__(self, path: Path, *, gpu_layers: int = -1, vocab_only: bool = False) -> None:
-        _check_magic(path)
+        check_magic(path)
         params = lib.llama_model_default_params()
         params.n_gpu_layers = gpu_layers
         params.vocab_only = vocab_only
@@ -60,6 +62,10 @@ class GGUFModel:
         return names.get(lib.llama_model_ftype(self.handle) & ~lib.LLAMA_FTYPE_GUESSED, "unknown")
 
     @cached_property
+    def tensors(self) -> list[TensorInfo]:
+        return list_tensors(self.path)
+
+    @cached_property
     def conventions(self) -> Conventions:
         if stored := self.metadata(CONVENTIONS_KEY):
             return msgspec.json.decode(stored, type=Conventions)
@@ -77,7 +83,7 @@ class GGUFModel:
         return GGUFTokenizer(self.vocab)
 
 
-def _check_magic(path: Path) -> None:
+def check_magic(path: Path) -> None:
     try:
         with path.open("rb") as file:
             start = file.read(16)

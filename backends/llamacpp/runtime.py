@@ -3,9 +3,11 @@
 import ctypes
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
+from backends.base import Adapter
 from backends.engine.draws import draw_on_host
 from backends.engine.runtime import Chunk
 from backends.engine.sampler import Floats
@@ -20,6 +22,11 @@ from backends.spec import ModelSpec
 SPARE_SLOTS = 4
 # More slots would park more prompts, but libllama's cost per step grows with their square.
 PARKING_SLOTS = 32
+_CACHE_TYPES = {
+    "auto": {},
+    "mixed": {"type_v": lib.GGML_TYPE_Q8_0},
+    "int8": {"type_k": lib.GGML_TYPE_Q8_0, "type_v": lib.GGML_TYPE_Q8_0},
+}
 
 
 @lru_cache(maxsize=64)
@@ -31,8 +38,11 @@ def _view(address: int, rows: int, columns: int) -> Floats:
 
 class LlamaRuntime:
     draw = staticmethod(draw_on_host)
+    mixes_adapters = False
 
     def __init__(self, model: GGUFModel, spec: ModelSpec, context: int) -> None:
+        self._model = model
+        self.rewinds = not model.has_state
         self._vocab_size = model.vocab_size
         self._has_state = model.has_state
         self._window: int = lib.llama_model_n_swa(model.handle)
@@ -59,10 +69,20 @@ class LlamaRuntime:
             n_ubatch=max(self.batch_tokens, self.slots),
             n_seq_max=self.slots,
             n_outputs_max=max(self.batch_rows, self.slots),
+            **_CACHE_TYPES[spec.kv_cache],
         )
         self._memory = self._context.memory
+        self.use_threads = self._context.use_threads
+        # Without RoPE, libllama would renumber the tokens and leave their keys as they were.
+        rotates = lib.llama_model_rope_type(model.handle) != lib.LLAMA_ROPE_TYPE_NONE
+        is_plain = rotates and self.rewinds and not self._window
+        self.can_shift = bool(is_plain and lib.llama_memory_can_shift(self._memory))
+        # A handle and a scale for each key.
+        self._adapters: dict[str, tuple[Any, float]] = {}
+        self._applied = ""
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
+        self._apply(chunks[0].adapter)
         self._context.process(chunks)
         rows = sum(chunk.rows for chunk in chunks)
         if rows == 0:
@@ -84,6 +104,37 @@ class LlamaRuntime:
         oldest_needed = max(0, length - self._window) if self._window else 0
         return bool(0 <= lib.llama_memory_seq_pos_min(self._memory, slot) <= oldest_needed)
 
+    def shift(self, slot: int, start: int, count: int) -> None:
+        lib.llama_memory_seq_rm(self._memory, slot, start, start + count)
+        lib.llama_memory_seq_add(self._memory, slot, start + count, -1, -count)
+
+    def load_adapter(self, adapter: Adapter) -> None:
+        # Only a model with adapters pays for importing the converter.
+        from backends.llamacpp.adapters import load_adapter
+
+        self._adapters[adapter.key] = load_adapter(self._model, adapter), adapter.scale
+
+    def drop_adapter(self, key: str) -> None:
+        self._apply("")
+        lib.llama_adapter_lora_free(self._adapters.pop(key)[0])
+
+    def bytes_per_token(self) -> int:
+        """By what a token adds to a saved sequence. Every slot must be empty."""
+        sizes = []
+        for position in range(2):
+            self.forward([Chunk(0, position, [0], 1)])
+            sizes.append(lib.llama_state_seq_get_size(self._context.handle, 0))
+        self.truncate(0, 0)
+        return int(sizes[1] - sizes[0])
+
+    def _apply(self, key: str) -> None:
+        if key != self._applied:
+            chosen = [self._adapters[key]] if key else []
+            handles = (lib.llama_adapter_lora_p_ctypes * len(chosen))(*(h for h, _ in chosen))
+            scales = (ctypes.c_float * len(chosen))(*(scale for _, scale in chosen))
+            lib.llama_set_adapters_lora(self._context.handle, handles, len(chosen), scales)
+            self._applied = key
+
 
 class LlamaEncoder:
     def __init__(self, model: GGUFModel, spec: ModelSpec, context: int, pooling: str) -> None:
@@ -102,6 +153,7 @@ class LlamaEncoder:
             n_ubatch=room,
             n_seq_max=self.batch_inputs,
         )
+        self.use_threads = self._context.use_threads
 
     def encode(self, inputs: Sequence[Sequence[int]]) -> Floats:
         if self._context.memory:

@@ -14,6 +14,7 @@ from transformers import AttentionInterface
 
 from backends.errors import LoadError
 from backends.pytorch.layer_ops import LayerOps
+from backends.pytorch.pool import Pool
 
 NAME = "hearthgate"
 # Arguments that change the result in ways that neither of our paths implements.
@@ -33,7 +34,7 @@ class Layer:
 
 
 class Method(Protocol):
-    def __call__(self, layer: Layer, query: Tensor, pool: Tensor, /) -> Tensor:
+    def __call__(self, layer: Layer, query: Tensor, pool: Pool, /) -> Tensor:
         """`query` and the result are [tokens, heads, size]; `pool` already has the new tokens."""
 
 
@@ -41,14 +42,13 @@ class Step:
     """One forward pass. Layers are told apart by the order in which they call."""
 
     def __init__(
-        self, layers: Sequence[Layer], pools: Sequence[Tensor], method: Method, ops: LayerOps
+        self, layers: Sequence[Layer], pools: Sequence[Pool], method: Method, ops: LayerOps
     ) -> None:
         self.method = method
         self.ops = ops
         self._upcoming = zip(layers, pools, strict=True)
 
-    def next_layer(self) -> tuple[Layer, Tensor]:
-        """The layer and its pool, which is [cells, key heads then value heads, size]."""
+    def next_layer(self) -> tuple[Layer, Pool]:
         return next(self._upcoming)
 
 
@@ -85,7 +85,7 @@ def _attention(
         step.record(query, key, value, options)
         return torch.zeros_like(query).transpose(1, 2).contiguous(), None
     layer, pool = step.next_layer()
-    pool[step.ops.cells] = torch.cat([key[0].transpose(0, 1), value[0].transpose(0, 1)], dim=1)
+    step.ops.store(pool, torch.cat([key[0].transpose(0, 1), value[0].transpose(0, 1)], dim=1))
     return step.method(layer, query[0].transpose(0, 1), pool)[None], None
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import transformers
 
-from backends.base import ModelInfo
+from backends.base import ModelInfo, TensorInfo
 from backends.checkpoint import Checkpoint
 from backends.engine.embedding import EmbeddingEngine
 from backends.engine.generation import GenerationEngine
@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 
 # Long enough to cross several blocks of the kernels.
 _CHECK_TOKENS = 200
+_DTYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 
 
 def build(spec: ModelSpec, folder: Path) -> Engine:
@@ -81,7 +82,7 @@ def _generator(spec: ModelSpec, checkpoint: Checkpoint, model: Any) -> Engine:
     most, exact = preparation.context_limits(model.config)
     layers = preparation.prepare(model, spec.context_for(most, exact), fuse=spec.fast_path)
     most = min(most, preparation.unannounced_window(model.config, layers) or most)
-    token_bytes = bytes_per_token(layers, model.dtype)
+    token_bytes = bytes_per_token(layers, model.dtype, spec.kv_cache)
     limits = _limits(spec, model.device, spec.context_for(most, exact), token_bytes)
     runtime = TorchRuntime(model, layers, limits)
     if model.device.type == "cuda" and spec.fast_path and limits.context >= 16:
@@ -90,7 +91,13 @@ def _generator(spec: ModelSpec, checkpoint: Checkpoint, model: Any) -> Engine:
     log.info(
         "KV pool: %d tokens, %.0f MB; attention: %s", limits.cache_tokens, megabytes, runtime.path
     )
-    info = dataclasses.replace(info, context=limits.context, max_running=limits.max_running)
+    info = dataclasses.replace(
+        info,
+        context=limits.context,
+        max_running=limits.max_running,
+        cache_bytes_per_token=token_bytes,
+        memory_bytes=info.memory_bytes + limits.cache_tokens * token_bytes,
+    )
     return GenerationEngine(info, runtime, tokenizer)
 
 
@@ -114,7 +121,9 @@ def _limits(spec: ModelSpec, device: torch.device, context: int, token_bytes: in
             )
         log.warning("memory is short, so the context is %d tokens", cache_tokens)
     batch_tokens = min(spec.batch_tokens or (2048 if on_gpu else 512), cache_tokens)
-    return Limits(min(context, cache_tokens), cache_tokens, max_running, batch_tokens)
+    return Limits(
+        min(context, cache_tokens), cache_tokens, max_running, batch_tokens, spec.kv_cache
+    )
 
 
 def _describe(spec: ModelSpec, checkpoint: Checkpoint, model: Any) -> tuple[HFTokenizer, ModelInfo]:
@@ -132,17 +141,24 @@ def _describe(spec: ModelSpec, checkpoint: Checkpoint, model: Any) -> tuple[HFTo
         model.get_input_embeddings().num_embeddings, model.config.get_text_config().vocab_size
     )
     tokenizer = HFTokenizer(json.loads(loaded.backend_tokenizer.to_str()), size, conventions)
+    tensors = [
+        TensorInfo(name, tuple(each.shape), _DTYPES.get(each.dtype, str(each.dtype)), each.nbytes)
+        for name, each in model.named_parameters()
+    ]
+    size_bytes = sum(tensor.size_bytes for tensor in tensors)
     return tokenizer, ModelInfo(
         task="generate",
         backend="torch",
         architecture=model.config.model_type,
         parameters=model.num_parameters(),
-        size_bytes=sum(parameter.nbytes for parameter in model.parameters()),
-        quantization={torch.float32: "F32", torch.float16: "F16"}.get(model.dtype, "BF16"),
+        size_bytes=size_bytes,
+        quantization=_DTYPES[model.dtype],
         device=str(model.device),
         context=0,
         max_running=64,
         vocabulary=tokenizer.vocabulary,
         chat_template=checkpoint.chat_template,
         sampling_defaults=conventions.sampling_defaults,
+        memory_bytes=0 if model.device.type == "cpu" else size_bytes,
+        tensors=tensors,
     )

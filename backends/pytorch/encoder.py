@@ -13,6 +13,8 @@ from backends.pytorch.devices import is_out_of_memory, upload
 
 
 class TorchEncoder:
+    use_threads = staticmethod(torch.set_num_threads)
+
     def __init__(self, model: Any, pooling: str, batch_tokens: int | None) -> None:
         on_cpu = model.device.type == "cpu"
         self.batch_tokens = batch_tokens or (2048 if on_cpu else 16384)

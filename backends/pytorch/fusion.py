@@ -23,25 +23,38 @@ def fuse_layers(model: Any) -> None:
         layers = model.model.layers
         # One at a time, so that only one layer's weights exist twice.
         for index in range(len(layers)):
-            layers[index] = FusedLayer(layers[index])
+            layers[index] = FusedLayer(layers[index], f"model.layers.{index}")
+
+
+def rope_frequencies(model: Any) -> Tensor | None:
+    """Only for fused layers, whose keys are known to be rotated whole, and last of all."""
+    is_fused = any(isinstance(module, FusedLayer) for module in model.modules())
+    frequencies: Tensor | None = model.model.rotary_emb.inv_freq if is_fused else None
+    return frequencies
 
 
 class FusedLayer(nn.Module):
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: Any, name: str) -> None:
         super().__init__()
-        attention, mlp = layer.self_attn, layer.mlp
+        attention = layer.self_attn
+
+        def joined(block: str, *kinds: str) -> Projection:
+            paths = [f"{block}.{kind}_proj" for kind in kinds]
+            return Projection({f"{name}.{path}": layer.get_submodule(path) for path in paths})
+
         self._size: int = attention.head_dim
         self._attention_norm = Norm(layer.input_layernorm)
-        self._qkv = Projection(attention.q_proj, attention.k_proj, attention.v_proj)
+        self._qkv = joined("self_attn", "q", "k", "v")
         self._head_norms = [
             Norm(getattr(attention, name))
             for name in ("q_norm", "k_norm")
             if hasattr(attention, name)
         ]
-        self._output = Projection(attention.o_proj)
+        self._output = joined("self_attn", "o")
         self._mlp_norm = Norm(layer.post_attention_layernorm)
-        self._gate_up = Projection(mlp.gate_proj, mlp.up_proj)
-        self._down = Projection(mlp.down_proj)
+        self._gate_up = joined("mlp", "gate", "up")
+        self._down = joined("mlp", "down")
+        self.projections = self._qkv, self._output, self._gate_up, self._down
 
     def forward(
         self, states: Tensor, *, position_embeddings: tuple[Tensor, Tensor], step: Step, **_: Any

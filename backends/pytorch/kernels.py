@@ -14,7 +14,10 @@ import triton.language as tl
 @triton.jit(do_not_specialize_on_alignment=["slots", "positions", "blocks"])
 def attend(
     query,
-    pool,
+    key_data,
+    value_data,
+    key_scales,
+    value_scales,
     table,
     slots,
     positions,
@@ -26,6 +29,8 @@ def attend(
     head_stride,
     table_stride,
     KV_HEADS: tl.constexpr,
+    CELL_HEADS: tl.constexpr,
+    BLOCK: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -62,10 +67,10 @@ def attend(
         places = at + tl.arange(0, KEYS)
         present = places < end
         cells = tl.load(cells_of_slot + places, mask=present, other=0).to(tl.int64)
-        key_at = pool + ((cells * 2 * KV_HEADS + kv_head) * SIZE)[:, None] + columns
-        wanted = present[:, None] & in_head
-        keys = tl.load(key_at, mask=wanted, other=0.0)
-        values = tl.load(key_at + KV_HEADS * SIZE, mask=wanted, other=0.0)
+        held = cells * CELL_HEADS + kv_head
+        keys = _read(key_data, key_scales, held, present, KEYS, SIZE, PADDED_SIZE, BLOCK)
+        values = _read(value_data, value_scales, held, present, KEYS, SIZE, PADDED_SIZE, BLOCK)
+        keys, values = keys.to(queries.dtype), values.to(queries.dtype)
 
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
         if SOFTCAP > 0:
@@ -93,6 +98,30 @@ def attend(
         tl.store(log_totals + result_rows, best + tl.log(total), mask=live)
     result = (mixed / total[:, None]).to(output.dtype.element_ty)
     tl.store(output + result_rows[:, None] * SIZE + columns, result, mask=live[:, None] & in_head)
+
+
+@triton.jit
+def _read(
+    data,
+    scales,
+    rows,
+    present,
+    KEYS: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED_SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Rows of the pool. With `scales`, they are int8 and each BLOCK of a row has its own."""
+    columns = tl.arange(0, PADDED_SIZE)
+    wanted = present[:, None] & (columns < SIZE)
+    result = tl.load(data + rows[:, None] * SIZE + columns, mask=wanted, other=0)
+    if scales is not None:
+        blocks = tl.arange(0, PADDED_SIZE // BLOCK)
+        at = scales + rows[:, None] * tl.cdiv(SIZE, BLOCK) + blocks
+        scale = tl.load(at, mask=present[:, None] & (blocks * BLOCK < SIZE), other=0.0)
+        steps = tl.reshape(result.to(tl.float32), (KEYS, PADDED_SIZE // BLOCK, BLOCK))
+        result = tl.reshape(steps * scale.to(tl.float32)[:, :, None], (KEYS, PADDED_SIZE))
+    return result
 
 
 @triton.jit(do_not_specialize_on_alignment=["blocks"])

@@ -97,7 +97,10 @@ def rotate_and_store(
     PADDED_HALF: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
 ):
-    """Norms (unless None) and rotates queries in place, and keys on their way into the pool."""
+    """Norms (unless None) and rotates queries in place, and keys on their way into the pool.
+
+    With None for the pool, the keys stay in place too.
+    """
     token = tl.program_id(0).to(tl.int64)
     heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     columns = tl.arange(0, PADDED_HALF)[None, :]
@@ -119,11 +122,42 @@ def rotate_and_store(
     low = tl.where(rotates, (x * cosines - y * sines).to(low.dtype), low)
     high = tl.where(rotates, (y * cosines + x * sines).to(high.dtype), high)
 
-    tl.store(source, low, mask=live & is_query)
-    tl.store(source + SIZE // 2, high, mask=live & is_query)
-    target = pool + (tl.load(cells + token) * 2 * KV_HEADS + heads - HEADS) * SIZE + columns
-    tl.store(target, low, mask=live & (heads >= HEADS))
-    tl.store(target + SIZE // 2, high, mask=live & (heads >= HEADS))
+    stays = live
+    if pool is not None:
+        stays = live & is_query
+        target = pool + (tl.load(cells + token) * 2 * KV_HEADS + heads - HEADS) * SIZE + columns
+        tl.store(target, low, mask=live & (heads >= HEADS))
+        tl.store(target + SIZE // 2, high, mask=live & (heads >= HEADS))
+    tl.store(source, low, mask=stays)
+    tl.store(source + SIZE // 2, high, mask=stays)
+
+
+@triton.jit(do_not_specialize_on_alignment=["cells"])
+def store_int8(
+    source,
+    data,
+    scales,
+    cells,
+    token_stride,
+    head_stride,
+    column_stride,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED_BLOCKS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Quantises one head of one token into the pool."""
+    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    blocks = tl.arange(0, PADDED_BLOCKS)
+    columns = blocks[:, None] * BLOCK + tl.arange(0, BLOCK)
+    at = source + token * token_stride + head * head_stride + columns * column_stride
+    values = tl.load(at, mask=columns < SIZE, other=0.0).to(tl.float32)
+    scale = (tl.max(tl.abs(values), 1) / 127).to(tl.float16)
+    steps = tl.floor(values / tl.maximum(scale.to(tl.float32), 1e-30)[:, None] + 0.5)
+    steps = tl.minimum(tl.maximum(steps, -127.0), 127.0)
+    row = tl.load(cells + token) * HEADS + head
+    tl.store(data + row * SIZE + columns, steps.to(tl.int8), mask=columns < SIZE)
+    tl.store(scales + row * tl.cdiv(SIZE, BLOCK) + blocks, scale, mask=blocks * BLOCK < SIZE)
 
 
 @triton.jit

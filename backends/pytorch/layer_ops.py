@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from backends.pytorch.linear import Projection
+from backends.pytorch.pool import Pool
 
 
 class Norm:
@@ -36,19 +37,23 @@ class LayerOps:
         projection.add_to(hidden, inputs)
 
     def rotate_and_store(
-        self, qkv: Tensor, norms: list[Norm], angles: tuple[Tensor, Tensor], pool: Tensor
+        self, qkv: Tensor, norms: list[Norm], angles: tuple[Tensor, Tensor], pool: Pool
     ) -> Tensor:
         """`qkv` is [tokens, query then key then value heads, size]. Returns the queries."""
-        heads = qkv.shape[1] - pool.shape[1]
-        query, rotated = qkv[:, :heads], qkv[:, : heads + pool.shape[1] // 2]
+        heads = qkv.shape[1] - 2 * pool.kv_heads
+        query, rotated = qkv[:, :heads], qkv[:, : heads + pool.kv_heads]
         if norms:
             for norm, part in zip(norms, (query, rotated[:, heads:]), strict=True):
                 part.copy_(norm.apply(part))
         cos, sin = self._rotation = self._rotation or _rotation(*angles)
         swapped = rotated.roll(qkv.shape[2] // 2, -1)
         rotated.mul_(cos).addcmul_(swapped, sin)
-        pool[self.cells] = qkv[:, heads:]
+        self.store(pool, qkv[:, heads:])
         return query
+
+    def store(self, pool: Pool, keys_and_values: Tensor) -> None:
+        for part, values in pool.split(keys_and_values):
+            part.write(self.cells, values)
 
 
 def _rotation(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,6 +6,7 @@ for up to a few dozen rows. So on x86 they go to oneDNN, which torch also ships.
 
 import platform
 from functools import partial
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor, nn
@@ -49,11 +50,16 @@ def reroute_linears(model: nn.Module, *, lay_out: bool = False) -> None:
 class Projection:
     """Linear layers that have one input, as one matrix."""
 
-    def __init__(self, *linears: nn.Linear) -> None:
-        weights = [linear.weight.data.contiguous() for linear in linears]
-        biases = [linear.bias.data for linear in linears if linear.bias is not None]
+    def __init__(self, linears: dict[str, nn.Linear]) -> None:
+        weights = [linear.weight.data.contiguous() for linear in linears.values()]
+        biases = [linear.bias.data for linear in linears.values() if linear.bias is not None]
         self.weight = torch.cat(weights) if len(weights) > 1 else weights[0]
         self.bias = torch.cat(biases) if biases else None
+        # The linears' names in the model, and which outputs are whose.
+        ends = accumulate(map(len, weights), initial=0)
+        self.parts = {
+            name: slice(*span) for name, span in zip(linears, pairwise(ends), strict=True)
+        }
         if _suits_onednn(self.weight):
             self.weight = _laid_out(self.weight)
 

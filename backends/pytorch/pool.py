@@ -1,48 +1,97 @@
-"""Which cell of the KV pool holds each token of each slot."""
+"""One layer's cached keys and values, at full width or in int8."""
 
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, NamedTuple
 
-Cells = NDArray[np.int64]
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+if TYPE_CHECKING:
+    from backends.spec import KVCache
+
+# Values that share a scale. Keys have a few large channels, which a scale for the whole head
+# would let drown the rest.
+BLOCK = 32
 
 
-class CellTable:
-    """A cell holds one token's keys and values. Forks share cells, which are counted."""
+class Part(NamedTuple):
+    """[cells, heads, size], and for int8 the scales, [cells, heads, blocks]."""
 
-    def __init__(self, capacity: int, slots: int) -> None:
-        self.free = capacity
-        # A stack, so that the same low cells come up again and the rest stay untouched.
-        self._free_cells = np.arange(capacity)[::-1].copy()
-        self._references = np.zeros(capacity, np.int32)
-        self._rows = [np.empty(0, np.int64) for _ in range(slots)]
-        self._lengths = [0] * slots
+    data: Tensor
+    scales: Tensor | None = None
 
-    def cells(self, slot: int) -> Cells:
-        return self._rows[slot][: self._lengths[slot]]
+    def heads(self, which: slice) -> "Part":
+        return Part(self.data[:, which], None if self.scales is None else self.scales[:, which])
 
-    def allocate(self, count: int) -> Cells:
-        """The caller has checked `free`, and gives every cell to a slot with `append`."""
-        self.free -= count
-        cells = self._free_cells[self.free : self.free + count][::-1].copy()
-        self._references[cells] = 1
-        return cells
+    def write(self, cells: Tensor, values: Tensor) -> None:
+        if self.scales is None:
+            self.data[cells] = values.to(self.data.dtype)
+            return
+        blocks = _in_blocks(values.float())
+        scales = (blocks.abs().amax(-1) / 127).to(self.scales.dtype)
+        steps = blocks.div(scales[..., None]).nan_to_num_(0, 0, 0).round_().clamp_(-127, 127)
+        self.data[cells] = steps.flatten(-2)[..., : values.shape[-1]].to(torch.int8)
+        self.scales[cells] = scales
 
-    def append(self, slot: int, cells: Cells) -> None:
-        start = self._lengths[slot]
-        end = self._lengths[slot] = start + len(cells)
-        if end > len(self._rows[slot]):
-            self._rows[slot] = np.resize(self._rows[slot], 2 * end)
-        self._rows[slot][start:end] = cells
+    def read(self, cells: Tensor, dtype: torch.dtype) -> Tensor:
+        values = self.data.index_select(0, cells).to(dtype)
+        if self.scales is None:
+            return values
+        blocks = _in_blocks(values).mul_(self.scales.index_select(0, cells)[..., None])
+        return blocks.flatten(-2)[..., : values.shape[-1]]
 
-    def fork(self, source: int, target: int, length: int) -> None:
-        shared = self.cells(source)[:length]
-        self._references[shared] += 1
-        self.append(target, shared)
 
-    def truncate(self, slot: int, length: int) -> None:
-        dropped = self.cells(slot)[length:]
-        self._lengths[slot] -= len(dropped)
-        self._references[dropped] -= 1
-        freed = dropped[self._references[dropped] == 0]
-        self._free_cells[self.free : self.free + len(freed)] = freed[::-1]
-        self.free += len(freed)
+def _in_blocks(values: Tensor) -> Tensor:
+    if padding := -values.shape[-1] % BLOCK:
+        values = functional.pad(values, (0, padding))
+    return torch.unflatten(values, -1, (-1, BLOCK))
+
+
+class Pool:
+    def __init__(
+        self,
+        shape: tuple[int, int, int],
+        dtype: torch.dtype,
+        device: torch.device,
+        kind: "KVCache" = "auto",
+    ) -> None:
+        """`shape` is that of the keys: [cells, heads, size]."""
+        cells, self.kv_heads, size = shape
+
+        def part(heads: int, *, in_int8: bool) -> Part:
+            if not in_int8:
+                return Part(torch.empty((cells, heads, size), dtype=dtype, device=device))
+            return Part(
+                torch.empty((cells, heads, size), dtype=torch.int8, device=device),
+                torch.empty((cells, heads, -(-size // BLOCK)), dtype=torch.float16, device=device),
+            )
+
+        # Keys and values of one width lie side by side, so that one operation moves both.
+        self.both: Part | None = None
+        if kind == "mixed":
+            self.keys, self.values = (part(self.kv_heads, in_int8=each) for each in (False, True))
+        else:
+            self.both = part(2 * self.kv_heads, in_int8=kind == "int8")
+            self.keys = self.both.heads(slice(self.kv_heads))
+            self.values = self.both.heads(slice(self.kv_heads, None))
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(each.nbytes for each in (*self.keys, *self.values) if each is not None)
+
+    def split(self, keys_and_values: Tensor) -> list[tuple[Part, Tensor]]:
+        """[tokens, key heads then value heads, size], paired with where it is stored."""
+        if self.both is not None:
+            return [(self.both, keys_and_values)]
+        return list(zip((self.keys, self.values), keys_and_values.chunk(2, 1), strict=True))
+
+    def read(self, cells: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...]:
+        if self.both is not None:
+            return self.both.read(cells, dtype).chunk(2, 1)
+        return self.keys.read(cells, dtype), self.values.read(cells, dtype)
+
+    def rotate_keys(self, cells: Tensor, angles: Tensor) -> None:
+        """Turn each pair of channels, i and i + half, by its angle."""
+        low, high = self.keys.read(cells, torch.float32).chunk(2, -1)
+        cos, sin = angles.cos().float(), angles.sin().float()
+        self.keys.write(cells, torch.cat([low * cos - high * sin, high * cos + low * sin], -1))

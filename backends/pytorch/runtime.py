@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
@@ -15,17 +15,25 @@ from backends.engine.draws import Draw, Drawn, draw_on_host
 from backends.engine.runtime import CacheFullError, Chunk, OutOfMemoryError
 from backends.errors import BackendError
 from backends.pytorch.attention import Layer, Method, Step
+from backends.pytorch.cells import CellTable
 from backends.pytorch.device_sampler import draw_on_device
 from backends.pytorch.devices import is_out_of_memory, upload
+from backends.pytorch.fusion import rope_frequencies
 from backends.pytorch.graphs import DecodeGraphs
 from backends.pytorch.layer_ops import LayerOps
-from backends.pytorch.pool import CellTable
+from backends.pytorch.lora import AdaptedOps, Adapters
+from backends.pytorch.pool import Pool
 from backends.pytorch.sdpa import SDPAMethod, Span
+
+if TYPE_CHECKING:
+    from backends.spec import KVCache
 
 Path = Literal["graphs", "triton", "sdpa"]
 
 # The rows of a step's inputs, which has a column for each token.
 _TOKENS, _POSITIONS, _CELLS, _SLOTS = range(4)
+# A graph reads the cache once for each token, which for a longer chunk costs more than it saves.
+_LONGEST_GRAPH_CHUNK = 32
 
 
 @dataclass(frozen=True)
@@ -34,13 +42,18 @@ class Limits:
     cache_tokens: int
     max_running: int
     batch_tokens: int
+    kv_cache: "KVCache" = "auto"
 
 
-def bytes_per_token(layers: Sequence[Layer], dtype: torch.dtype) -> int:
-    return sum(2 * layer.kv_heads * layer.head_size for layer in layers) * dtype.itemsize
+def bytes_per_token(layers: Sequence[Layer], dtype: torch.dtype, kind: "KVCache" = "auto") -> int:
+    shapes = [(1, layer.kv_heads, layer.head_size) for layer in layers]
+    return sum(Pool(shape, dtype, torch.device("cpu"), kind).size_bytes for shape in shapes)
 
 
 class TorchRuntime:
+    rewinds = mixes_adapters = True
+    use_threads = staticmethod(torch.set_num_threads)
+
     def __init__(self, model: Any, layers: Sequence[Layer], limits: Limits) -> None:
         self.max_running = limits.max_running
         # A slot costs only its list of cells, so many finished sequences can stay parked.
@@ -55,10 +68,12 @@ class TorchRuntime:
         self._limits = limits
         self._device: torch.device = model.device
         # One more cell than the table knows of, for a graph's padding to write to.
-        shapes = [(limits.cache_tokens + 1, 2 * each.kv_heads, each.head_size) for each in layers]
-        self._pools = [
-            torch.empty(shape, dtype=model.dtype, device=model.device) for shape in shapes
-        ]
+        shapes = [(limits.cache_tokens + 1, each.kv_heads, each.head_size) for each in layers]
+        self._pools = [Pool(shape, model.dtype, model.device, limits.kv_cache) for shape in shapes]
+        self._adapters = Adapters(model)
+        self.load_adapter, self.drop_adapter = self._adapters.load, self._adapters.drop
+        self._frequencies = rope_frequencies(model)
+        self.can_shift = self._frequencies is not None
         # The kernels' copy of `cells`, on the device.
         self._table: Tensor | None = None
         self._graphs: DecodeGraphs | None = None
@@ -81,10 +96,14 @@ class TorchRuntime:
             raise CacheFullError
         inputs = self._allocate(chunks, counts)
         with self._undone_if_memory_runs_out(chunks):
-            decodes = all(len(chunk.tokens) == chunk.rows == 1 for chunk in chunks)
-            if self._graphs and decodes and len(chunks) <= self._graphs.largest:
-                return self._graphs(inputs)
-            return self._forward_eagerly(chunks, counts, inputs)
+            self._adapters.activate(chunks)
+            is_short = max(counts) <= _LONGEST_GRAPH_CHUNK and not self._adapters.any_active
+            if not (self._graphs and is_short and sum(counts) <= self._graphs.largest):
+                return self._forward_eagerly(chunks, counts, inputs)
+            logits = self._graphs(inputs)
+            if len(logits) == sum(chunk.rows for chunk in chunks):
+                return logits
+            return logits[self._wanted(chunks, counts)]
 
     @torch.inference_mode()
     def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[Drawn | None]:
@@ -109,6 +128,16 @@ class TorchRuntime:
     def can_resume(self, slot: int, length: int) -> bool:
         # Cells that have left a sliding window are kept, so any prefix will do.
         return length <= len(self.cells.cells(slot))
+
+    @torch.inference_mode()
+    def shift(self, slot: int, start: int, count: int) -> None:
+        assert self._frequencies is not None
+        self.cells.remove(slot, start, count)
+        moved = upload(self.cells.cells(slot)[start:].copy(), np.int64, self._device)
+        for pool in self._pools:
+            pool.rotate_keys(moved, -count * self._frequencies.float())
+        if self._table is not None:
+            self._table[slot, start : start + len(moved)] = moved
 
     def _allocate(self, chunks: Sequence[Chunk], counts: list[int]) -> NDArray[np.int64]:
         inputs = np.empty((4, sum(counts)), np.int64)
@@ -138,9 +167,6 @@ class TorchRuntime:
         self, chunks: Sequence[Chunk], counts: list[int], columns: NDArray[np.int64]
     ) -> Tensor:
         ends = list(accumulate(counts))
-        wanted = [
-            at for c, end in zip(chunks, ends, strict=True) for at in range(end - c.rows, end)
-        ]
         inputs = upload(columns, np.int64, self._device)
         if self._table is None:
             spans = [
@@ -150,10 +176,15 @@ class TorchRuntime:
             method: Method = SDPAMethod(spans)
         else:
             method = self._triton_method(inputs, counts)
-        return self._run(inputs, method, upload(wanted, np.int64, self._device))
+        return self._run(inputs, method, self._wanted(chunks, counts))
+
+    def _wanted(self, chunks: Sequence[Chunk], counts: list[int]) -> Tensor:
+        ends = zip(chunks, accumulate(counts), strict=True)
+        rows = [at for chunk, end in ends for at in range(end - chunk.rows, end)]
+        return upload(rows, np.int64, self._device)
 
     def _decode(self, inputs: Tensor) -> Tensor:
-        """One token a sequence, with nothing read from the host, so that it can be captured."""
+        """Each token by itself, with nothing read from the host, so that it can be captured."""
         return self._run(inputs, self._triton_method(inputs, None), rows=0)
 
     def _triton_method(self, inputs: Tensor, counts: list[int] | None) -> Method:
@@ -172,6 +203,8 @@ class TorchRuntime:
         return TritonMethod(self._table, inputs[_SLOTS], inputs[_POSITIONS], decode, prefill, size)
 
     def _ops(self, cells: Tensor) -> LayerOps:
+        if self._adapters.any_active:
+            return AdaptedOps(cells, self._adapters)
         if self.path == "sdpa":
             return LayerOps(cells)
         from backends.pytorch.triton_ops import TritonOps

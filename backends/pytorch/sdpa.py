@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from backends.pytorch.attention import Layer
-from backends.pytorch.pool import Cells
+from backends.pytorch.cells import Cells
+from backends.pytorch.pool import Pool
 
 # Below this length, gathering a shared prefix for each reader costs less than sharing it.
 _WORTH_SHARING = 128
@@ -52,7 +53,7 @@ class SDPAMethod:
         self._spans = spans
         self._groups: dict[int | None, list[_Group]] = {}
 
-    def __call__(self, layer: Layer, query: Tensor, pool: Tensor) -> Tensor:
+    def __call__(self, layer: Layer, query: Tensor, pool: Pool) -> Tensor:
         if layer.window not in self._groups:
             self._groups[layer.window] = list(_plan(self._spans, layer.window, query))
         groups = self._groups[layer.window]
@@ -64,10 +65,10 @@ class SDPAMethod:
         return result
 
 
-def _attend(layer: Layer, query: Tensor, pool: Tensor, group: _Group) -> Tensor:
+def _attend(layer: Layer, query: Tensor, pool: Pool, group: _Group) -> Tensor:
     batch, size = group.batch, layer.head_size
-    held = pool.index_select(0, group.cells).view(batch, -1, 2 * layer.kv_heads, size)
-    keys, values = held.transpose(1, 2).chunk(2, dim=1)
+    held = pool.read(group.cells, query.dtype)
+    keys, values = (each.view(batch, -1, layer.kv_heads, size).transpose(1, 2) for each in held)
     if len(query) == batch:
         # With one token a row, the heads that share keys can pose as tokens, and read them once.
         folded = query.view(batch, layer.kv_heads, -1, size)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from backends.pytorch import kernels
 from backends.pytorch.attention import Layer
+from backends.pytorch.pool import BLOCK, Pool
 
 _PREFILL_ROWS = 64
 # About twice the multiprocessors of a large GPU.
@@ -49,6 +50,7 @@ def constants(layer: Layer, item_bytes: int, tokens: int, splits: int) -> dict[s
     group, padded = layer.heads // layer.kv_heads, _power_of_two(layer.head_size)
     return {
         "KV_HEADS": layer.kv_heads,
+        "BLOCK": min(BLOCK, padded),
         "GROUP": group,
         "SIZE": layer.head_size,
         "WINDOW": layer.window or 0,
@@ -72,7 +74,7 @@ class TritonMethod:
     prefill_blocks: Tensor
     block_tokens: int
 
-    def __call__(self, layer: Layer, query: Tensor, pool: Tensor) -> Tensor:
+    def __call__(self, layer: Layer, query: Tensor, pool: Pool) -> Tensor:
         query = query if query.stride(2) == 1 else query.contiguous()
         result = query.new_empty(query.shape)
         if len(self.prefill_blocks):
@@ -87,7 +89,7 @@ class TritonMethod:
         self,
         layer: Layer,
         query: Tensor,
-        pool: Tensor,
+        pool: Pool,
         blocks: Tensor,
         result: Tensor,
         tokens: int,
@@ -99,8 +101,10 @@ class TritonMethod:
             logs = query.new_empty((count, layer.heads, splits), dtype=torch.float32)
             parts = logs.new_empty((*logs.shape, layer.head_size))
         kernels.attend[count, layer.kv_heads, splits](
-            *(query, pool, self.table, self.slots, self.positions, blocks, parts, logs),
+            *(query, pool.keys.data, pool.values.data, pool.keys.scales, pool.values.scales),
+            *(self.table, self.slots, self.positions, blocks, parts, logs),
             *(layer.scale, query.stride(0), query.stride(1), self.table.stride(0)),
+            CELL_HEADS=pool.keys.data.stride(0) // layer.head_size,
             **fixed,
             num_stages=2,
         )

@@ -6,6 +6,7 @@ from torch import Tensor
 from backends.pytorch import layer_kernels
 from backends.pytorch.layer_ops import LayerOps, Norm
 from backends.pytorch.linear import Projection
+from backends.pytorch.pool import BLOCK, Pool
 
 _GATE_COLUMNS = 1024
 _BLOCK_HEADS = 8
@@ -45,19 +46,32 @@ class TritonOps(LayerOps):
             super().add_projected(hidden, inputs, projection)
 
     def rotate_and_store(
-        self, qkv: Tensor, norms: list[Norm], angles: tuple[Tensor, Tensor], pool: Tensor
+        self, qkv: Tensor, norms: list[Norm], angles: tuple[Tensor, Tensor], pool: Pool
     ) -> Tensor:
         tokens, all_heads, size = qkv.shape
-        heads = all_heads - pool.shape[1]
-        weights = [norm.weight for norm in norms]
+        heads, weights = all_heads - 2 * pool.kv_heads, [norm.weight for norm in norms]
+        plain = pool.both.data if pool.both and pool.both.scales is None else None
         layer_kernels.rotate_and_store[tokens, triton.cdiv(all_heads, _BLOCK_HEADS)](
             qkv,
             *(each.contiguous() for each in angles),
             *(weights if norms else (None, None)),
-            *(pool, self.cells, norms[0].epsilon if norms else 0.0),
-            *(heads, pool.shape[1] // 2, size, triton.next_power_of_2(size // 2), _BLOCK_HEADS),
+            *(plain, self.cells, norms[0].epsilon if norms else 0.0),
+            *(heads, pool.kv_heads, size, triton.next_power_of_2(size // 2), _BLOCK_HEADS),
         )
+        if plain is None:
+            self.store(pool, qkv[:, heads:])
         return qkv[:, :heads]
+
+    def store(self, pool: Pool, keys_and_values: Tensor) -> None:
+        for part, values in pool.split(keys_and_values):
+            if part.scales is None:
+                part.write(self.cells, values)
+                continue
+            tokens, heads, size = values.shape
+            layer_kernels.store_int8[tokens, heads](
+                *(values, part.data, part.scales, self.cells, *values.stride()),
+                *(heads, size, triton.next_power_of_2(part.scales.shape[2]), BLOCK),
+            )
 
 
 def _is_row_product(inputs: Tensor, projection: Projection) -> bool:

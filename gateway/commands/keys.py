@@ -152,7 +152,7 @@ def _parse(name: str, text: str) -> Any:
 def _note_unknown_models(terms: "KeyTerms", settings: "Settings") -> None:
     """No error, since the server may be given its models on the command line."""
     for name in terms.models or []:
-        if name not in settings.ids_by_name:
+        if settings.model_behind(name) is None:
             _note(f"Note: the settings have no model {name!r}, only {', '.join(settings.models)}.")
 
 

@@ -73,7 +73,7 @@ def _filters(
 
 
 def _labelled(row: Row, names: dict[str, str], settings: "Settings") -> Row:
-    model = settings.models.get(settings.ids_by_name.get(row["model"], ""))
+    model = settings.model_behind(row["model"])
     tokens = row["prompt_tokens"], row["cached_tokens"], row["completion_tokens"]
     return row | {
         "day": time.strftime("%Y-%m-%d", time.gmtime(row["bucket"])),

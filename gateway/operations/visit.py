@@ -57,6 +57,8 @@ class Visit:
     is_admin: bool = False
     asked_model: str | None = None
     model: str | None = None
+    # For an adapter, its base: adapters come and go, so they make no labels.
+    base_model: str | None = None
     work: Work | None = None
     # Runs when the handler has ended, however it ended, and cannot be cancelled by a hang-up.
     cleanup: Callable[[], Awaitable[None]] | None = None

@@ -11,8 +11,8 @@ from pydantic_core import from_json
 
 from gateway.access import check_admin
 from gateway.accounts.directory import Directory
-from gateway.catalog import Catalog
 from gateway.errors import APIError
+from gateway.models.catalog import Catalog
 from schemas.common import ErrorReply
 
 _BRACKETS = re.compile(rb"(?:\[\]|%5B%5D)=", re.IGNORECASE)

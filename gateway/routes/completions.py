@@ -10,12 +10,14 @@ from gateway.call import Call, CurrentCall
 from gateway.constraints.answer import text_constraint
 from gateway.errors import APIError
 from gateway.generation import build_request, generate
+from gateway.overflow import fit_texts
 from gateway.prompts import check_characters, check_prompts, empty_prompt, tokenize, verbatim
 from gateway.replies import token_text
 from gateway.routes.base import also_streams, new_router
 from schemas.common import as_batch
 from schemas.completions import Completion, CompletionChoice, CompletionLogprobs, CompletionRequest
 from schemas.constraints import ConstraintFields
+from schemas.generation import Dropped
 
 MAX_CHOICES = 2048
 # The suffix is repeated for every prompt, so the size of the body does not bound this.
@@ -26,7 +28,7 @@ router = new_router("any key")
 
 @router.post("/v1/completions", response_model=Completion, responses=also_streams("Completion"))
 async def create_completion(body: CompletionRequest, call: CurrentCall) -> Response:
-    model = call.admit(body.model, "generate", body.end_user)
+    model = await call.admit(body.model, "generate", body.end_user)
     given = as_batch(body.prompt)
     if len(given) * body.n > MAX_CHOICES:
         message = f"{len(given)} prompts with `n` = {body.n} make over {MAX_CHOICES} choices."
@@ -35,6 +37,9 @@ async def create_completion(body: CompletionRequest, call: CurrentCall) -> Respo
     if body.suffix and not is_text:
         raise APIError("`suffix` needs the prompt as text, not as token ids.", param="suffix")
     prompts = await _tokenize(call, given, body.suffix) if is_text else given
+    # An echo and a fill-in both need their prompt whole.
+    is_whole = body.echo or body.suffix
+    prompts, dropped = (prompts, Dropped()) if is_whole else fit_texts(model, body, prompts)
     check_prompts(model.info, prompts, "prompt", reply=0 if body.max_tokens == 0 else 1)
     echoes = [""] * len(given)
     if body.echo:
@@ -46,7 +51,7 @@ async def create_completion(body: CompletionRequest, call: CurrentCall) -> Respo
     ]
     is_simple = body.model_fields_set.isdisjoint(ConstraintFields.model_fields)
     constraint = await call.prepare(lambda: text_constraint(body), is_simple=is_simple)
-    return await generate(call, body, request, _CompletionDialect(writers), constraint)
+    return await generate(call, body, request, _CompletionDialect(writers), constraint, dropped)
 
 
 async def _tokenize(call: Call, texts: list[str], suffix: str) -> list[list[int]]:

@@ -25,7 +25,7 @@ router = new_router("any key")
 
 @router.post("/v1/embeddings", response_model=EmbeddingList)
 async def create_embedding(body: EmbeddingRequest, call: CurrentCall) -> Response:
-    info = call.admit(body.model, "embed", body.end_user).info
+    info = (await call.admit(body.model, "embed", body.end_user)).info
     given = as_batch(body.input)
     if len(given) > MAX_INPUTS:
         raise APIError(f"`input` has {len(given)} items; the most is {MAX_INPUTS}.", param="input")

@@ -1,40 +1,43 @@
 """GET /v1/models"""
 
 from gateway.call import CurrentCall
-from gateway.catalog import ServedModel
+from gateway.models.catalog import Target
 from gateway.routes.base import new_router
 from schemas.models import Model, ModelList
+
+_SAME_NAMES = (
+    "task",
+    "backend",
+    "device",
+    "architecture",
+    "parameters",
+    "quantization",
+    "context",
+    "dimensions",
+)
 
 router = new_router("any key")
 
 
 @router.get("/v1/models")
 async def list_models(call: CurrentCall) -> ModelList:
-    call.catalog.check_loaded()
-    models = map(call.find, call.catalog.permitted(call.account.key.models))
-    return ModelList(
-        data=[_card(m, name) for m in models for name in (m.name, *m.settings.aliases)]
-    )
+    targets = call.catalog.permitted(call.account.key.models)
+    return ModelList(data=[card(target, name) for target in targets for name in target.names])
 
 
 @router.get("/v1/models/{model:path}")
 async def retrieve_model(model: str, call: CurrentCall) -> Model:
-    return _card(call.find(model), model)
+    return card(call.catalog.find(model, call.account.key.models), model)
 
 
-def _card(model: ServedModel, name: str) -> Model:
-    info = model.info
+def card(target: Target, name: str) -> Model:
+    resident, info = target.resident, target.resident.info
     return Model(
         id=name,
-        created=model.created,
-        alias_of=None if name == model.name else model.name,
-        task=info.task,
-        backend=info.backend,
-        device=info.device,
-        architecture=info.architecture,
-        parameters=info.parameters,
-        bytes=info.size_bytes,
-        quantization=info.quantization,
-        context=info.context,
-        dimensions=info.dimensions,
+        created=(target.adapter or resident).created,
+        alias_of=None if name == target.id else target.id,
+        parent=resident.name if target.adapter else None,
+        state=resident.state,
+        bytes=info.size_bytes if info else None,
+        **{field: getattr(info, field, None) for field in _SAME_NAMES},
     )

@@ -15,7 +15,7 @@ router = new_router()
 @router.head("/health", include_in_schema=False)
 @router.get("/health", openapi_extra={"security": []})
 async def health(catalog: CurrentCatalog, directory: CurrentDirectory) -> Health:
-    """200 only when every model can answer and the ledger can be written. Needs no key."""
+    """200 only when the server can answer and the ledger can be written. Needs no key."""
     catalog.check_health()
     directory.bookkeeper.check_writable()
     return Health()
@@ -24,6 +24,6 @@ async def health(catalog: CurrentCatalog, directory: CurrentDirectory) -> Health
 @router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(request: Request, catalog: CurrentCatalog) -> Response:
     """In Prometheus's text format."""
-    await asyncio.gather(*(model.inspect() for model in catalog.models.values()))
+    await asyncio.gather(*(r.served.inspect() for r in catalog.residents.values() if r.served))
     text = generate_latest(request.app.state.metrics.registry)
     return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")

@@ -23,7 +23,7 @@ router = new_router("any key")
 @router.post("/tokenize")
 async def tokenize_text(body: TokenizeRequest, call: CurrentCall) -> Tokens:
     """The ids that a completion's `prompt`, or a chat's `messages`, would become."""
-    model = call.admit(body.model)
+    model = await call.admit(body.model)
     if body.prompt is not None:
         [tokens] = await tokenize(
             call, [verbatim(body.prompt)], add_special=body.add_special_tokens
@@ -39,13 +39,13 @@ async def tokenize_text(body: TokenizeRequest, call: CurrentCall) -> Tokens:
 
 @router.post("/detokenize")
 async def detokenize(body: DetokenizeRequest, call: CurrentCall) -> Text:
-    check_token_ids(call.admit(body.model).info, body.tokens, "tokens")
+    check_token_ids((await call.admit(body.model)).info, body.tokens, "tokens")
     return Text(prompt=(await call.ask(Detokenize([body.tokens]))).texts[0])
 
 
 @router.get("/tokenizer_info")
 async def tokenizer_info(call: CurrentCall, model: str | None = None) -> TokenizerInfo:
-    served = call.find(model)
+    served = await call.admit(model)
     named = served.info.vocabulary.named_tokens
     return TokenizerInfo(
         model=served.name,

@@ -12,8 +12,8 @@ from sqlalchemy import Connection
 from backends.base import Task
 from gateway.accounts import keys
 from gateway.accounts.reports import Report, totals
-from gateway.catalog import Catalog
 from gateway.errors import APIError
+from gateway.models.catalog import Catalog
 from gateway.routes.base import CurrentCatalog, CurrentDirectory, new_router
 from schemas.usage import CompletionsResult, EmbeddingsResult, UsagePage, UsageQuery
 
@@ -65,7 +65,7 @@ def _report(query: UsageQuery, task: Task, catalog: Catalog) -> Report:
         raise APIError("`page` is from a query with other times.", param="page")
     given = {
         "end_user": query.user_ids,
-        "model": query.models + catalog.permitted(query.models),
+        "model": query.models + [target.id for target in catalog.permitted(query.models)],
     }
     matches_nothing = query.project_ids or query.batch or query.api_source == "agents_api"
     filters: dict[str, Collection[str]] = {name: each for name, each in given.items() if each}

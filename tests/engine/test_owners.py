@@ -1,8 +1,11 @@
 """Turns between owners, caches kept apart, and the count of what the cache holds."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from backends.base import Adapter
+from backends.engine.turns import STEPS_PER_ADAPTER
 from tests.support import scripted
 from tests.support.driving import finish, greedy, run
 from tests.support.scripted import ScriptedRuntime
@@ -65,3 +68,19 @@ def test_the_load_counts_each_shared_token_once(requests):
         engine.step()
         load = engine.load()
         assert load.cache_running + load.cache_parked == runtime.used
+
+
+@pytest.mark.parametrize("mixes", [False, True])
+def test_adapters_run_side_by_side_and_share_no_prefix(mixes):
+    runtime = ScriptedRuntime()
+    runtime.mixes_adapters = mixes
+    adapters = [None, None, Adapter("a", "", ""), Adapter("b", "", "")]
+    requests = [greedy(range(20), 60, adapter=adapter) for adapter in adapters]
+    outcomes = run(scripted.engine(runtime), *requests)
+    assert [each.usage.cached_tokens for each in outcomes] == [0, 19, 0, 0]
+    for request, outcome in zip(requests, outcomes, strict=True):
+        assert outcome.scores == run(scripted.engine(ScriptedRuntime()), request)[0].scores
+    span = 2 if mixes else 3 * STEPS_PER_ADAPTER
+    for start in range(50):
+        passes = runtime.passes[start : start + span]
+        assert {chunk.adapter for chunks in passes for chunk in chunks} == {"", "a", "b"}

@@ -9,6 +9,8 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from backends.pytorch.attention import Layer
+from backends.pytorch.layer_ops import LayerOps
+from backends.pytorch.pool import Pool
 from backends.pytorch.sdpa import SDPAMethod, Span
 from tests.support.torch_models import DEVICE
 
@@ -28,9 +30,11 @@ SHAPES = [(150, 1), (0, 37), (0, 1), (130, 20), (64, 1), (63, 2)]
 DTYPES = [torch.float32, torch.float16] + [torch.bfloat16] * (DEVICE.type == "cuda")
 # No splits stands for the SDPA path.
 VARIANTS = [
-    *((splits, dtype) for splits in (None, 4) for dtype in DTYPES),
-    (1, DTYPES[0]),
-    (16, DTYPES[-1]),
+    *((splits, dtype, "auto") for splits in (None, 4) for dtype in DTYPES),
+    (1, DTYPES[0], "int8"),
+    (None, DTYPES[0], "mixed"),
+    (4, DTYPES[-1], "mixed"),
+    (16, DTYPES[-1], "int8"),
 ]
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 6e-3, torch.bfloat16: 5e-2}
 
@@ -80,13 +84,17 @@ def kernel_method(layer, spans):
 
 
 @pytest.mark.parametrize("name", LAYERS)
-@pytest.mark.parametrize(("splits", "dtype"), VARIANTS, ids=str)
-def test_attention_over_the_pool_matches_sdpa_per_token(name, dtype, splits, monkeypatch):
+@pytest.mark.parametrize(("splits", "dtype", "kind"), VARIANTS, ids=str)
+def test_attention_over_the_pool_matches_sdpa_per_token(name, dtype, splits, kind, monkeypatch):
     layer = LAYERS[name]
-    spans, query, pool = scenario(layer, dtype)
+    spans, query, given = scenario(layer, dtype)
+    pool = Pool((600, layer.kv_heads, layer.head_size), dtype, DEVICE, kind)
+    LayerOps(cells := torch.arange(600, device=DEVICE)).store(pool, given)
+    held = torch.cat(pool.read(cells, torch.float32), 1)
+    assert (held - given).nan_to_num().abs().max() <= (0 if kind == "auto" else 0.02)
     monkeypatch.setattr(triton_method, "splits_for", lambda *_: splits)
     method = kernel_method(layer, spans) if splits else SDPAMethod(spans)
-    error = method(layer, query, pool).float() - one_token_at_a_time(layer, spans, query, pool)
+    error = method(layer, query, pool).float() - one_token_at_a_time(layer, spans, query, held)
     assert error.abs().max() < TOLERANCES[dtype]
 
 
@@ -98,6 +106,6 @@ def test_the_kernels_compile_ahead_of_time(capability, tmp_path):
         command, env=variables, cwd=Path(__file__).parents[2], text=True
     )
     sizes = [tuple(map(int, line.split())) for line in output.splitlines()]
-    assert len(sizes) == 10
+    assert len(sizes) == 13
     # 99 KB is the shared memory of the smallest GPUs of these generations.
     assert all(binary > 0 and shared <= 99 * 1024 for binary, shared in sizes)

@@ -5,6 +5,7 @@ import torch
 
 from backends.pytorch.layer_ops import LayerOps, Norm
 from backends.pytorch.linear import Projection
+from backends.pytorch.pool import Pool
 from tests.support.torch_models import DEVICE
 
 pytest.importorskip("triton")
@@ -32,15 +33,15 @@ def norm(dtype, size):
     return Norm(SimpleNamespace(weight=random(dtype, size), variance_epsilon=0.1))
 
 
-def assert_close(actual, expected):
+def assert_close(actual, expected, slack=0):
     error = (actual.float() - expected.float()).norm() / expected.float().norm()
-    assert error < TOLERANCES[actual.dtype]
+    assert error < TOLERANCES[actual.dtype] + slack
 
 
 @pytest.mark.parametrize("tokens", [1, 3])
 @pytest.mark.parametrize(("inputs", "outputs", "bias"), [(2500, 22, True), (48, 64, False)])
 def test_projections_match_torch(dtype, tokens, inputs, outputs, bias):
-    projection = Projection(torch.nn.Linear(inputs, outputs, bias, DEVICE, dtype))
+    projection = Projection({"only": torch.nn.Linear(inputs, outputs, bias, DEVICE, dtype)})
     hidden, scales = random(dtype, tokens, inputs), norm(dtype, inputs)
     residual, results = random(dtype, tokens, outputs), []
     for ops in (TritonOps(None), LayerOps(None)):
@@ -55,17 +56,21 @@ def test_projections_match_torch(dtype, tokens, inputs, outputs, bias):
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "size", "norms"), [(9, 3, 24, 2), (4, 2, 64, 0)])
-def test_rotating_and_storing_matches_torch(dtype, heads, kv_heads, size, norms):
+@pytest.mark.parametrize("kind", ["auto", "mixed", "int8"])
+def test_rotating_and_storing_matches_torch(dtype, kind, heads, kv_heads, size, norms):
     qkv = random(dtype, 3, heads + 2 * kv_heads, size)
     turns = random(dtype, 1, 3, size // 2).repeat(1, 1, 2)
     scales, cells = (
         [norm(dtype, size) for _ in range(norms)],
         torch.tensor([5, 0, 2], device=DEVICE),
     )
-    pool, results = random(dtype, 7, 2 * kv_heads, size), []
+    every_cell, earlier = torch.arange(7, device=DEVICE), random(dtype, 7, 2 * kv_heads, size)
+    results = []
     for ops in (TritonOps(cells), LayerOps(cells)):
-        own = pool.clone()
-        query = ops.rotate_and_store(qkv.clone(), scales, (turns.cos(), turns.sin()), own)
-        results.append([query, own])
+        pool = Pool((7, kv_heads, size), dtype, DEVICE, kind)
+        LayerOps(every_cell).store(pool, earlier)
+        query = ops.rotate_and_store(qkv.clone(), scales, (turns.cos(), turns.sin()), pool)
+        results.append([query, *pool.read(every_cell, dtype)])
     for actual, expected in zip(*results, strict=True):
-        assert_close(actual, expected)
+        # A last bit of difference may round to the next step of int8.
+        assert_close(actual, expected, 0 if kind == "auto" else 3e-3)

@@ -47,6 +47,16 @@ def test_half_precision_stays_close(dtype):
     assert worst_error(*pair("qwen3", dtype, path=path), 30) < 0.3
 
 
+@pytest.mark.parametrize("kv_cache", ["int8", "mixed"])
+@pytest.mark.parametrize(
+    ("model_type", "path"), [("qwen3", "graphs"), ("gemma2", "triton"), ("llama", "sdpa")]
+)
+def test_a_quantised_cache_stays_close(model_type, path, kv_cache):
+    if path != "sdpa":
+        pytest.importorskip("triton")
+    assert 1e-3 < worst_error(*pair(model_type, path=path, kv_cache=kv_cache), 30) < 0.15
+
+
 def test_the_engine_writes_the_same_on_the_fast_path():
     pytest.importorskip("triton")
     requests = [greedy([*range(20, 40), i], max_tokens=3 + i, n=1 + i % 2) for i in range(3)]

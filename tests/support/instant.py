@@ -8,6 +8,7 @@ class InstantEngine:
     def __init__(self):
         model = scripted.engine(scripted.ScriptedRuntime(max_running=256))
         self.info, self.tokenizer = model.info, model.tokenizer
+        self.runtime = None
         self._events = []
 
     @property

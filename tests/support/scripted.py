@@ -69,6 +69,7 @@ class ScriptedTokenizer:
 
 class ScriptedRuntime:
     draw = staticmethod(draw_on_host)
+    mixes_adapters = can_shift = False
 
     def __init__(self, capacity=4096, max_running=8, batch_tokens=64, rewinds=True):
         self.capacity = capacity
@@ -77,7 +78,7 @@ class ScriptedRuntime:
         self.batch_tokens = batch_tokens
         self.batch_rows = 16
         self.passes = []
-        self._rewinds = rewinds
+        self.rewinds = rewinds
         # Each slot is a list of (cell, token). Forks share cells.
         self._held = [[] for _ in range(self.slots)]
         self._cells = count()
@@ -92,6 +93,7 @@ class ScriptedRuntime:
         assert sum(chunk.rows for chunk in chunks) <= self.batch_rows
         if self.used + total > self.capacity:
             raise CacheFullError
+        assert self.mixes_adapters or len({chunk.adapter for chunk in chunks}) == 1
         self.passes.append(list(chunks))
         rows, delays = [], [0.0]
         for chunk in chunks:
@@ -100,7 +102,7 @@ class ScriptedRuntime:
             held += [(next(self._cells), token) for token in chunk.tokens]
             pieces = [PIECES[token] for _, token in held]
             for end in range(len(held) - chunk.rows + 1, len(held) + 1):
-                rows.append(_logits(b"".join(pieces[:end]), delays))
+                rows.append(_logits(chunk.adapter.encode() + b"".join(pieces[:end]), delays))
         time.sleep(max(delays))
         return np.array(rows, np.float32).reshape(-1, len(PIECES))
 
@@ -113,9 +115,21 @@ class ScriptedRuntime:
         assert length == 0 or self.can_resume(slot, length)
         del self._held[slot][length:]
 
+    def shift(self, slot, start, count):
+        moved = {cell for cell, _ in self._held[slot][start + count :]}
+        others = [held for other, held in enumerate(self._held) if other != slot]
+        assert not any(cell in moved for held in others for cell, _ in held)
+        del self._held[slot][start : start + count]
+
+    def load_adapter(self, adapter):
+        """Its key alone changes the logits."""
+
+    def drop_adapter(self, key):
+        pass
+
     def can_resume(self, slot, length):
         held = len(self._held[slot])
-        return length <= held if self._rewinds else length == held
+        return length <= held if self.rewinds else length == held
 
 
 def _logits(text, delays):
@@ -149,20 +163,29 @@ def engine(runtime, context=1024, template=TEMPLATE):
         max_running=runtime.max_running,
         vocabulary=ScriptedTokenizer.vocabulary,
         chat_template=template,
+        memory_bytes=1000 * getattr(runtime, "capacity", 0),
         sampling_defaults={"temperature": 0.0, "top_k": 1} if template else {},
     )
     return GenerationEngine(info, runtime, ScriptedTokenizer())
 
 
+def fetch(spec, home, *, refresh=False):
+    return home
+
+
 def load(spec, home):
-    if (home / "refuse-to-load").exists():
+    if (home / "refuse-to-load").exists() or (home / f"refuse-{spec.parsed_source.name}").exists():
         raise BackendError("told not to load")
     while (home / "hold-loading").exists():
         time.sleep(0.05)
     context = spec.context or 4096
     runtime = ScriptedRuntime(spec.cache_tokens or 4 * context, spec.max_running or 8, 512)
+    report = home / f"threads-{spec.parsed_source.name}"
+    runtime.use_threads = lambda count: report.write_text(str(count))
     return engine(runtime, context)
 
 
 def config(server="", model=""):
+    # Lookup would hurry the replies that tests need to be slow.
+    model += "" if "lookup" in model else "\nlookup = false"
     return f'[server]\n{server}\n[models.script]\nsource = "a/b"\nbackend = "scripted"\n{model}\n'

@@ -25,10 +25,10 @@ ARCHITECTURES = {
 }
 
 
-def runtime_of(model, path="sdpa", capacity=CAPACITY, context=CAPACITY, fuse=True):
+def runtime_of(model, path="sdpa", capacity=CAPACITY, context=CAPACITY, fuse=True, kv_cache="auto"):
     check_config(model.config)
     layers = prepare(model, context, fuse=fuse)
-    runtime = TorchRuntime(model, layers, Limits(context, capacity, 4, 64))
+    runtime = TorchRuntime(model, layers, Limits(context, capacity, 4, 64, kv_cache))
     runtime.use(path)
     return runtime
 

@@ -102,7 +102,10 @@ def _read(path: Path, key: str) -> NDArray[Any]:
 
 
 def _read_interleaved(path: Path, key: str, head: int) -> NDArray[Any]:
+    return interleaved(_read(path, key), head)
+
+
+def interleaved(rows: NDArray[Any], head: int) -> NDArray[Any]:
     """transformers rotates row i of a head with row i + half; libllama's Llama, with i + 1."""
-    rows = _read(path, key)
     order = np.arange(len(rows)).reshape(-1, 2, head // 2).transpose(0, 2, 1).ravel()
     return rows[order]

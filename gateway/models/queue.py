@@ -6,7 +6,7 @@ from collections import Counter
 class Queue:
     def __init__(self, capacity: int) -> None:
         self.total = 0
-        self._capacity = capacity
+        self.capacity = capacity
         self._held: Counter[str] = Counter()
 
     def enter(self, owner: str) -> bool:
@@ -15,8 +15,8 @@ class Queue:
         Otherwise one key could shut all the others out. Twice the capacity is the very most.
         """
         owners = len(self._held) + (owner not in self._held)
-        is_owed = self._held[owner] * owners < self._capacity
-        if self.total >= self._capacity * (2 if is_owed else 1):
+        is_owed = self._held[owner] * owners < self.capacity
+        if self.total >= self.capacity * (2 if is_owed else 1):
             return False
         self._held[owner] += 1
         self.total += 1

@@ -1,0 +1,120 @@
+"""Drafts from a smaller model, which runs under a scheduler and a prefix cache of its own."""
+
+from array import array
+from dataclasses import dataclass
+
+from backends.base import Sampling
+from backends.engine.draws import Draw
+from backends.engine.runtime import CacheFullError, Runtime, Tokenizer
+from backends.engine.sampler import Sampler
+from backends.engine.scheduler import Scheduler
+from backends.engine.sequence import Sequence
+from backends.errors import BackendError, LoadError
+
+_GREEDY = Draw(Sampler(Sampling(temperature=0), []), logprobs=0)
+_USUAL_CHANCE = 0.7
+# Drafting stops after a token that the small model itself gives less than this logprob.
+_DOUBTFUL = -1.0
+
+
+@dataclass
+class _Shadow:
+    sequence: Sequence
+    # How many of its tokens are the real sequence's. The rest are drafts.
+    known: int = 0
+
+
+class DraftModel:
+    def __init__(self, runtime: Runtime, context: int, vocabulary: int) -> None:
+        """`vocabulary` counts the tokens that both models have."""
+        self._runtime = runtime
+        self._context = context
+        self._vocabulary = vocabulary
+        self._scheduler = Scheduler(runtime, context)
+        self._shadows: dict[Sequence, _Shadow] = {}
+        self._chances: dict[Sequence, float] = {}
+        # False after a step that read a prompt, whose time says nothing of drafting.
+        self.was_caught_up = True
+
+    def chances(self, sequence: Sequence, most: int) -> list[float]:
+        chance = self._chances.get(sequence, _USUAL_CHANCE)
+        # It drifts back, so that a model that did badly gets another try.
+        self._chances[sequence] = chance + 0.01 * max(0, _USUAL_CHANCE - chance)
+        room = min(most, self._context - len(sequence.tokens))
+        return [chance**count for count in range(1, room + 1)]
+
+    def learn(self, sequence: Sequence, drafted: int, kept: int) -> None:
+        for outcome in [1] * kept + [0] * (kept < drafted):
+            self._chances[sequence] += 0.08 * (outcome - self._chances[sequence])
+
+    def draft(self, counts: dict[Sequence, int]) -> dict[Sequence, list[int]]:
+        """A pass for each token, so a long prompt is read over several steps, as it is anywhere."""
+        wanted = {self._catch_up(sequence): count for sequence, count in counts.items()}
+        self.was_caught_up = all(shadow.pending <= 32 for shadow in wanted)
+        for _ in range(max(counts.values())):
+            if not self._step(wanted):
+                break
+        shadows = {sequence: self._shadows[sequence] for sequence in counts}
+        return {each: s.sequence.tokens[s.known :].tolist() for each, s in shadows.items()}
+
+    def forget(self, sequence: Sequence) -> None:
+        self._chances.pop(sequence, None)
+        if shadow := self._shadows.pop(sequence, None):
+            self._scheduler.remove(shadow.sequence)
+
+    def _catch_up(self, real: Sequence) -> Sequence:
+        if real not in self._shadows:
+            tokens = array("i")
+            self._shadows[real] = _Shadow(Sequence(tokens[:], tokens, 0, scope=real.scope))
+            self._scheduler.add(self._shadows[real].sequence)
+        shadow = self._shadows[real]
+        own, same = shadow.sequence, shadow.known
+        # The last token is always computed afresh, for its logits.
+        while (
+            same < min(len(own.tokens), len(real.tokens) - 1)
+            and own.tokens[same] == real.tokens[same]
+        ):
+            same += 1
+        same = min(same, len(real.tokens) - 1)
+        if own.computed > same:
+            self._runtime.truncate(own.slot, same)
+            own.computed = same
+        own.tokens[same:] = array("i", (t % self._vocabulary for t in real.tokens[same:]))
+        shadow.known, own.next_row = len(own.tokens), len(own.tokens) - 1
+        return own
+
+    def _step(self, wanted: dict[Sequence, int]) -> bool:
+        chunks = {s: c for s, c in self._scheduler.schedule().chunks.items() if wanted.get(s)}
+        if not chunks:
+            return False
+        try:
+            logits = self._runtime.forward(list(chunks.values()))
+            rows = sum(chunk.rows for chunk in chunks.values())
+            results = iter(self._runtime.draw(logits, [_GREEDY] * rows) if rows else [])
+        except CacheFullError:
+            return self._scheduler.make_room()
+        except BackendError:
+            # The reply does not depend on drafts, and goes on without.
+            return False
+        for shadow, chunk in chunks.items():
+            shadow.computed += len(chunk.tokens)
+            if chunk.rows and (drawn := next(results)) and drawn.token < self._vocabulary:
+                shadow.tokens.append(drawn.token)
+                shadow.next_row += 1
+                wanted[shadow] = wanted[shadow] - 1 if (drawn.logprob or 0) > _DOUBTFUL else 0
+        return True
+
+
+def shared_vocabulary(main: Tokenizer, draft: Tokenizer) -> int:
+    """Models of one family may pad their vocabularies to different sizes."""
+    shorter, longer = sorted((main, draft), key=lambda each: each.vocabulary.size)
+    size = shorter.vocabulary.size
+    for token in range(longer.vocabulary.size):
+        spelling = longer.piece(token)
+        is_padding = not spelling or spelling.startswith(b"[PAD")
+        if spelling != shorter.piece(token) if token < size else not is_padding:
+            sizes = f"{main.vocabulary.size} and {draft.vocabulary.size} tokens"
+            raise LoadError(
+                f"its `draft_model` has another vocabulary ({sizes}, which differ at token {token})"
+            )
+    return size

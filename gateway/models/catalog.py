@@ -1,0 +1,138 @@
+"""The models being served, under all the names that they answer to."""
+
+import asyncio
+import logging
+from collections.abc import Collection
+from typing import NamedTuple
+
+from backends.base import Task
+from backends.errors import BackendError, LoadError
+from gateway.errors import APIError, quoted, unavailable
+from gateway.models.adapters import NamedAdapter
+from gateway.models.machine import Machine
+from gateway.models.resident import Resident
+from gateway.settings import Settings
+
+log = logging.getLogger(__name__)
+
+MAX_ADAPTERS = 1024
+_ROUTES = {"generate": "/v1/chat/completions or /v1/completions", "embed": "/v1/embeddings"}
+
+
+class Target(NamedTuple):
+    """What a name leads to."""
+
+    id: str
+    resident: Resident
+    adapter: NamedAdapter | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return [self.id, *([] if self.adapter else self.resident.settings.aliases)]
+
+    @property
+    def task(self) -> Task | None:
+        """None until it has been loaded."""
+        return self.resident.info.task if self.resident.info else None
+
+
+class Catalog:
+    def __init__(self, settings: Settings) -> None:
+        self.machine = machine = Machine(settings.server)
+        self.residents = {
+            id_: Resident(id_, each, machine) for id_, each in settings.models.items()
+        }
+        machine.residents += self.residents.values()
+        self.adapters = {
+            name: NamedAdapter(
+                name, resident, settings.server.adapter_folder, each.path, each.scale
+            )
+            for resident in self.residents.values()
+            for name, each in resident.settings.adapters.items()
+        }
+        self._ids = settings.ids_by_name
+
+    async def start(self) -> None:
+        """One at a time, so that progress bars do not overwrite each other."""
+        for resident in self.residents.values():
+            if resident.settings.preload:
+                await self._preload(resident)
+        failures = [f"model {n!r}: {r.failure}" for n, r in self.residents.items() if r.failure]
+        if len(failures) == len(self.residents):
+            raise LoadError("; ".join(failures))
+        for failure in failures:
+            log.error("cannot load %s", failure)
+        self.machine.is_starting = False
+
+    async def close(self) -> None:
+        await asyncio.gather(*(resident.close() for resident in self.residents.values()))
+
+    def check_health(self) -> None:
+        """The health check is public, so it names no model."""
+        if self.machine.is_starting:
+            raise unavailable("The server is loading its models. Try again shortly.")
+        states = {resident.state for resident in self.residents.values()}
+        if "restarting" in states:
+            raise unavailable("A model is restarting; the server's log says why.")
+        if states == {"failed"}:
+            raise unavailable("No model could be loaded; the server's log says why.")
+
+    def permitted(self, allowed: Collection[str] | None) -> list[Target]:
+        """What a key's list of names gives it. A model does not bring its adapters with it."""
+        targets = [Target(id_, resident) for id_, resident in self.residents.items()]
+        targets += [Target(name, each.base, each) for name, each in self.adapters.items()]
+        return [target for target in targets if self._allows(allowed, target.id)]
+
+    def find(self, name: str | None, allowed: Collection[str] | None = None) -> Target:
+        """With no name, the first model that generates, or else the first."""
+        if name is None and (targets := self.permitted(allowed)):
+            return min(targets, key=lambda each: ("generate", None, "embed").index(each.task))
+        id_ = self._id_of(name or "")
+        if id_ in self.adapters and self._allows(allowed, id_):
+            return Target(id_, self.adapters[id_].base, self.adapters[id_])
+        if id_ in self.residents and self._allows(allowed, id_):
+            return Target(id_, self.residents[id_])
+        offered = ", ".join(each for target in self.permitted(allowed) for each in target.names)
+        problem = "does not exist" + ("" if allowed is None else ", or this key may not use it")
+        advice = f"Use one of: {offered}" if offered else "None of its models is served here"
+        message = f"The model {quoted(name or '')} {problem}. {advice}."
+        raise APIError(message, status=404, param="model", code="model_not_found")
+
+    def check_task(
+        self, target: Target, task: Task | None, allowed: Collection[str] | None
+    ) -> None:
+        if task and target.task and task != target.task:
+            fitting = ", ".join(e.id for e in self.permitted(allowed) if e.task in (task, None))
+            advice = (
+                f"For this route use {fitting}" if fitting else "No model here serves this route"
+            )
+            message = f"The model {quoted(target.id)} serves {_ROUTES[target.task]}. {advice}."
+            raise APIError(message, param="model")
+
+    def check_adapter_name(self, name: str, *, may_replace: bool) -> None:
+        if name in self.adapters and not may_replace:
+            message = f"The adapter {quoted(name)} is loaded. Unload it, or send `load_inplace`."
+            raise APIError(message, param="lora_name", code="name_in_use")
+        if name in self._ids:
+            message = f"The name {quoted(name)} is a model's. Choose another."
+            raise APIError(message, param="lora_name", code="name_in_use")
+        if name not in self.adapters and len(self.adapters) >= MAX_ADAPTERS:
+            raise APIError(f"{MAX_ADAPTERS} adapters are loaded, which is the most. Unload one.")
+
+    def _id_of(self, name: str) -> str:
+        return name if name in self.adapters else self._ids.get(name, name)
+
+    def _allows(self, allowed: Collection[str] | None, id_: str) -> bool:
+        return allowed is None or id_ in map(self._id_of, allowed)
+
+    async def _preload(self, resident: Resident) -> None:
+        try:
+            served = await resident.acquire()
+        except LoadError:
+            return
+        for adapter in [each for each in self.adapters.values() if each.base is resident]:
+            try:
+                await served.load_adapter(adapter.spec)
+            except BackendError as error:
+                log.error("cannot load the adapter %r: %s", adapter.name, error)
+        resident.release()

@@ -1,0 +1,92 @@
+"""Shares the machine's memory and cores among the models."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
+
+from backends.base import Backend
+from backends.errors import LoadError
+from backends.hardware import usable_cores
+from gateway.models.resident import Resident
+from gateway.settings import ServerSettings
+
+
+class Machine:
+    def __init__(self, settings: ServerSettings) -> None:
+        self.settings = settings
+        self.residents: list[Resident] = []
+        self.is_starting = True
+        self._cores = usable_cores()
+        self._change = asyncio.Event()
+        # Under a budget one model loads at a time, or two would count on the same room.
+        self._loading = asyncio.Lock()
+
+    @property
+    def memory_bytes(self) -> int:
+        return sum(resident.memory_bytes for resident in self.residents)
+
+    async def next_change(self) -> None:
+        await self._change.wait()
+
+    def announce_change(self) -> None:
+        """A model has fallen idle, has gone, or takes requests again."""
+        self._change.set()
+        self._change.clear()
+        self.share_cores()
+
+    def share_cores(self) -> None:
+        """Compute threads spin while they wait for each other, so more than the cores is ruin."""
+        if len(self.residents) < 2:
+            return
+        busy = [r for r in self.residents if r.users and (not r.info or r.info.device == "cpu")]
+        sharing = [each for each in busy if each.settings.threads is None]
+        cores = self._cores - sum(each.settings.threads or 0 for each in busy)
+        for at, resident in enumerate(sharing):
+            share, left_over = divmod(cores, len(sharing))
+            if resident.served:
+                resident.served.use_threads(max(1, share + (at < left_over)))
+
+    @asynccontextmanager
+    async def room_for(self, newcomer: Resident, backend: Backend) -> AsyncIterator[None]:
+        """Until a model has been loaded once, the size of its files is all that is known."""
+        if self.settings.memory_budget is None:
+            yield
+            return
+        guess = newcomer.info.memory_bytes if newcomer.info else await backend.fetch()
+        async with self._loading:
+            await self._make_room(guess, self.settings.memory_budget)
+            yield
+            assert newcomer.info is not None
+            await self._make_room(newcomer.info.memory_bytes, self.settings.memory_budget)
+
+    async def unload_when_idle(self, resident: Resident) -> None:
+        """Raises TimeoutError if its requests outlast the wait."""
+        with resident.held_back():
+            async with asyncio.timeout(self.settings.unload_wait_seconds):
+                while resident.users:
+                    await self.next_change()
+            await resident.unload()
+
+    async def _make_room(self, needed: int, budget: int) -> None:
+        if needed > budget:
+            sizes = f"{needed / 1e6:,.0f} MB, and `memory_budget` is {budget / 1e6:,.0f} MB"
+            raise LoadError(f"it needs {sizes}")
+        patience = self.settings.unload_wait_seconds
+        try:
+            async with asyncio.timeout(patience):
+                await self._evict_down_to(budget - needed)
+        except TimeoutError:
+            raise LoadError(
+                f"the models that fill `memory_budget` were busy for {patience:g} s"
+            ) from None
+
+    async def _evict_down_to(self, most: int) -> None:
+        with ExitStack() as holds:
+            while self.memory_bytes > most:
+                present = [each for each in self.residents if each.memory_bytes]
+                oldest = min(present, key=lambda each: (each.users > 0, each.last_used))
+                if oldest.users:
+                    holds.enter_context(oldest.held_back())
+                    await self.next_change()
+                else:
+                    await oldest.unload()

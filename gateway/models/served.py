@@ -1,0 +1,98 @@
+"""A model while it is loaded."""
+
+import asyncio
+from contextlib import suppress
+
+from backends.base import (
+    Adapter,
+    Backend,
+    Event,
+    Grammar,
+    Inspect,
+    Load,
+    ModelInfo,
+    Request,
+    ShareCores,
+)
+from backends.errors import BackendError, LoadError
+from backends.escaping import Escaper
+from gateway.chat.prompt import ChatFormat
+from gateway.job import Job
+from gateway.settings import ModelSettings
+
+_INSPECT_SECONDS = 1
+
+
+class ServedModel:
+    def __init__(
+        self, name: str, settings: ModelSettings, backend: Backend, info: ModelInfo
+    ) -> None:
+        self.name = name
+        self.settings = settings
+        self.backend = backend
+        self.info = info
+        self.load = Load()
+        self.escaper = Escaper(info.vocabulary.control_tokens)
+        template = settings.chat_template or info.chat_template
+        self.chat = ChatFormat(
+            template, info.vocabulary, self.escaper, settings.tool_format, settings.describe_schema
+        )
+        self._inspection: asyncio.Task[None] | None = None
+        self._errands: set[asyncio.Task[None]] = set()
+        self._adapters: set[str] = set()
+        # Beside the count of restarts, since a new process has forgotten it.
+        self._threads = (0, 0)
+        self._check_settings()
+
+    async def ask(self, request: Request) -> Event:
+        """For a request that is answered in one event."""
+        await (job := Job(self.backend)).submit(request)
+        event = await job.next()
+        assert event is not None
+        return event
+
+    def tell(self, request: Request) -> None:
+        """For a request whose answer does not matter, nor whether the worker lives to give it."""
+
+        async def errand() -> None:
+            with suppress(BackendError):
+                await self.ask(request)
+
+        self._errands.add(task := asyncio.create_task(errand()))
+        task.add_done_callback(self._errands.discard)
+
+    async def warm_grammars(self) -> None:
+        """The first grammar indexes the vocabulary, which would pause every running stream."""
+        if self.info.task == "generate":
+            with suppress(BackendError):
+                await self.ask(Grammar('start: "a"', self.chat.markers))
+
+    async def load_adapter(self, adapter: Adapter) -> None:
+        if adapter.key not in self._adapters:
+            await self.ask(adapter)
+            self._adapters.add(adapter.key)
+
+    def use_threads(self, count: int) -> None:
+        if (self.backend.restarts, count) != self._threads:
+            self._threads = self.backend.restarts, count
+            self.tell(ShareCores(count))
+
+    async def inspect(self) -> None:
+        """Bring `load` up to date. An engine answers between steps, so a long one leaves it."""
+
+        async def update() -> None:
+            with suppress(BackendError):
+                self.load = (await self.ask(Inspect())).load or Load()
+
+        if self._inspection is None or self._inspection.done():
+            self._inspection = asyncio.create_task(update())
+        await asyncio.wait([self._inspection], timeout=_INSPECT_SECONDS)
+
+    def _check_settings(self) -> None:
+        settings, info = self.settings, self.info
+        if settings.chat_template and self.chat.problem:
+            raise LoadError(f"its `chat_template` setting {self.chat.problem}")
+        if settings.overflow == "shift" and info.task == "embed":
+            raise LoadError('`overflow = "shift"` is for models that generate')
+        if (settings.anchor_tokens or 0) > info.context // 2:
+            raise LoadError(f"`anchor_tokens` can be at most half the context of {info.context}")
