@@ -41,6 +41,7 @@ def parse_arguments() -> argparse.Namespace:
         help="any other server; {model} and {port} in the command are filled in",
     )
     parser.add_argument("--torch", action="store_true", help="the torch backend and its peers")
+    parser.add_argument("--no-lookup", action="store_true", help="adds ourselves without it")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--plain", action="store_true", help="do not stream")
     parser.add_argument("--seed", type=int, default=0)
@@ -60,6 +61,11 @@ def start_all(name: str, arguments: argparse.Namespace, stack: ExitStack) -> lis
         pull = [peers.program(OURS), "pull", model]
         model = subprocess.check_output(pull, text=True, env=os.environ | _GGUF).strip()
         chosen = peers.for_gguf(arguments.llama_server, embeds)
+    if arguments.no_lookup:
+        folder = Path(stack.enter_context(TemporaryDirectory()))
+        settings = {"source": model, "lookup": False}
+        settings |= {"backend": "torch", "dtype": "float32"} if arguments.torch else {}
+        chosen["no lookup"] = peers.ours_with(folder, model=settings)
     for given in arguments.peer:
         label, command = given.split("=", 1)
         chosen[label] = peers.Peer(command)

@@ -23,6 +23,14 @@ class Peer:
     full_length: dict[str, Any] = field(default_factory=lambda: {"ignore_eos": True})
 
 
+def ours_with(folder: Path, **models: dict[str, Any]) -> Peer:
+    lines = []
+    for name, settings in models.items():
+        lines += [f"[models.{name}]", *(f"{k} = {json.dumps(v)}" for k, v in settings.items())]
+    (config := folder / "config.toml").write_text("\n".join(lines))
+    return Peer(shlex.join([program(OURS), "serve", "--config", str(config), "--port", "{port}"]))
+
+
 def for_gguf(llama_server: str | None, embeds: bool) -> dict[str, Peer]:
     peers = {OURS: Peer(f"{shlex.quote(program(OURS))} serve {{model}} --port {{port}}")}
     if llama_server:
@@ -36,16 +44,14 @@ def for_gguf(llama_server: str | None, embeds: bool) -> dict[str, Peer]:
 
 def for_torch(model: str, folder: Path, embeds: bool) -> dict[str, Peer]:
     """Both sides at float32 on the CPU. The embedding peer is no server: see `in_process`."""
-    config = folder / "config.toml"
-    settings = 'backend = "torch"\ndevice = "cpu"\ndtype = "float32"'
-    config.write_text(f"[models.model]\nsource = {json.dumps(model)}\n{settings}\n")
-    ours = shlex.join([program(OURS), "serve", "--config", str(config), "--port", "{port}"])
+    settings = {"source": model, "backend": "torch", "device": "cpu", "dtype": "float32"}
+    ours = ours_with(folder, model=settings)
     if embeds:
-        return {OURS: Peer(ours)}
+        return {OURS: ours}
     theirs = (
         f"env HF_HUB_DISABLE_TELEMETRY=1 {shlex.quote(program('transformers'))} serve {{model}} "
         "--continuous-batching --device cpu --dtype float32 --host 127.0.0.1 --port {port}"
     )
     # It refuses `ignore_eos`, so it is told that a token which it never writes is the end.
     never_ends = {"generation_config": json.dumps({"eos_token_id": 16, "do_sample": True})}
-    return {OURS: Peer(ours), "transformers serve": Peer(theirs, never_ends)}
+    return {OURS: ours, "transformers serve": Peer(theirs, never_ends)}

@@ -10,10 +10,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
+from openai import OpenAI
 
-from benchmarks.peers import Peer
+from benchmarks.peers import OURS, Peer, ours_with
 
 _START_SECONDS = 600
 
@@ -76,3 +78,12 @@ def _wait_until_ready(child: subprocess.Popen[bytes], origin: str) -> bool:
                 continue
         return True
     return False
+
+
+@contextmanager
+def configured(**models: dict[str, Any]) -> Iterator[OpenAI]:
+    """A client of a Hearthgate that serves these models, each with its settings."""
+    with tempfile.TemporaryDirectory() as folder:
+        peer = ours_with(Path(folder), **models)
+        with running(OURS, peer, "") as server:
+            yield OpenAI(base_url=server.base_url, api_key="any", max_retries=0)

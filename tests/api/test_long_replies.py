@@ -7,7 +7,7 @@ from tests.support.wire import chat, refused
 CODE = "".join(f"def add_{n}(a, b):\n    return a + b + {n}\n\n" for n in range(1, 5))
 
 
-def test_a_prediction_is_counted_and_changes_nothing(server):
+def test_a_prediction_is_counted(server):
     asking = {"messages": f"Repeat this code exactly:\n{CODE}", "max_tokens": 40, "temperature": 0}
     plain = chat(server, **asking)
     text = plain.choices[0].message.content

@@ -26,10 +26,10 @@ class Pricing:
         """The least chance that a draft needs, or None if none is worth it."""
         if load not in self._plain_seconds or self._run >= _LONGEST_RUN:
             return None
-        best, least, price = _WORTHWHILE, None, _usual_price(load, uses_model)
+        best, least = _WORTHWHILE, None
         ordered = sorted(chances, reverse=True)
         for count, gain in enumerate(accumulate(ordered), 1):
-            price = self._prices.get(_kind(load, count, uses_model), price)
+            price = self._price(*_kind(load, count, uses_model))
             if (speed := (load + gain) / (load + price * count)) > best:
                 best, least = speed, ordered[count - 1]
         return least
@@ -40,21 +40,25 @@ class Pricing:
         if drafts:
             kind = _kind(load, drafts, uses_model)
             price = min(max((seconds / plain - 1) * load / drafts, 0.01), 1.5)
-            known = self._prices.get(kind, _usual_price(load, uses_model))
+            known = self._price(*kind)
             self._prices[kind] = known + _RATE * (price - known)
             return
         # Noise only ever makes a step slower, so a quicker one is believed sooner.
         rate = _RATE if seconds > plain else 0.5
         self._plain_seconds[load] = plain + rate * (min(seconds, 1.5 * plain) - plain)
-        for kind, price in self._prices.items():
-            if (excess := price - _usual_price(1 << kind[0] >> 1, kind[2])) > 0:
-                self._prices[kind] -= _FORGETTING * excess
+        for (size, length, by_model), price in self._prices.items():
+            if (excess := price - self._price(size, length - 1, by_model)) > 0:
+                self._prices[size, length, by_model] -= _FORGETTING * excess
+
+    def _price(self, size: int, length: int, uses_model: bool) -> float:
+        """Where it has not been measured, that of a shorter draft."""
+        for shorter in range(length, 0, -1):
+            if price := self._prices.get((size, shorter, uses_model)):
+                return price
+        # On a CPU, the first token of a step costs as much as the next three.
+        load = 1 << size >> 1
+        return load / (load + 2) + 0.1 * uses_model
 
 
 def _kind(load: int, drafts: int, uses_model: bool) -> tuple[int, int, bool]:
     return load.bit_length(), drafts.bit_length(), uses_model
-
-
-def _usual_price(load: int, uses_model: bool) -> float:
-    """On a CPU, where the first token of a step costs as much as the next three."""
-    return load / (load + 2) + 0.1 * uses_model
