@@ -11,7 +11,7 @@ serve: install
 install: $(VENV)/.installed$(EXTRAS)
 
 test: $(VENV)/.installed-dev
-	$(VENV)/bin/pytest $(ARGS)
+	$(VENV)/bin/pytest -n 2 --dist loadgroup $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(VENV)/bin/ruff check .

@@ -20,7 +20,7 @@ def _fold_case(value: Any) -> Any:
 
 AnyCase = BeforeValidator(_fold_case)
 Pooling = Literal["mean", "cls", "last"]
-KVCache = Literal["auto", "int8", "mixed"]
+KVCache = Literal["auto", "float16", "int8", "mixed"]
 
 
 def default_home() -> Path:

@@ -16,7 +16,7 @@ from backends.engine.runtime import Chunk, Runtime
 from backends.registry import loader_named
 from backends.spec import ModelSpec, default_home
 
-KINDS = ("auto", "mixed", "int8")
+KINDS = ("auto", "float16", "mixed", "int8")
 CONTEXT, CHUNK, DECODES = 1024, 64, 32
 _TOPICS = ("execmodel", "objects", "specialnames", "types")
 

@@ -27,12 +27,16 @@ def main() -> None:
             model="model",
             prompt=OPENING,
             max_tokens=4 * context + 1,
-            temperature=0.8,
+            temperature=0.9,
             seed=1,
             logprobs=0,
             stream=True,
             # The end tokens of SmolLM2.
-            extra_body={"min_p": 0.05, "logit_bias": dict.fromkeys("012", -100)},
+            extra_body={
+                "min_p": 0.05,
+                "repetition_penalty": 1.1,
+                "logit_bias": dict.fromkeys("012", -100),
+            },
         )
         tokens = [
             (time.perf_counter(), text, logprob or 0)

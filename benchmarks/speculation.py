@@ -35,9 +35,9 @@ def request_for(source: str, chance: random.Random) -> dict[str, Any]:
         )
         question = f"Report:\n{text}\n\nRepeat the report above word for word."
         return {"messages": [{"role": "user", "content": question}], "max_tokens": 200}
-    code = "class Item:\n" + "\n".join(
-        f"    def get_{thing}(self):\n        return self.{thing} * {chance.randrange(99)}\n"
-        for thing in things
+    code = "class Item:\n    def __init__(self, values):\n        self.values = values\n" + "".join(
+        f'\n    def {name}(self):\n        return self.values["{name}"] * {chance.randrange(99)}\n'
+        for name in things
     )
     question = f"```python\n{code}```\nRename the class to Product. Reply with only the whole code."
     prediction = {"type": "content", "content": f"```python\n{code}```"}

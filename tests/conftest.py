@@ -1,9 +1,9 @@
 import os
+import shutil
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-import torch
 from hypothesis import settings
 
 from backends.hub import locate
@@ -11,6 +11,17 @@ from backends.sources import Source
 from tests.support import scripted
 from tests.support.server import CHAT_MODEL, EMBEDDING_MODEL, serving
 
+
+def _has_gpu():
+    if not shutil.which("nvidia-smi"):
+        return False
+    import torch
+
+    return torch.cuda.is_available()
+
+
+# Tests run side by side, so compute threads must sleep while they wait, and not spin.
+os.environ["OMP_WAIT_POLICY"] = "passive"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -19,7 +30,7 @@ _LLAMA_INDEX = Path(find_spec("llama_index.core").origin).parent
 os.environ["TIKTOKEN_CACHE_DIR"] = str(_LLAMA_INDEX / "_static" / "tiktoken_cache")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # Without a GPU, Triton's kernels run in its interpreter. It reads this when first imported.
-os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")
+os.environ.setdefault("TRITON_INTERPRET", "0" if _has_gpu() else "1")
 os.environ["LANGSMITH_TRACING"] = "false"
 
 REAL_MODELS = f"""
@@ -38,6 +49,18 @@ source = "{EMBEDDING_MODEL}"
 overflow = "truncate"
 token_arrays = "native"
 """
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Each real server is started by one process only, and each file's fixtures too."""
+    for item in items:
+        real = "backend" in item.fixturenames and item.callspec.params["backend"]
+        item.add_marker(
+            pytest.mark.xdist_group(
+                real if real and "home" in item.fixturenames else item.path.name
+            )
+        )
 
 
 @pytest.hookimpl(wrapper=True)

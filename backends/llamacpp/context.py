@@ -32,7 +32,7 @@ class Context:
         handle = lib.llama_init_from_model(model.handle, params)
         if not handle:
             cause, advice = take_error(), "if memory is short, lower `context` and `cache_tokens`"
-            if spec.kv_cache != "auto" and "cache" in cause and "allocate" not in cause:
+            if spec.kv_cache in ("int8", "mixed") and "cache" in cause and "allocate" not in cause:
                 advice = 'set `kv_cache = "auto"`'
             what = f"{model.path.name} for {params.n_ctx} tokens"
             raise LoadError(f"cannot set up {what} ({cause}); {advice}")

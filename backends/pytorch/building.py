@@ -21,6 +21,7 @@ from backends.pytorch import preparation
 from backends.pytorch.devices import choose_device, choose_dtype, free_device_bytes
 from backends.pytorch.encoder import TorchEncoder
 from backends.pytorch.linear import reroute_linears
+from backends.pytorch.packed_encoder import PackedEncoder, can_pack
 from backends.pytorch.runtime import Limits, TorchRuntime, bytes_per_token
 from backends.pytorch.weights import load_config, load_weights
 from backends.spec import ModelSpec
@@ -68,9 +69,11 @@ def _embedder(spec: ModelSpec, checkpoint: Checkpoint, model: Any, pooling: str)
     if getattr(positions, "padding_idx", None) is not None:
         most -= positions.padding_idx + 1  # type: ignore[union-attr]
     context = spec.context_for(most, checkpoint.conventions.max_input_tokens)
-    encoder = TorchEncoder(model, pooling, spec.batch_tokens)
+    kind = PackedEncoder if spec.fast_path and can_pack(model) else TorchEncoder
+    encoder = kind(model, pooling, spec.batch_tokens)
     tokenizer, info = _describe(spec, checkpoint, model)
-    if spec.fast_path:
+    # For large products, oneDNN is ahead only where it has AVX-512, which MKL spares on AMD.
+    if spec.fast_path and torch.backends.cpu.get_cpu_capability() == "AVX512":
         reroute_linears(model, lay_out=True)
     dimensions = encoder.encode([[0]]).shape[1]
     info = dataclasses.replace(info, task="embed", context=context, dimensions=dimensions)

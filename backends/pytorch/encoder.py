@@ -30,13 +30,15 @@ class TorchEncoder:
     def encode(self, inputs: Sequence[Sequence[int]]) -> Floats:
         order = sorted(range(len(inputs)), key=lambda position: -len(inputs[position]))
         try:
-            groups = self._like_lengths([inputs[position] for position in order])
-            vectors: Floats = torch.cat(list(map(self._encode_group, groups))).cpu().numpy()
+            vectors: Floats = self._encode_sorted([inputs[at] for at in order]).cpu().numpy()
         except (RuntimeError, MemoryError) as error:
             if is_out_of_memory(error):
                 raise BackendError("the device ran out of memory; lower `batch_tokens`") from error
             raise
         return vectors[np.argsort(order)]
+
+    def _encode_sorted(self, inputs: list[Sequence[int]]) -> Tensor:
+        return torch.cat(list(map(self._encode_group, self._like_lengths(inputs))))
 
     def _like_lengths(self, inputs: list[Sequence[int]]) -> Iterator[list[Sequence[int]]]:
         """`inputs` is longest first. A new pass starts when padding has cost as much as one."""

@@ -57,6 +57,7 @@ class Pool:
     ) -> None:
         """`shape` is that of the keys: [cells, heads, size]."""
         cells, self.kv_heads, size = shape
+        dtype = torch.float16 if kind == "float16" else dtype
 
         def part(heads: int, *, in_int8: bool) -> Part:
             if not in_int8:

@@ -72,7 +72,7 @@ def test_every_kind_of_model_goes_on_past_its_context(name, tmp_path):
 
 
 @pytest.mark.parametrize("load", [load_llama, load_torch])
-@pytest.mark.parametrize("kv_cache", ["auto", "int8"])
+@pytest.mark.parametrize("kv_cache", ["auto", "float16", "int8"])
 def test_moved_keys_equal_keys_computed_in_their_new_place(load, kv_cache, tmp_path):
     """With one layer, a key depends only on its token and its position."""
     rope = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 4.0}

@@ -56,7 +56,7 @@ def test_projections_match_torch(dtype, tokens, inputs, outputs, bias):
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "size", "norms"), [(9, 3, 24, 2), (4, 2, 64, 0)])
-@pytest.mark.parametrize("kind", ["auto", "mixed", "int8"])
+@pytest.mark.parametrize("kind", ["auto", "float16", "mixed", "int8"])
 def test_rotating_and_storing_matches_torch(dtype, kind, heads, kv_heads, size, norms):
     qkv = random(dtype, 3, heads + 2 * kv_heads, size)
     turns = random(dtype, 1, 3, size // 2).repeat(1, 1, 2)

@@ -3,8 +3,9 @@
 from array import array
 
 # A run of right guesses is the best sign of more. These are the chances of the next guess after
-# a run of 0, 1, 2-3, 4-7, 8-15 and more, until a reply has shown its own.
-_USUAL_CHANCES = (0.1, 0.15, 0.35, 0.6, 0.8, 0.93)
+# a run of 0, 1, 2-3, 4-7, 8-15, 16-31 and more, until a reply has shown its own.
+_LOOKUP_CHANCES = (0.1, 0.15, 0.35, 0.6, 0.8, 0.93, 0.97)
+_PREDICTION_CHANCES = (0.1, 0.3, 0.7, 0.88, 0.94, 0.97, 0.98)
 _LEARNING_RATE = 0.15
 _LONGEST_SEARCHED = 8
 _LOOKUP_WINDOW = 32_768
@@ -19,7 +20,7 @@ class Follower:
         # Where in the text the next token is expected, and how many before it have matched.
         self._cursor: int | None = None
         self._run = 0
-        self._chances = list(_USUAL_CHANCES)
+        self._chances = list(_LOOKUP_CHANCES)
 
     def guess(self, most: int) -> tuple[list[int], list[float]]:
         """Tokens, and for each the chance that it and all before it are right."""
@@ -71,6 +72,7 @@ class Prediction(Follower):
 
     def __init__(self, text: "array[int]", seen: int) -> None:
         super().__init__(text, seen)
+        self._chances = list(_PREDICTION_CHANCES)
         self._bytes = text.tobytes()
         self._reply_starts = seen
         self._matched = bytearray(len(text))
@@ -108,7 +110,7 @@ class Prediction(Follower):
 
 
 def _grade(run: int) -> int:
-    return min(run.bit_length(), len(_USUAL_CHANCES) - 1)
+    return min(run.bit_length(), len(_LOOKUP_CHANCES) - 1)
 
 
 def _find(

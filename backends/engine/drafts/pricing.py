@@ -26,10 +26,10 @@ class Pricing:
         """The least chance that a draft needs, or None if none is worth it."""
         if load not in self._plain_seconds or self._run >= _LONGEST_RUN:
             return None
-        best, least = _WORTHWHILE, None
+        best, least, price = _WORTHWHILE, None, self._price(load.bit_length(), 0, uses_model)
         ordered = sorted(chances, reverse=True)
         for count, gain in enumerate(accumulate(ordered), 1):
-            price = self._price(*_kind(load, count, uses_model))
+            price = self._prices.get(_kind(load, count, uses_model), price)
             if (speed := (load + gain) / (load + price * count)) > best:
                 best, least = speed, ordered[count - 1]
         return least
@@ -41,7 +41,7 @@ class Pricing:
             kind = _kind(load, drafts, uses_model)
             price = min(max((seconds / plain - 1) * load / drafts, 0.01), 1.5)
             known = self._price(*kind)
-            self._prices[kind] = known + _RATE * (price - known)
+            self._prices[kind] = known + (_RATE if kind in self._prices else 0.5) * (price - known)
             return
         # Noise only ever makes a step slower, so a quicker one is believed sooner.
         rate = _RATE if seconds > plain else 0.5
@@ -61,4 +61,5 @@ class Pricing:
 
 
 def _kind(load: int, drafts: int, uses_model: bool) -> tuple[int, int, bool]:
-    return load.bit_length(), drafts.bit_length(), uses_model
+    """Kernels work in tiles, so among short drafts one more token can make a pass cheaper."""
+    return load.bit_length(), min(drafts, 12 + drafts.bit_length()), uses_model
