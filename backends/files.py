@@ -30,7 +30,7 @@ def read_json(path: Path, default: Any = None) -> Any:
         return default
     try:
         return json.loads(read_text(path))
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise LoadError(f"{path} is not valid JSON: {error}") from error
 
 

@@ -71,8 +71,9 @@ def create_app(settings: ServerSettings, catalog: Catalog, directory: Directory)
 
     # From the inside out. A browser's preflight carries no key, so CORS is outside that check.
     app: ASGIApp = Shortcut(api, [chat.router, completions.router, embeddings.router])
-    app = WhileConnected(app, settings.max_body_mb)
-    app = Guard(app, key_check(settings, directory))
+    # The key is checked before a body is taken in, and again after, as that can take any time.
+    app = Guard(app, check := key_check(settings, directory))
+    app = Guard(WhileConnected(app, settings.max_body_mb), check)
     if settings.cors_origins:
         app = CORSMiddleware(
             app,

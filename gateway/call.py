@@ -11,7 +11,7 @@ from typing import Annotated, TypeVar
 from fastapi import Depends, Request
 
 from backends import base
-from backends.base import Embed, Event, Generate, Task, Usage
+from backends.base import Delta, Embed, Event, Generate, Task, Usage
 from backends.errors import BackendError
 from gateway.accounts.bookkeeper import Bookkeeper
 from gateway.accounts.ledger import Entry
@@ -37,6 +37,9 @@ class Call:
         self.settings: ServerSettings = request.app.state.settings
         self.model: ServedModel
         self.work: Work
+        # A task that reads the events in the handler's place, and what counts any that are left.
+        self.reader: asyncio.Task[None] | None = None
+        self.read_leftovers: Callable[[list[Delta]], object] | None = None
         self._bookkeeper: Bookkeeper = request.app.state.directory.bookkeeper
         self._target: Target
         self._held = ExitStack()
@@ -160,8 +163,13 @@ class Call:
 
     async def _close(self) -> None:
         """The handler has ended. If it has not settled, it failed or its client went."""
-        if self._job is not None:
+        if self.reader is not None:
+            self.reader.cancel()
+        if self._job is not None and self._is_admitted:
             await self._job.stop()
+            if self.read_leftovers:
+                self.read_leftovers(self._job.unread())
+        self.reader = self.read_leftovers = None
         with suppress(APIError):
             await self.settle("failed" if self.visit.error else "cancelled")
 

@@ -125,3 +125,5 @@ def main() -> None:
         app()
     except (BackendError, ConfigError, OSError) as error:
         sys.exit(f"error: {one_line(error)}")
+    except UnicodeEncodeError as error:
+        sys.exit(f"error: {error.object[:100]!a} is not valid {error.encoding} text")

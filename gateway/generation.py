@@ -13,7 +13,8 @@ from gateway.errors import APIError
 from gateway.models.served import ServedModel
 from gateway.overflow import anchor_for
 from gateway.prompts import check_token_ids
-from gateway.replies import Dialect, Reply, server_sent
+from gateway.replies import Dialect, Reply
+from gateway.streaming import server_sent
 from schemas.generation import Dropped, GenerationRequest, SamplingFields
 
 UNENFORCED_HEADER = "x-unenforced-keywords"
@@ -68,7 +69,7 @@ async def generate(
     chunks = reply.chunks(call.settings.heartbeat_seconds, body.stream_options.include_usage)
     # The second header keeps nginx from holding the stream back.
     headers |= {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    return StreamingResponse(server_sent(chunks, call.visit), 200, headers, "text/event-stream")
+    return StreamingResponse(server_sent(chunks, call), 200, headers, "text/event-stream")
 
 
 async def _compile(call: Call, constraint: Constraint, markers: tuple[str, ...]) -> None:

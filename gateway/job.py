@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 
-from backends.base import Backend, Event, Request, Usage
+from backends.base import Backend, Delta, Event, Request, Usage
 from backends.errors import BackendError
 
 
@@ -41,6 +41,9 @@ class Job:
             while not self._is_done:
                 self._news.clear()
                 await self._news.wait()
+
+    def unread(self) -> list[Delta]:
+        return [delta for event in self._events for delta in event.deltas]
 
     def _deliver(self, event: Event) -> None:
         if self._on_usage:

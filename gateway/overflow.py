@@ -24,7 +24,7 @@ def anchor_for(model: ServedModel, prompts: list[list[int]]) -> int:
     """By default the prompt's opening, which is where the instructions are."""
     if model.settings.anchor_tokens is not None:
         return model.settings.anchor_tokens
-    return min(model.info.context // 4, *map(len, prompts))
+    return min(model.info.context // 4, max(map(len, prompts)))
 
 
 async def fit_chat(call: Call, body: ChatRequest) -> tuple[ChatPlan, list[int], Dropped]:

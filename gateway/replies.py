@@ -1,6 +1,5 @@
 """One stream of a job's deltas, sent as events or folded into a whole reply."""
 
-import logging
 import time
 import uuid
 from collections.abc import AsyncIterator
@@ -9,10 +8,7 @@ from typing import Any, Protocol
 from pydantic import BaseModel
 
 from backends.base import Delta, Usage
-from backends.errors import BackendError
 from gateway.call import Call
-from gateway.errors import APIError, as_api_error
-from gateway.operations.visit import Visit
 from schemas.common import Timings
 from schemas.generation import (
     CompletionTokensDetails,
@@ -20,8 +16,6 @@ from schemas.generation import (
     Dropped,
     PromptTokensDetails,
 )
-
-log = logging.getLogger(__name__)
 
 
 class Dialect(Protocol):
@@ -50,6 +44,7 @@ class Reply:
     ) -> None:
         self._dropped = dropped
         self._call = call
+        call.read_leftovers = self._read
         self._dialect = dialect
         self._choices = range(choices)
         call.work.reply_id = f"{dialect.id_prefix}-{uuid.uuid4().hex}"
@@ -109,29 +104,6 @@ class Reply:
 
     def _chunk(self, choices: list[Any], **totals: BaseModel) -> BaseModel:
         return self._dialect.chunk(choices, **self._fields, **totals)
-
-
-async def server_sent(steps: AsyncIterator[list[BaseModel]], visit: Visit) -> AsyncIterator[str]:
-    try:
-        async for chunks in steps:
-            yield "".join(map(_event, chunks))
-    except Exception as error:
-        # The SDK takes a stream that merely ends for a success.
-        if not isinstance(error, APIError | BackendError):
-            log.exception("a stream failed")
-        reply = as_api_error(error).reply
-        visit.error = reply.error.code
-        yield _event(reply)
-    yield "data: [DONE]\n\n"
-
-
-def _event(data: BaseModel) -> str:
-    text = data.model_dump_json()
-    if not text.isascii():
-        # Some clients split lines as str.splitlines does, which is at these too.
-        for separator in "\x85\u2028\u2029":
-            text = text.replace(separator, f"\\u{ord(separator):04x}")
-    return f"data: {text}\n\n"
 
 
 def _usage(usage: Usage, dialect: Dialect) -> CompletionUsage:

@@ -103,6 +103,10 @@ async def _run(settings: Settings, listener: socket.socket, directory: Directory
         server.should_exit = True
         await catalog.close()
         await asyncio.wait([serving], timeout=_FLUSH_SECONDS)
+        # Clients that do not read are cut off, and any rows of theirs recorded.
+        for connection in list(server.server_state.connections):
+            connection.transport.abort()
+        await asyncio.gather(*server.server_state.tasks, return_exceptions=True)
         directory.bookkeeper.stop()
         await bookkeeping
 

@@ -19,7 +19,7 @@ from backends.errors import BackendError
 # Each report wakes the gateway and a client, which take a core from the compute threads. So
 # steps that are faster than this share one. A job's first and last tokens never wait.
 STREAM_REPORT_SECONDS = 0.03
-# A job that is not streamed reports too, so that a crash loses little of its count.
+# A job with nothing to stream reports too, so that a crash loses little of its count.
 QUIET_REPORT_SECONDS = 0.5
 
 
@@ -31,11 +31,9 @@ class _Job:
     has_spoken: bool = False
 
     def has_news(self, now: float, streams_are_due: bool) -> bool:
-        if not self.progress.deltas:
-            return False
-        if self.streams:
+        if self.streams and self.progress.deltas:
             return streams_are_due or not self.has_spoken
-        return now - self.progress.reported_at > QUIET_REPORT_SECONDS
+        return self.progress.has_started and now - self.progress.reported_at > QUIET_REPORT_SECONDS
 
 
 class GenerationEngine:
@@ -122,7 +120,7 @@ class GenerationEngine:
             if not job.unfinished:
                 events += self._end(number)
             elif job.has_news(now, is_due):
-                job.has_spoken = True
+                job.has_spoken |= bool(job.progress.deltas)
                 events.append(job.progress.report())
         return events
 

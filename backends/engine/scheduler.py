@@ -5,6 +5,7 @@ lets the counts catch up under one budget, running streams first.
 """
 
 from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 from backends.engine.prefix_cache import PrefixCache
@@ -21,6 +22,7 @@ class Batch:
     tokens_left: int
     rows_left: int
     context: int
+    only: Container[Sequence] | None = None
     # The only adapter that may be in it, or None for any.
     adapter: str | None = None
     chunks: dict[Sequence, Chunk] = field(default_factory=dict)
@@ -39,7 +41,8 @@ class Batch:
         for stop in (sequence.pause_at, sequence.anchor if sequence.dropped else 0):
             if start < stop < end:
                 end = stop
-        if end > start and self.adapter in (None, sequence.adapter):
+        is_wanted = self.only is None or sequence in self.only
+        if end > start and is_wanted and self.adapter in (None, sequence.adapter):
             rows, tokens = max(0, end - sequence.next_row), sequence.tokens[start:end]
             self.chunks[sequence] = Chunk(sequence.slot, position, tokens, rows, sequence.adapter)
             self.tokens_left -= end - start
@@ -64,8 +67,8 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         self.waiting.add(sequence)
 
-    def schedule(self) -> Batch:
-        batch = Batch(self._runtime.batch_tokens, self._runtime.batch_rows, self._context)
+    def schedule(self, only: Container[Sequence] | None = None) -> Batch:
+        batch = Batch(self._runtime.batch_tokens, self._runtime.batch_rows, self._context, only)
         if self._adapters and self.running:
             batch.adapter = self._adapters.current(self.running)
         for sequence in sorted(self.running, key=lambda each: each.pending > 1):

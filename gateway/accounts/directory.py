@@ -4,7 +4,7 @@ import asyncio
 import hmac
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any, TypeVar
 
 from sqlalchemy import Connection
@@ -50,7 +50,9 @@ class Directory:
     async def change(self, action: Callable[..., T], *arguments: Any) -> T:
         """As `read`, in a transaction. The change is in force when this returns."""
         result = await _run(self._writer, self._store.writing, action, *arguments)
-        await asyncio.shield(self.bookkeeper.refresh())
+        # It is committed, so it must be reported. The next poll tries again.
+        with suppress(StoreError):
+            await asyncio.shield(self.bookkeeper.refresh())
         return result
 
     def _account(self, key: Key) -> Account:

@@ -15,7 +15,8 @@ def droppable(messages: Sequence[Message]) -> list[list[int]]:
     """
     spoken = [at for at, message in enumerate(messages) if message.role not in _INSTRUCTIONS]
     turns = _split(messages, spoken, "user")
-    return turns[:-1] + (_split(messages, turns[-1], "assistant")[1:-1] if turns else [])
+    steps = _split(messages, turns[-1], "assistant")[1:-1] if turns else []
+    return turns[:-1] + [step for step in steps if all(messages[at].role != "user" for at in step)]
 
 
 def _split(messages: Sequence[Message], positions: list[int], opener: str) -> list[list[int]]:

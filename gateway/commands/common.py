@@ -32,10 +32,15 @@ def read_settings(config: Path | None, models: list[str] | None = None, **flags:
 
 
 @contextmanager
-def open_store(settings: "Settings") -> Iterator["Store"]:
-    from gateway.accounts.store import Store
+def open_store(settings: "Settings", *, create: bool = False) -> Iterator["Store"]:
+    from gateway.accounts.store import FILE_NAME, Store
     from gateway.errors import APIError
 
+    if not (create or (settings.server.home / FILE_NAME).exists()):
+        raise ConfigError(
+            f"there are no keys or usage in {settings.server.home} yet; if the server has another "
+            "home, give its --config or HEARTHGATE_HOME"
+        )
     try:
         with closing(Store(settings.server.home)) as store:
             yield store

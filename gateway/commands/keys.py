@@ -56,7 +56,7 @@ def create(
     limits = {"rpm": rpm, "tpm": tpm, "concurrency": concurrency, "budget": budget}
     terms = _terms(NewKey, limits, models, expires, name=name, admin=admin, period=budget_period)
     settings = read_settings(config)
-    with open_store(settings) as store, store.writing() as connection:
+    with open_store(settings, create=True) as store, store.writing() as connection:
         created = keys.create(connection, terms)
     _note(f"Created {created.name!r} in {store.path}. The key is not shown again.")
     _note_unknown_models(terms, settings)

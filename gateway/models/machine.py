@@ -7,7 +7,7 @@ from contextlib import ExitStack, asynccontextmanager
 from backends.base import Backend
 from backends.errors import LoadError
 from backends.hardware import usable_cores
-from gateway.models.resident import Resident
+from gateway.models.resident import NoRoomError, Resident
 from gateway.settings import ServerSettings
 
 
@@ -38,7 +38,7 @@ class Machine:
         """Compute threads spin while they wait for each other, so more than the cores is ruin."""
         if len(self.residents) < 2:
             return
-        busy = [r for r in self.residents if r.users and (not r.info or r.info.device == "cpu")]
+        busy = [r for r in self.residents if r.users and r.served and r.served.info.device == "cpu"]
         sharing = [each for each in busy if each.settings.threads is None]
         cores = self._cores - sum(each.settings.threads or 0 for each in busy)
         for at, resident in enumerate(sharing):
@@ -76,17 +76,30 @@ class Machine:
             async with asyncio.timeout(patience):
                 await self._evict_down_to(budget - needed)
         except TimeoutError:
-            raise LoadError(
+            raise NoRoomError(
                 f"the models that fill `memory_budget` were busy for {patience:g} s"
             ) from None
 
     async def _evict_down_to(self, most: int) -> None:
         with ExitStack() as holds:
             while self.memory_bytes > most:
-                present = [each for each in self.residents if each.memory_bytes]
-                oldest = min(present, key=lambda each: (each.users > 0, each.last_used))
-                if oldest.users:
-                    holds.enter_context(oldest.held_back())
+                leavers = self._choose_leavers(self.memory_bytes - most)
+                # Those that an earlier round chose may no longer have to go.
+                earlier = holds.pop_all()
+                for resident in leavers:
+                    holds.enter_context(resident.held_back())
+                earlier.close()
+                if any(resident.users for resident in leavers):
                     await self.next_change()
                 else:
-                    await oldest.unload()
+                    await asyncio.gather(*(resident.unload() for resident in leavers))
+
+    def _choose_leavers(self, excess: int) -> list[Resident]:
+        """Idle before busy, and least recently used first. None goes that does not have to."""
+        present = [each for each in self.residents if each.memory_bytes]
+        # One that is already being waited for stays the choice, or busy ones would take turns.
+        leavers = sorted(present, key=lambda r: (r.users > 0, r.state != "unloading", r.last_used))
+        for resident in reversed(leavers[:]):
+            if sum(each.memory_bytes for each in leavers) - resident.memory_bytes >= excess:
+                leavers.remove(resident)
+        return leavers

@@ -19,9 +19,14 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# For this long after a failed load, requests get its error without another try.
-RETRY_SECONDS = 5.0
+# After a failed load, requests get its error for a while, and for twice as long after the next:
+# each try may unload other models.
+_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 5.0, 600.0
 _USUAL_MAX_RUNNING = 64
+
+
+class NoRoomError(LoadError):
+    """Nothing is wrong with the model: others were busy in the memory that it needs."""
 
 
 class Resident:
@@ -39,7 +44,7 @@ class Resident:
         self.last_used = 0.0
         self.restarts_before = 0
         self._machine = machine
-        self._failed_at = 0.0
+        self._retry_at = self._retry_seconds = 0.0
         self._loading: asyncio.Task[None] | None = None
         self._unloading: asyncio.Task[None] | None = None
         self._idle_timer: asyncio.TimerHandle | None = None
@@ -99,15 +104,16 @@ class Resident:
         return asyncio.shield(self._unloading)
 
     async def close(self) -> None:
-        self.failure, self._failed_at = LoadError("the server is shutting down"), float("inf")
+        self.failure, self._retry_at = LoadError("the server is shutting down"), float("inf")
         if self._loading:
             self._loading.cancel()
             await asyncio.wait([self._loading])
         await self.unload()
 
     async def _wait_for_load(self, at_once: bool) -> None:
-        is_cooling = not at_once and time.monotonic() - self._failed_at < RETRY_SECONDS
-        if self._loading is None and not (self.failure and is_cooling):
+        if self._loading is None and (at_once or time.monotonic() >= self._retry_at):
+            # An admin may have replaced the files, and with them its size.
+            self.info = None if at_once and self.failure else self.info
             self._loading = asyncio.create_task(self._load())
             self.users += 1
             self._loading.add_done_callback(self._after_load)
@@ -121,11 +127,15 @@ class Resident:
         server = self._machine.settings
         backend = Worker(self.name, self.settings, server.home, server.log_level, server.log_format)
         log.info("%s: loading %s", self.name, self.settings.source)
-        self._machine.share_cores()
         try:
-            self.served, self.failure = await self._start(backend), None
+            self.served = await self._start(backend)
+            self.failure, self._retry_at, self._retry_seconds = None, 0.0, 0.0
         except (LoadError, OSError) as error:
-            self.failure, self._failed_at = LoadError(str(error)), time.monotonic()
+            self.failure = LoadError(str(error))
+            if not isinstance(error, NoRoomError):
+                longer = max(_FIRST_RETRY_SECONDS, 2 * self._retry_seconds)
+                self._retry_seconds = min(longer, _LAST_RETRY_SECONDS)
+                self._retry_at = time.monotonic() + self._retry_seconds
             if not self._machine.is_starting:
                 log.error("%s: cannot load: %s", self.name, error)
         finally:

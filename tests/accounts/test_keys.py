@@ -116,13 +116,26 @@ def test_bad_terms_make_no_key(admin, terms):
         (["create", "a", "--expires", "2020-01-01"], "past"),
         (["create", "a", "--budget-period", "week"], "--budget-period"),
         (["revoke", "nobody"], "no key 'nobody'"),
+        (["revoke", "\udcff"], "not valid utf-8"),
     ],
 )
-def test_a_bad_command_gives_one_line(tmp_path, arguments, cause):
-    result = run("keys", *arguments, home=tmp_path)
+def test_a_bad_command_gives_one_line(team, arguments, cause):
+    result = run("keys", *arguments, home=team.folder)
     assert (result.returncode, result.stdout) == (1, "")
     [line] = result.stderr.splitlines()
     assert cause in line
+
+
+def test_a_key_that_is_revoked_while_its_body_arrives_is_refused(team, admin):
+    leaver = new_key(team, admin=True)
+
+    def slow_body():
+        yield b'{"name": '
+        time.sleep(0.2)
+        admin.http.delete(f"/admin/keys/{leaver.id}")
+        yield b'"back door", "admin": true}'
+
+    error(leaver.http.post("/admin/keys", content=slow_body()), 401)
 
 
 def test_a_key_expires(team):

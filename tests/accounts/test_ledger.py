@@ -11,8 +11,9 @@ import psutil
 import pytest
 
 from tests.support.accounts import connect, ledger, new_key
+from tests.support.scripted import say
 from tests.support.server import events, wait_for
-from tests.support.wire import error
+from tests.support.wire import error, user
 
 
 def row_of(home, response):
@@ -65,6 +66,31 @@ def test_a_cancelled_request_counts_what_it_used_and_a_queued_one_nothing(start,
     assert (queued["prompt_tokens"], queued["completion_tokens"]) == (0, 0)
     assert ran["prompt_tokens"] > 1000
     assert len(seen) - 1 <= ran["completion_tokens"] < 500
+
+
+def test_a_cancelled_plain_reply_counts_all_its_reasoning(team):
+    holder = new_key(team)
+    with pytest.raises(openai.APITimeoutError):
+        holder.client.chat.completions.create(
+            model="chat", messages=user(say("<think>" + "x" * 900, 0.01)), timeout=0.8
+        )
+    [row] = wait_for(lambda: ledger(team.folder, key_id=holder.id))
+    assert row["reasoning_tokens"] == row["completion_tokens"] > 10
+
+
+def test_a_client_that_stops_reading_holds_nothing_up(start, tmp_path):
+    with start("shutdown_seconds = 0.5") as server:
+        holder = new_key(server, concurrency=1)
+        large = {"n": 6, "max_tokens": 1000, "logprobs": True, "top_logprobs": 20}
+        stalled = holder.client.chat.completions.create(
+            model="chat", messages=user("Hi"), stream=True, extra_body={"ignore_eos": True}, **large
+        )
+        assert wait_for(lambda: ledger(tmp_path))[0]["completion_tokens"] == 6000
+        assert holder.ask().is_success
+        server.process.send_signal(signal.SIGTERM)
+        assert server.process.wait(30) == 0
+        assert "Traceback" not in server.log
+        stalled.close()
 
 
 def test_after_sigkill_under_load_every_whole_reply_is_recorded_once(start, tmp_path):

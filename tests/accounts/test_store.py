@@ -62,6 +62,7 @@ def test_a_server_stops_writing_to_a_store_that_a_newer_release_has_migrated(sta
 def test_a_backup_of_a_running_server_is_a_whole_store(team, tmp_path):
     holder, backup = new_key(team), tmp_path / "copy.db"
     holder.ask()
+    assert "HEARTHGATE_HOME" in run("backup", backup, home=tmp_path).stderr
     assert run("backup", backup, home=team.folder).returncode == 0
     assert "exists" in run("backup", backup, home=team.folder).stderr
     shutil.move(backup, tmp_path / "hearthgate.db")

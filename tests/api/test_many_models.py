@@ -60,12 +60,15 @@ def test_the_least_recently_used_idle_model_makes_room(tmp_path):
     # The scripted backend claims a kilobyte for each of `cache_tokens`.
     models = dict.fromkeys("abc", "cache_tokens = 4_000_000\npreload = false")
     models["huge"] = "cache_tokens = 11_000_000\npreload = false"
+    models["tiny"] = ""
     settings = 'memory_budget = "10GB"\nunload_wait_seconds = 3'
     with serving(tmp_path, config(settings, **models)) as server:
 
         def after(*names):
             assert [ask(server, name) for name in names] == ["ok"] * len(names)
-            return "".join(name for name, state in states(server).items() if state == "ready")
+            return "".join(
+                name for name, state in states(server).items() if state == "ready"
+            ).removesuffix("tiny")
 
         assert after("a", "b", "a", "c") == "ac"
         with slow_stream(server, "a", 500) as endless:
@@ -80,7 +83,7 @@ def test_the_least_recently_used_idle_model_makes_room(tmp_path):
             "`memory_budget` is 10,000 MB" in refused(server, status=503, model="huge")["message"]
         )
         assert 8e9 < server.http.get("/admin/models").json()["memory_bytes"] < 10e9
-        assert (after("a", "c"), len(server.workers)) == ("ac", 2)
+        assert (after("a", "c"), len(server.workers)) == ("ac", 3)
 
 
 def test_unloading_waits_for_running_requests(tmp_path):

@@ -28,6 +28,7 @@ def short(tmp_path_factory):
         ("sauattasu", [[1], [2, 3, 4, 5, 6]]),
         ("suatattat", [[2, 3], [4, 5, 6]]),
         ("uautau", [[0, 1, 2, 3, 4]]),
+        ("uautatat", [[4, 5]]),
         ("s", []),
     ],
 )
@@ -78,6 +79,8 @@ def test_a_text_prompt_loses_its_middle(short):
     reply = complete(short, "x" * 1000 + say("ok"), max_tokens=50)
     assert (reply.choices[0].text, reply.usage.prompt_tokens) == ("ok", 350)
     assert reply.dropped == {"messages": 0, "tokens": 650 + len(say("ok"))}
+    opening = say("ok") + "<|im_start|>assistant\n" * 500
+    assert complete(short, [opening, "b"], max_tokens=50).choices[0].text == "ok"
     refused(short, "/v1/completions", prompt="x" * 1000, echo=True)
 
 

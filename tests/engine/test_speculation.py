@@ -16,6 +16,7 @@ from backends.engine.drafts.following import Lookup, Prediction
 from backends.engine.drafts.model import DraftModel
 from backends.engine.drafts.pricing import Pricing
 from backends.engine.grammar import Compiler
+from backends.engine.sequence import Sequence
 from tests.support import scripted
 from tests.support.driving import finish, greedy, run
 from tests.support.runtimes import CAPACITY, RUNTIMES
@@ -110,6 +111,14 @@ def test_each_source_saves_steps(source):
     [outcome] = run(engine, greedy(prompt, 99, ignore_eos=False, prediction=prediction))
     assert outcome.texts[0] == text
     assert len(runtime.passes) < len(text) / 3
+
+
+def test_a_half_read_prompt_does_not_hold_up_anothers_drafts():
+    model = DraftModel(ScriptedRuntime(), 1024, len(PIECES))
+    texts = [array("i", list(text)) for text in (b"x" * 900, say("abcdef").encode())]
+    long, short = (Sequence(text, text, len(text) - 1) for text in texts)
+    assert model.draft({long: 1}) == {long: []}
+    assert model.draft({short: 4}) == {short: list(b"abcd")}
 
 
 def test_the_sampled_distribution_is_unchanged():

@@ -1,17 +1,20 @@
 import json
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
 
 from backends import auto
+from backends.base import Embed
 from backends.engine.runtime import Chunk, OutOfMemoryError
 from backends.errors import LoadError
 from backends.hub import locate
 from backends.pytorch import building, loader, preparation
 from backends.pytorch.devices import choose_dtype
+from backends.pytorch.packed_encoder import PackedEncoder
 from backends.sources import Source
 from backends.spec import ModelSpec
 from tests.support import tiny
@@ -34,7 +37,7 @@ def test_real_models_match_eager_attention(name, home):
     reference = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager"
     )
-    runtime = load(folder, dtype="float32", context=256)._runtime
+    runtime = load(folder, dtype="float32", context=256).runtime
     assert worst_error(runtime, partial(tiny.reference_logits, reference), 180) < 1e-3
 
 
@@ -62,7 +65,7 @@ def test_a_layer_that_mixes_tokens_is_caught_even_if_the_config_hides_it():
 def test_a_long_request_does_not_change_the_rope_of_its_neighbour(tmp_path):
     tiny.save_model(tmp_path, "phi3", **ARCHITECTURES["phi3"])
     assert load(tmp_path).info.context == 300
-    runtime = load(tmp_path, context=512)._runtime
+    runtime = load(tmp_path, context=512).runtime
     alone = runtime.forward([Chunk(0, 0, [5, 6, 7], 1)])
     beside = runtime.forward([Chunk(1, 0, [5, 6, 7], 1), Chunk(2, 0, [9] * 400, 0)])
     assert torch.allclose(alone, beside, atol=1e-4)
@@ -95,8 +98,8 @@ def test_the_pool_is_sized_from_free_memory(tmp_path, monkeypatch):
     token_bytes = 2 * 2 * 32 * 4
     monkeypatch.setattr(building, "available_memory", lambda: 600 * token_bytes)
     engine = load(tmp_path, device="cpu")
-    assert (engine._runtime.cells.free, engine.info.context) == (300, 300)
-    assert load(tmp_path, device="cpu", memory_fraction=0.9)._runtime.cells.free == 540
+    assert (engine.runtime.cells.free, engine.info.context) == (300, 300)
+    assert load(tmp_path, device="cpu", memory_fraction=0.9).runtime.cells.free == 540
     with pytest.raises(LoadError, match="lower that"):
         load(tmp_path, device="cpu", context=400)
     with pytest.raises(LoadError, match="are free"):
@@ -191,3 +194,15 @@ def test_auto_serves_gpt2_on_torch_and_logs_why(tmp_path, home):
         assert reply.choices[0].text == " four"
         assert "using the torch backend, as it cannot be converted" in server.log
         assert server.http.get("/tokenizer_info").json()["eos_token"] == "<|endoftext|>"
+
+
+@pytest.mark.parametrize(("model_type", "pooling"), [("roberta", "mean"), ("bert", "lasttoken")])
+@pytest.mark.parametrize("fast_path", [True, False])
+def test_packed_and_padded_embedding_both_match(tmp_path, model_type, pooling, fast_path):
+    reference = tiny.save_embedder(tmp_path / "model", model_type, pooling, False)
+    engine = load(tmp_path / "model", fast_path=fast_path, device="cpu")
+    texts = [*tiny.SAMPLES, "b", "two <unk> words"]
+    [outcome] = run(engine, Embed([engine.tokenizer.encode(text, True) for text in texts]))
+    vectors = np.array([np.frombuffer(each, "<f4") for each in outcome.vectors])
+    assert isinstance(engine.runtime, PackedEncoder) == fast_path
+    assert vectors == pytest.approx(reference.encode(texts), abs=1e-4)

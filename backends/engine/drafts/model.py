@@ -84,7 +84,9 @@ class DraftModel:
         return own
 
     def _step(self, wanted: dict[Sequence, int]) -> bool:
-        chunks = {s: c for s, c in self._scheduler.schedule().chunks.items() if wanted.get(s)}
+        chunks = self._scheduler.schedule(
+            {shadow for shadow, left in wanted.items() if left}
+        ).chunks
         if not chunks:
             return False
         try:
