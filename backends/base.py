@@ -143,6 +143,39 @@ class Generate:
 
 
 @dataclass(frozen=True, slots=True)
+class Ask:
+    """How likely is `token` after the token at offset `after` of a stretch?"""
+
+    after: int
+    token: int
+    # Counts every token whose text starts with this one's, as `",` does with a closing quote.
+    or_longer: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Stretch:
+    """Tokens that go on from an earlier stretch, or from nothing if `parent` is -1."""
+
+    parent: int
+    tokens: list[int]
+    asks: list[Ask]
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    """Reads trees of tokens, and gives a logprob for each ask, in order."""
+
+    stretches: list[Stretch]
+    owner: str = ""
+    scope: str = ""
+    adapter: Adapter | None = None
+
+    @property
+    def inputs(self) -> list[list[int]]:
+        return [stretch.tokens for stretch in self.stretches]
+
+
+@dataclass(frozen=True, slots=True)
 class Embed:
     inputs: list[list[int]]
     dimensions: int | None = None
@@ -171,6 +204,7 @@ class Inspect:
 
 Request = (
     Generate
+    | Score
     | Embed
     | Tokenize
     | Detokenize
@@ -236,6 +270,8 @@ class Usage:
     # Tokens of the prediction that the reply has, and that it lacks.
     accepted_tokens: int = 0
     rejected_tokens: int = 0
+    # The forward passes that it had tokens in.
+    passes: int = 0
     queue_seconds: float = 0.0
     prompt_seconds: float = 0.0
     generation_seconds: float = 0.0
@@ -254,6 +290,7 @@ class Event:
     vectors: list[bytes] = field(default_factory=list)
     tokens: list[list[int]] = field(default_factory=list)
     texts: list[str] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
     load: Load | None = None
 
 

@@ -2,7 +2,7 @@
 
 import logging
 
-from backends.base import Adapter, DropAdapter, Event, Generate, Inspect, Request, ShareCores
+from backends.base import Adapter, DropAdapter, Event, Generate, Inspect, Request, Score, ShareCores
 from backends.engine.runtime import Adapts, Engine, Threaded
 from backends.errors import LoadError
 from backends.logs import explain
@@ -18,7 +18,7 @@ class Controls:
 
     def obey(self, job: int, request: Request | None, arrived: float) -> list[Event]:
         """The job's last event, unless the engine has taken the job on."""
-        adapter = request.adapter if isinstance(request, Generate) else request
+        adapter = request.adapter if isinstance(request, Generate | Score) else request
         if isinstance(adapter, Adapter) and (error := self._load(adapter)):
             return [Event(job, done=True, error=error)]
         match request:

@@ -7,12 +7,13 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from gateway import console
 from gateway.accounts.directory import Directory
 from gateway.errors import APIError, quoted
 from gateway.operations.visit import visit_of
 from gateway.settings import ServerSettings
 
-PUBLIC_PATHS = frozenset({"/health"})
+PUBLIC_PATHS = frozenset({"/health", *console.FILES})
 
 # Raises APIError to refuse.
 Check = Callable[[Scope], None]

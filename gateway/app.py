@@ -23,6 +23,8 @@ from gateway.routes import (
     admin_models,
     chat,
     completions,
+    console,
+    decisions,
     embeddings,
     keys,
     models,
@@ -36,8 +38,8 @@ from gateway.settings import ServerSettings
 from schemas.chat import ChatChunk
 
 _ROUTES = (
-    *(chat, completions, embeddings, models, tokenizer, own_usage),
-    *(usage, keys, admin_models, adapters, operations),
+    *(chat, completions, decisions, embeddings, models, tokenizer, own_usage),
+    *(usage, keys, admin_models, adapters, operations, console),
 )
 _EXPOSED_HEADERS = [
     "x-request-id",

@@ -15,7 +15,10 @@ def banner(base_url: str, models: Collection[Resident], *, has_key: bool) -> str
         f'client = OpenAI(base_url="{base_url}", api_key="{"YOUR_KEY" if has_key else "any"}")',
         *_example_call(first),
     ]
-    return "\n".join(["", f"Hearthgate is ready at {base_url}", "", *rows, "", *example, ""])
+    console = f"Its console is at {base_url.removesuffix('v1')}"
+    return "\n".join(
+        ["", f"Hearthgate is ready at {base_url}", console, "", *rows, "", *example, ""]
+    )
 
 
 def _describe(model: Resident) -> str:

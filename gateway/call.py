@@ -11,7 +11,7 @@ from typing import Annotated, TypeVar
 from fastapi import Depends, Request
 
 from backends import base
-from backends.base import Delta, Embed, Event, Generate, Task, Usage
+from backends.base import Delta, Embed, Event, Generate, Score, Task, Usage
 from backends.errors import BackendError
 from gateway.accounts.bookkeeper import Bookkeeper
 from gateway.accounts.ledger import Entry
@@ -88,14 +88,15 @@ class Call:
         assert event is not None
         return event
 
-    async def start(self, request: Generate | Embed) -> None:
-        owner = self.account.key.id
-        if isinstance(request, Generate):
+    async def start(self, request: Generate | Score | Embed) -> None:
+        request = replace(request, owner=self.account.key.id)
+        if not isinstance(request, Embed):
             adapter = self._target.adapter.spec if self._target.adapter else None
-            request = replace(request, owner=owner, scope=self.scope, adapter=adapter)
+            request = replace(request, scope=self.scope, adapter=adapter)
+        if isinstance(request, Generate):
             request = await self._within_budget(request)
         else:
-            request, tokens = replace(request, owner=owner), sum(map(len, request.inputs))
+            tokens = sum(map(len, request.inputs))
             self._reserved = await self.account.reserve(tokens, tokens, tokens)
         self._bookkeeper.check_writable()
         self.work = Work(self.model.info.task, request, lead_seconds=self.visit.seconds)

@@ -99,7 +99,7 @@ def _overridden(name: str, flags: Table) -> str | None:
 def _server_settings(path: Path, table: Table, flags: Table) -> ServerSettings:
     for key in table.keys() - ServerSettings.model_fields.keys():
         raise ConfigError(f"{path}: [server] {_unknown(key, ServerSettings.model_fields)}")
-    for key in ("home", "adapter_dir"):
+    for key in ("home", "adapter_dir", "preset_dir"):
         if isinstance(table.get(key), str):
             table = table | {key: path.parent / Path(table[key]).expanduser()}
     given = {name: value for name, value in flags.items() if value is not None}

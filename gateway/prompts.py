@@ -21,7 +21,7 @@ def most_characters(info: ModelInfo) -> int:
 def check_characters(info: ModelInfo, length: int, param: str) -> None:
     """Refuse text that cannot fit without spending seconds to count it."""
     if length > most_characters(info):
-        raise _too_long(info, f"at least {-(-length // info.vocabulary.longest_token)}", param)
+        raise too_long(info, f"at least {-(-length // info.vocabulary.longest_token)}", param)
 
 
 async def tokenize(
@@ -37,7 +37,7 @@ def check_prompts(info: ModelInfo, prompts: Sequence[list[int]], param: str, rep
         if not tokens:
             raise empty_prompt(name)
         if len(tokens) + reply > info.context:
-            raise _too_long(info, str(len(tokens)), name)
+            raise too_long(info, str(len(tokens)), name)
         check_token_ids(info, tokens, name)
 
 
@@ -53,7 +53,7 @@ def empty_prompt(param: str) -> APIError:
     return APIError(f"`{param}` is empty; the model needs at least one token.", param=param)
 
 
-def _too_long(info: ModelInfo, count: str, param: str) -> APIError:
+def too_long(info: ModelInfo, count: str, param: str) -> APIError:
     # LangChain recognises an overflow by "prompt is too long" and "exceeds the context window".
     if info.task == "embed":
         need, advice = "", 'Split it, or set `overflow = "truncate"` for the model'

@@ -95,7 +95,7 @@ class Reply:
         return pieces
 
     def _extras(self, usage: Usage) -> dict[str, BaseModel]:
-        extras: dict[str, BaseModel] = {"timings": _timings(usage)}
+        extras: dict[str, BaseModel] = {"timings": timings(usage)}
         if self._dropped.tokens is not None:
             self._dropped.tokens += usage.dropped_tokens
         if self._dropped.messages or self._dropped.tokens:
@@ -120,13 +120,14 @@ def _usage(usage: Usage, dialect: Dialect) -> CompletionUsage:
     )
 
 
-def _timings(usage: Usage) -> Timings:
+def timings(usage: Usage) -> Timings:
     # The first token comes out of the prompt's pass.
     later_tokens, seconds = max(0, usage.completion_tokens - 1), usage.generation_seconds
     return Timings(
         queue_ms=round(usage.queue_seconds * 1000, 2),
         prompt_ms=round(usage.prompt_seconds * 1000, 2),
         generation_ms=round(seconds * 1000, 2),
+        forward_passes=usage.passes,
         tokens_per_second=round(later_tokens / seconds, 2) if seconds else 0.0,
     )
 

@@ -61,10 +61,15 @@ class ServerSettings(BaseSettings):
     memory_budget: ByteSize | None = None
     unload_wait_seconds: float = Field(120, gt=0, le=86_400)
     adapter_dir: Path | None = None
+    preset_dir: Path | None = None
 
     @property
     def adapter_folder(self) -> Path:
         return self.adapter_dir or self.home / "adapters"
+
+    @property
+    def preset_folder(self) -> Path:
+        return self.preset_dir or self.home / "presets"
 
     @field_validator("memory_budget")
     @classmethod
@@ -98,7 +103,7 @@ class ServerSettings(BaseSettings):
             raise ValueError("It should be a URL such as http://localhost:4318")
         return url
 
-    @field_validator("home", "adapter_dir")
+    @field_validator("home", "adapter_dir", "preset_dir")
     @classmethod
     def _absolute(cls, folder: Path | None) -> Path | None:
         return folder and folder.expanduser().absolute()

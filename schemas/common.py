@@ -98,4 +98,5 @@ class Timings(BaseModel):
     queue_ms: float
     prompt_ms: float
     generation_ms: float
+    forward_passes: int = Field(description="Those that it had tokens in, alone or not.")
     tokens_per_second: float = Field(description="Tokens after the first, over `generation_ms`.")

@@ -14,7 +14,7 @@ from backends.engine.draws import Draw, Drawn
 from backends.engine.progress import Progress
 from backends.engine.runtime import Tokenizer
 from backends.engine.sampler import Sampler
-from backends.engine.sequence import Sequence
+from backends.engine.sequence import Sequence, scope_of
 from backends.engine.stops import TextStream
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class Choice:
         self.finished = False
         first_row = 0 if request.score_prompt else len(prompt) - 1
         adapter = request.adapter.key if request.adapter else ""
-        scope = f"{request.scope} {adapter}"
+        scope = scope_of(request.scope, adapter)
         self.sequence = Sequence(
             prompt, prompt, first_row, request.owner, scope, adapter, request.anchor or 0
         )

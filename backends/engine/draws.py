@@ -17,6 +17,8 @@ class Draw:
     logprobs: int | None = None
     # The tokens that the sampler may choose: one bit each, lowest first.
     mask: bytes | None = None
+    # Tokens whose logprobs are wanted, whichever is drawn.
+    asked: Sequence[int] = ()
 
 
 @dataclass(slots=True)
@@ -25,6 +27,7 @@ class Drawn:
     # Logprobs are the model's own, whatever the sampling settings.
     logprob: float | None = None
     top: Sequence[tuple[int, float]] = ()
+    asked: Sequence[float] = ()
 
 
 def draw_on_host(logits: Floats, draws: Sequence[Draw]) -> list[Drawn | None]:
@@ -36,11 +39,12 @@ def _draw(row: Floats, draw: Draw) -> Drawn | None:
     token = draw.token if draw.sampler is None else draw.sampler.sample(row, draw.mask)
     if token is None:
         return None
-    if draw.logprobs is None:
+    if draw.logprobs is None and not draw.asked:
         return Drawn(token)
     if not math.isfinite(row.max()):
         return None
     logprobs = log_probabilities(row)
-    top = most_likely(logprobs, draw.logprobs)
+    top = most_likely(logprobs, draw.logprobs or 0)
     alternatives = zip(top.tolist(), logprobs[top].tolist(), strict=True)
-    return Drawn(token, float(logprobs[token]), list(alternatives))
+    asked = logprobs[list(draw.asked)].tolist()
+    return Drawn(token, float(logprobs[token]), list(alternatives), asked)

@@ -5,13 +5,14 @@ from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from backends.base import Event, Generate, Load, ModelInfo
+from backends.base import Event, Generate, Load, ModelInfo, Score
 from backends.engine.choice import Choice, Shared
 from backends.engine.drafts.speculator import Drafts, Speculator
-from backends.engine.outcome import Outcome
+from backends.engine.outcome import Outcome, Reader
 from backends.engine.progress import Progress
 from backends.engine.runtime import CacheFullError, Chunk, OutOfMemoryError, Runtime, Tokenizer
 from backends.engine.scheduler import Scheduler
+from backends.engine.scoring import Branch, Spellings, Tree
 from backends.engine.seeds import SeedMemory
 from backends.engine.sequence import Sequence
 from backends.errors import BackendError
@@ -28,6 +29,7 @@ class _Job:
     progress: Progress
     streams: bool
     unfinished: set[Sequence]
+    tree: Tree | None = None
     has_spoken: bool = False
 
     def has_news(self, now: float, streams_are_due: bool) -> bool:
@@ -44,26 +46,29 @@ class GenerationEngine:
         self.speculator = Speculator()
         self.runtime = runtime
         self._seeds = SeedMemory()
+        self._spellings = Spellings(tokenizer)
         self._jobs: dict[int, _Job] = {}
-        self._choices: dict[Sequence, Choice] = {}
+        self._choices: dict[Sequence, Reader] = {}
         self._next_report = 0.0
 
     @property
     def busy(self) -> bool:
         return bool(self._jobs)
 
-    def add(self, job: int, request: Generate, arrived: float) -> None:
+    def add(self, job: int, request: Generate | Score, arrived: float) -> None:
         progress = Progress(job, arrived)
+        if isinstance(request, Score):
+            tree = Tree(request, progress, self.scheduler, self._spellings)
+            self._jobs[job] = _Job(progress, False, set(), tree)
+            self._grow(tree)
+            return
         self._jobs[job] = _Job(progress, request.stream, set())
         shared = Shared(request, progress, self.tokenizer, self.info.context)
         records = self._seeds.records(request)
         for number, prompt in enumerate(request.prompts):
             tokens = array("i", prompt)
             for index in range(number * request.n, (number + 1) * request.n):
-                choice = Choice(index, tokens, next(records), shared)
-                self._choices[choice.sequence] = choice
-                self._jobs[job].unfinished.add(choice.sequence)
-                self.scheduler.add(choice.sequence)
+                self._enter(Choice(index, tokens, next(records), shared))
 
     def cancel(self, job: int) -> list[Event]:
         return self._end(job)
@@ -97,12 +102,27 @@ class GenerationEngine:
             except BackendError as error:
                 return self._fail(chunks, str(error))
 
+    def _enter(self, choice: Reader) -> None:
+        self._choices[choice.sequence] = choice
+        self._jobs[choice.progress.job].unfinished.add(choice.sequence)
+        self.scheduler.add(choice.sequence)
+
+    def _grow(self, tree: Tree) -> None:
+        # Half the places, so that a request which arrives meanwhile starts at once.
+        for branch in tree.next_wave(max(1, self.runtime.max_running // 2)):
+            self._enter(branch)
+
     def _run(self, chunks: dict[Sequence, Chunk], drafts: Drafts | None) -> list[Event]:
         guesses = drafts.tokens if drafts else {}
         extended = [_extend(chunk, guesses.get(sequence)) for sequence, chunk in chunks.items()]
+        began = time.perf_counter()
         outcome = Outcome(self.runtime, self.runtime.forward(extended))
         choices = {self._choices[sequence]: chunk for sequence, chunk in chunks.items()}
         outcome.deliver(choices, guesses)
+        tokens = sum(len(chunk.tokens) for chunk in extended)
+        self.scheduler.pace.learn(tokens, time.perf_counter() - began)
+        for progress in {choice.progress for choice in choices}:
+            progress.passes += 1
         if drafts:
             self.speculator.learn(drafts, outcome.kept)
         for choice in choices:
@@ -117,6 +137,8 @@ class GenerationEngine:
             self._next_report = now + STREAM_REPORT_SECONDS
         events = []
         for number, job in list(self._jobs.items()):
+            if job.tree:
+                self._grow(job.tree)
             if not job.unfinished:
                 events += self._end(number)
             elif job.has_news(now, is_due):
@@ -131,14 +153,23 @@ class GenerationEngine:
     def _end(self, number: int, error: str | None = None) -> list[Event]:
         if number not in self._jobs:
             return []
+        is_whole = not self._jobs[number].unfinished
         for sequence in list(self._jobs[number].unfinished):
             # After a failure the slot may hold less, or worse, than the sequence believes.
             self._retire(sequence, keep_cache=error is None)
-        return [self._jobs.pop(number).progress.report(done=True, error=error)]
+        job = self._jobs.pop(number)
+        event = job.progress.report(done=True, error=error)
+        if job.tree:
+            job.tree.close()
+            event.logprobs = job.tree.logprobs if is_whole else []
+        return [event]
 
     def _retire(self, sequence: Sequence, *, keep_cache: bool = True) -> None:
         choice = self._choices.pop(sequence)
         self._jobs[choice.progress.job].unfinished.remove(sequence)
+        if isinstance(choice, Branch):
+            choice.tree.retire(choice, keep_cache=keep_cache)
+            return
         choice.progress.dropped_tokens += sequence.dropped
         self.speculator.forget(choice)
         self.scheduler.remove(sequence, keep_cache=keep_cache)

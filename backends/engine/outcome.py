@@ -11,8 +11,11 @@ from typing import Any
 from backends.engine.choice import Choice
 from backends.engine.draws import Draw, Drawn
 from backends.engine.runtime import Chunk, Runtime
+from backends.engine.scoring import Branch
 from backends.engine.sequence import Sequence
 from backends.errors import BackendError
+
+Reader = Choice | Branch
 
 
 @dataclass
@@ -20,10 +23,10 @@ class Outcome:
     runtime: Runtime
     logits: Any
     # A failure here belongs to one request, and the others go on.
-    failures: dict[Choice, str] = field(default_factory=dict)
+    failures: dict[Reader, str] = field(default_factory=dict)
     kept: dict[Sequence, int] = field(default_factory=dict)
 
-    def deliver(self, chunks: dict[Choice, Chunk], drafts: dict[Sequence, list[int]]) -> None:
+    def deliver(self, chunks: dict[Reader, Chunk], drafts: dict[Sequence, list[int]]) -> None:
         """The chunks are without their drafts, whose rows follow their own."""
         rows, first_draft_row, at = {}, {}, 0
         for choice, chunk in chunks.items():
@@ -47,7 +50,7 @@ class Outcome:
             if kept < len(drafts[sequence]):
                 self.runtime.truncate(sequence.slot, sequence.position)
 
-    def _keep(self, choice: Choice, draft: list[int]) -> int | None:
+    def _keep(self, choice: Reader, draft: list[int]) -> int | None:
         """Keep the drafts that came true, up to the one whose row is needed next, if any is."""
         sequence = choice.sequence
         for offset in range(self.kept[sequence], len(draft)):
@@ -61,7 +64,7 @@ class Outcome:
                 return offset
         return None
 
-    def _draw(self, rows: dict[Choice, range], *, is_all: bool) -> None:
+    def _draw(self, rows: dict[Reader, range], *, is_all: bool) -> None:
         draws: list[Draw] = []
         for choice, own in rows.items():
             try:
@@ -78,7 +81,7 @@ class Outcome:
             if choice not in self.failures:
                 self._advance(choice, drawn)
 
-    def _advance(self, choice: Choice, rows: list[Drawn | None]) -> None:
+    def _advance(self, choice: Reader, rows: list[Drawn | None]) -> None:
         try:
             for drawn in rows:
                 if drawn is None:

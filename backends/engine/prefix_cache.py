@@ -70,6 +70,15 @@ class PrefixCache:
                 self.release(other)
         self.parked[slot] = Parked(tokens, sequence.scope)
 
+    def hold(self, sequence: Sequence) -> Parked:
+        """Keep it beside those that it covers, until it is discarded or evicted."""
+        held = self.parked[sequence.slot] = Parked(sequence.tokens, sequence.scope)
+        return held
+
+    def discard(self, held: Parked) -> None:
+        for slot in [slot for slot, each in self.parked.items() if each is held]:
+            self.release(slot)
+
     def slide(self, sequence: Sequence, running: Iterable[Sequence]) -> None:
         """Make room in a full context, by dropping the oldest tokens after the anchor."""
         runtime, slot, anchor = self._runtime, sequence.slot, sequence.anchor

@@ -14,6 +14,7 @@ class Progress:
         self.dropped_tokens = 0
         self.accepted_tokens = 0
         self.rejected_tokens = 0
+        self.passes = 0
         self.deltas: list[Delta] = []
         self.reported_at = arrived
         self._arrived = arrived
@@ -41,6 +42,7 @@ class Progress:
             dropped_tokens=self.dropped_tokens,
             accepted_tokens=self.accepted_tokens,
             rejected_tokens=self.rejected_tokens,
+            passes=self.passes,
             queue_seconds=started - self._arrived,
             prompt_seconds=first_token - started,
             generation_seconds=now - first_token,

@@ -8,7 +8,8 @@ from collections import Counter
 from collections.abc import Container
 from dataclasses import dataclass, field
 
-from backends.engine.prefix_cache import PrefixCache
+from backends.engine.pace import Pace
+from backends.engine.prefix_cache import Parked, PrefixCache
 from backends.engine.runtime import Adapts, Chunk, Runtime
 from backends.engine.sequence import Sequence, common_prefix
 from backends.engine.turns import AdapterTurns, Turns
@@ -58,6 +59,7 @@ class Scheduler:
         self.cache = PrefixCache(runtime)
         self.running: list[Sequence] = []
         self.waiting = Turns()
+        self.pace = Pace()
         self.preemptions = 0
         # For a waiting sequence: who is computing its prefix, and how long that is.
         self._leaders: dict[Sequence, tuple[Sequence, int]] = {}
@@ -69,9 +71,11 @@ class Scheduler:
 
     def schedule(self, only: Container[Sequence] | None = None) -> Batch:
         batch = Batch(self._runtime.batch_tokens, self._runtime.batch_rows, self._context, only)
+        if streams := sum(sequence.is_writing for sequence in self.running):
+            batch.tokens_left = min(batch.tokens_left, streams + self.pace.tokens_beside_streams)
         if self._adapters and self.running:
             batch.adapter = self._adapters.current(self.running)
-        for sequence in sorted(self.running, key=lambda each: each.pending > 1):
+        for sequence in sorted(self.running, key=lambda s: (s.pending > 1, not s.is_writing)):
             if sequence.position == self._context and sequence.pending:
                 self.cache.slide(sequence, self.running)
             batch.add(sequence)
@@ -100,11 +104,20 @@ class Scheduler:
             self.waiting.remove(sequence)
             self._leaders.pop(sequence, None)
             return
-        self.running.remove(sequence)
         if keep_cache:
             self.cache.park(sequence)
         else:
             self.cache.release(sequence.slot)
+        self._leave(sequence)
+
+    def set_aside(self, sequence: Sequence) -> Parked:
+        """End a running sequence that others are about to fork from."""
+        held = self.cache.hold(sequence)
+        self._leave(sequence)
+        return held
+
+    def _leave(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
         sequence.slot = -1
         self._crowded = False
 

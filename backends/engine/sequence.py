@@ -31,6 +31,10 @@ class Sequence:
         return len(self.tokens) - self.computed
 
     @property
+    def is_writing(self) -> bool:
+        return self.computed >= len(self.prompt)
+
+    @property
     def position(self) -> int:
         """How many tokens its slot holds."""
         return self.computed - self.dropped if self.computed > self.anchor else self.computed
@@ -46,6 +50,10 @@ class Sequence:
         if self.tokens is self.prompt:
             self.tokens = self.tokens[:]
         self.tokens.append(token)
+
+
+def scope_of(scope: str, adapter: str) -> str:
+    return f"{scope} {adapter}"
 
 
 def common_prefix(first: "array[int]", second: "array[int]", limit: int) -> int:

@@ -28,7 +28,21 @@ def draw_on_device(logits: Tensor, draws: Sequence[Draw]) -> list[Drawn | None]:
         top = logprobs.topk(most)
         columns += [logprobs.gather(1, tokens[:, None]), top.indices.float(), top.values]
     results = torch.cat(columns, 1).cpu().tolist()
-    return [_unpack(result, draw, most) for result, draw in zip(results, draws, strict=True)]
+    drawn = [_unpack(result, draw, most) for result, draw in zip(results, draws, strict=True)]
+    if any(draw.asked for draw in draws):
+        _answer(logits, draws, drawn)
+    return drawn
+
+
+def _answer(logits: Tensor, draws: Sequence[Draw], drawn: list[Drawn | None]) -> None:
+    pairs = [(row, token) for row, draw in enumerate(draws) for token in draw.asked]
+    rows, tokens = upload(pairs, np.int64, logits.device).T
+    logprobs = logits[rows, tokens] - logits.logsumexp(-1)[rows]
+    values = iter(logprobs.clamp_(min=LOWEST_LOGPROB).tolist())
+    for draw, result in zip(draws, drawn, strict=True):
+        asked = [next(values) for _ in draw.asked]
+        if result:
+            result.asked = asked
 
 
 def _unpack(result: list[float], draw: Draw, most: int) -> Drawn | None:

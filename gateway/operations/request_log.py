@@ -6,8 +6,8 @@ from gateway.operations.visit import Visit
 
 log = logging.getLogger(__name__)
 
-# Machines ask for these every few seconds.
-_POLLED = ("/health", "/metrics")
+# Machines and the console ask for these every few seconds.
+_POLLED = ("/health", "/metrics", "/admin/models")
 _LONGEST_PATH = 200
 
 

@@ -19,6 +19,7 @@ from gateway.operations.visit import Visit, Work
 _OPERATIONS = {
     "/v1/chat/completions": "chat",
     "/v1/completions": "text_completion",
+    "/v1/decisions": "decisions",
     "/v1/embeddings": "embeddings",
 }
 _SAMPLING = ("temperature", "top_p", "top_k", "frequency_penalty", "presence_penalty")

@@ -6,9 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from backends.base import Sampling
+from backends.engine.pace import FEWEST_TOKENS
 from backends.engine.runtime import Chunk, OutOfMemoryError
 from tests.support import scripted
-from tests.support.driving import finish, greedy, run
+from tests.support.driving import assert_idle, computed, finish, greedy, run
 from tests.support.runtimes import CAPACITY, RUNTIMES
 from tests.support.scripted import ScriptedRuntime
 
@@ -18,20 +19,6 @@ PREFIX = list(range(100, 200))
 def make(context=256, **options):
     runtime = ScriptedRuntime(**options)
     return scripted.engine(runtime, context), runtime
-
-
-def computed(runtime):
-    return sum(len(chunk.tokens) for chunks in runtime.passes for chunk in chunks)
-
-
-def assert_idle(engine, runtime):
-    scheduler = engine.scheduler
-    assert not scheduler.running
-    assert not scheduler.waiting
-    assert sorted([*scheduler.cache.free, *scheduler.cache.parked]) == list(range(runtime.slots))
-    while scheduler.cache.evict():
-        pass
-    assert runtime.used == 0
 
 
 def test_requests_that_arrive_together_compute_their_prefix_once():
@@ -207,3 +194,15 @@ def _recompute(runtime, prompt, reply):
         [row] = np.asarray(runtime.forward([Chunk(0, at, tokens[at : at + 1], 1)]))
         logprobs.append(row[tokens[at + 1]] - np.logaddexp.reduce(row))
     return logprobs[len(prompt) - 1 :]
+
+
+def test_a_long_prompt_goes_in_small_steps_only_while_a_reply_is_being_written():
+    engine, runtime = make(1024, batch_tokens=256)
+    engine.scheduler.pace.learn(256, 10**6)
+    run(engine, greedy([1] * 256, max_tokens=1))
+    assert len(runtime.passes[0][0].tokens) == 255
+    engine.add(0, greedy([2], max_tokens=20), 0.0)
+    engine.step()
+    engine.add(1, greedy([4] * 256, max_tokens=1), 0.0)
+    engine.step()
+    assert [len(chunk.tokens) for chunk in runtime.passes[-1]] == [1, FEWEST_TOKENS]

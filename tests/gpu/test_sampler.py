@@ -128,3 +128,14 @@ def test_a_mask_comes_before_every_filter_and_bias(draw, options):
     free, *masked = (each.token for each in draw(np.tile(logits, (50, 1)), draws))
     assert free == 5
     assert max(allowed, key=logits.item) in set(masked) <= set(allowed)
+
+
+def test_the_logprobs_that_are_asked_for_come_back_in_order(draw):
+    logits = np.random.default_rng(0).normal(0, 3, (4, 300)).astype(np.float32)
+    logits[1, 5] = np.nan
+    asked = [[7, 3, 7], [1], [], [299]]
+    first, broken, plain, last = draw(logits, [Draw(token=0, asked=each) for each in asked])
+    expected = torch.tensor(logits).log_softmax(-1)
+    assert first.asked == pytest.approx(expected[0, [7, 3, 7]].tolist(), abs=1e-4)
+    assert last.asked == pytest.approx([expected[3, 299].item()], abs=1e-4)
+    assert (broken, list(plain.asked)) == (None, [])

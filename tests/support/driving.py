@@ -15,6 +15,7 @@ class Outcome:
     usage: Usage | None = None
     error: str | None = None
     vectors: list | None = None
+    logprobs: list | None = None
 
 
 def greedy(prompt, max_tokens=8, **options):
@@ -35,7 +36,7 @@ def finish(engine, events=()):
             outcome.scores[delta.index] += delta.prompt_scores + delta.scores
         if event.done:
             outcome.usage, outcome.error, outcome.vectors = event.usage, event.error, event.vectors
-            ended[event.job] = outcome
+            outcome.logprobs, ended[event.job] = event.logprobs, outcome
     return ended
 
 
@@ -44,3 +45,17 @@ def run(engine, *requests):
         engine.add(job, request, 0.0)
     outcomes = finish(engine)
     return [outcomes[job] for job in range(len(requests))]
+
+
+def computed(runtime):
+    return sum(len(chunk.tokens) for chunks in runtime.passes for chunk in chunks)
+
+
+def assert_idle(engine, runtime):
+    scheduler = engine.scheduler
+    assert not scheduler.running
+    assert not scheduler.waiting
+    assert sorted([*scheduler.cache.free, *scheduler.cache.parked]) == list(range(runtime.slots))
+    while scheduler.cache.evict():
+        pass
+    assert runtime.used == 0

@@ -8,6 +8,7 @@ from backends.engine.choice import Choice
 from backends.engine.drafts.following import Follower, Lookup, Prediction
 from backends.engine.drafts.model import DraftModel
 from backends.engine.drafts.pricing import Pricing
+from backends.engine.outcome import Reader
 from backends.engine.scheduler import Batch
 from backends.engine.sequence import Sequence
 
@@ -36,17 +37,19 @@ class Speculator:
         self._lookups: dict[Sequence, Lookup] = {}
         self._predictions: dict[Sequence, Prediction] = {}
 
-    def propose(self, batch: Batch, choices: dict[Sequence, Choice]) -> Drafts:
+    def propose(self, batch: Batch, choices: dict[Sequence, Reader]) -> Drafts:
         drafts = Drafts(sum(len(chunk.tokens) for chunk in batch.chunks.values()))
         if not self.most or drafts.load > _MOST_LOAD:
             return drafts
         guesses = {}
         spare = min(batch.tokens_left, batch.rows_left) // len(batch.chunks)
         for sequence, chunk in batch.chunks.items():
+            if not isinstance(choice := choices[sequence], Choice):
+                continue
             in_view = batch.context - chunk.start - len(chunk.tokens)
-            most = min(self.most, spare, in_view, choices[sequence].room - 1)
+            most = min(self.most, spare, in_view, choice.room - 1)
             if most > 0 and chunk.rows and len(chunk.tokens) == sequence.pending:
-                guesses[sequence] = self._guess(choices[sequence], most, drafts.load)
+                guesses[sequence] = self._guess(choice, most, drafts.load)
         chances = [c for _, each in guesses.values() for c in each if c >= _LEAST_CHANCE]
         uses_model = any(tokens is None for tokens, _ in guesses.values())
         if chances and (least := self._pricing.choose(drafts.load, chances, uses_model=uses_model)):
