@@ -33,11 +33,12 @@ from gateway.models.served import ServedModel
 from gateway.settings import ModelSettings, ServerSettings
 
 LAYOUTS = {
-    "plain": Layout(),
-    "snake_case": Layout(spaces_values=False),
-    "lines": Layout(between_options="\n"),
-    "framed": Layout(
-        before_text='Text: """', after_text='"""\nAnswer the questions about this text.'
+    "The default": Layout(),
+    "Spaces for underscores": Layout(spaces_values=True),
+    "The same, a choice a line": Layout(spaces_values=True, between_options="\n"),
+    "The text in quotes": Layout(before_text='Text: "', after_text='"'),
+    "Told to classify": Layout(
+        heading="Classify the user's message. Give your answer as JSON with these fields:"
     ),
 }
 _BINS = 10

@@ -10,6 +10,7 @@ import statistics
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import jsonschema
@@ -41,10 +42,15 @@ def write(client: OpenAI, schema: dict[str, Any], text: str, model: str, is_free
     messages: list[Any] = [{"role": "user", "content": text}]
     options: dict[str, Any] = {}
     if is_free:
-        # Shown the schema itself, a small model copies it out instead of answering.
-        lines = [_in_words(*field) for field in schema["properties"].items()]
+        # Without an example, a small model copies the questions out instead of answering.
+        fields = schema["properties"]
         task = "Reply with only a JSON object that has all these keys, for the user's text."
-        messages.insert(0, {"role": "system", "content": "\n".join([task, *lines])})
+        example = {name: field.get("enum", [False])[0] for name, field in fields.items()}
+        messages[:0] = [
+            {"role": "system", "content": "\n".join([task, *starmap(_in_words, fields.items())])},
+            {"role": "user", "content": "A customer paid 4 dollars for a coffee."},
+            {"role": "assistant", "content": json.dumps(example)},
+        ]
     else:
         details = {"name": "reply", "schema": schema, "strict": True}
         options["response_format"] = {"type": "json_schema", "json_schema": details}

@@ -32,8 +32,7 @@ class Layout:
     before_text: str = ""
     after_text: str = ""
     between_options: str = ", "
-    # Words cost fewer tokens than snake_case does, and small models know them better.
-    spaces_values: bool = True
+    spaces_values: bool = False
 
     def word(self, questions: list[Question]) -> list[Worded]:
         keys = [_key(question, number) for number, question in enumerate(questions, 1)]
@@ -76,6 +75,7 @@ class Layout:
 
 
 def _key(question: Question, number: int) -> str:
+    """It is read for each text, and words cost fewer tokens than snake_case does."""
     if question.name:
         return _spaced(question.name)
     is_short = 0 < len(question.text) <= _LONGEST_REPEATED
