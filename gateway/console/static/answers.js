@@ -5,7 +5,7 @@ import { bar, el, hint } from "./dom.js";
 const SHOWN_AT_FIRST = 4;
 const percent = (share) => `${(100 * share).toFixed(1)}%`;
 
-function optionsOf(answer) {
+export function optionsOf(answer) {
   if (answer.type !== "predicate") return answer.probabilities;
   return [
     { value: true, probability: answer.probability },

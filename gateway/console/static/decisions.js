@@ -1,6 +1,6 @@
 // The decisions page. The two sides run one after the other, so neither slows the other.
 
-import { answerCard, invalidFields, objectIn } from "./answers.js";
+import { answerCard, invalidFields, objectIn, optionsOf } from "./answers.js";
 import { call, schemaFormat, streamChat } from "./api.js";
 import { $, attempt, count, counted, el, figures, following, parseSchema } from "./dom.js";
 
@@ -28,7 +28,15 @@ export async function enter() {
 function usePreset() {
   const preset = presets[fields.preset.selectedIndex];
   fields.input.value = preset.input;
-  fields.schema.value = JSON.stringify(preset.schema, null, 2);
+  fields.schema.value = fieldPerLine(preset.schema);
+}
+
+function fieldPerLine(value, indent = "") {
+  const isOpened = indent.length < 4 && value?.constructor === Object;
+  if (!isOpened) return JSON.stringify(value);
+  const inner = `${indent}  `;
+  const lines = Object.entries(value).map(([k, v]) => `${inner}${JSON.stringify(k)}: ${fieldPerLine(v, inner)}`);
+  return `{\n${lines.join(",\n")}\n${indent}}`;
 }
 
 async function timed(work) {
@@ -37,7 +45,23 @@ async function timed(work) {
   return { ...result, seconds: (performance.now() - began) / 1000 };
 }
 
-function write({ model, input, schema }, rival, fieldCount) {
+// Shown a schema, a small model copies it out, which would flatter the comparison.
+function instructionsFor(schema, answers) {
+  const allowed = (answer) => schema.properties?.[answer.name]?.enum ?? optionsOf(answer).map((o) => o.value);
+  const lines = answers.map((answer) => {
+    const values = allowed(answer).map((value) => JSON.stringify(value));
+    return `- ${answer.name}: ${schema.properties?.[answer.name]?.description ?? ""} (${values.join(", ")})`;
+  });
+  const task = "Reply with only a JSON object that has all these keys, for the user's text.";
+  const example = Object.fromEntries(answers.map((answer) => [answer.name, allowed(answer).at(-1)]));
+  return [
+    { role: "system", content: [schema.description ?? [], task, lines].flat().join("\n") },
+    { role: "user", content: "Hello." },
+    { role: "assistant", content: JSON.stringify(example, null, 1) },
+  ];
+}
+
+function write({ model, input, schema }, rival, answers) {
   const messages = [{ role: "user", content: input }];
   const request = { model, messages, temperature: 0 };
   if (rival === "constrained") {
@@ -45,10 +69,9 @@ function write({ model, input, schema }, rival, fieldCount) {
     const required = Object.keys(schema.properties ?? {});
     request.response_format = schemaFormat({ ...schema, required, additionalProperties: false });
   } else {
-    const content = `Give your answer as JSON that fits this schema:\n${JSON.stringify(schema)}`;
-    messages.unshift({ role: "system", content });
+    messages.unshift(...instructionsFor(schema, answers));
   }
-  request.max_completion_tokens = TOKENS_PER_FIELD * (fieldCount + 1);
+  request.max_completion_tokens = TOKENS_PER_FIELD * (answers.length + 1);
   return streamChat(request, running.signal, (delta) =>
     following(written, () => written.append(delta.content ?? "")),
   );
@@ -94,7 +117,7 @@ async function run(compares) {
   if (!compares) return;
 
   verdict.textContent = "Writing the JSON…";
-  const streamed = await timed(() => write(body, rival, answers.length));
+  const streamed = await timed(() => write(body, rival, answers));
   const object = objectIn(written.textContent);
   showFigures($("#written"), streamed, streamed.usage.prompt_tokens_details.cached_tokens, object, answers);
   cards.replaceChildren(...answers.map((answer) => answerCard(answer, parsed, object)));
