@@ -73,6 +73,7 @@ class PredicateAnswer(_Answer):
 
 class ChoiceProbability(BaseModel):
     value: str | bool
+    is_json: Omitted[bool] = Field(None, description="`value` spells a schema's number or null.")
     probability: float
 
 

@@ -70,14 +70,32 @@ class PrefixCache:
                 self.release(other)
         self.parked[slot] = Parked(tokens, sequence.scope)
 
+    def park_start(self, sequence: Sequence, length: int) -> Parked | None:
+        """Keep only its first `length` tokens, if the runtime can go back that far."""
+        slot = sequence.slot
+        if not length or not self._runtime.can_resume(slot, length):
+            self.release(slot)
+            return None
+        if length < sequence.computed:
+            self._runtime.truncate(slot, length)
+        sequence.computed = length
+        self.park(sequence)
+        return self.parked[slot]
+
     def hold(self, sequence: Sequence) -> Parked:
         """Keep it beside those that it covers, until it is discarded or evicted."""
         held = self.parked[sequence.slot] = Parked(sequence.tokens, sequence.scope)
         return held
 
     def discard(self, held: Parked) -> None:
-        for slot in [slot for slot, each in self.parked.items() if each is held]:
+        if (slot := self._slot_of(held)) is not None:
             self.release(slot)
+
+    def refresh(self, held: Parked | None) -> bool:
+        """Make it the last to be evicted. False if it has gone."""
+        if (slot := self._slot_of(held)) is not None:
+            self.parked[slot] = self.parked.pop(slot)
+        return slot is not None
 
     def slide(self, sequence: Sequence, running: Iterable[Sequence]) -> None:
         """Make room in a full context, by dropping the oldest tokens after the anchor."""
@@ -111,6 +129,9 @@ class PrefixCache:
         """The tokens that running sequences hold, and those that only parked ones do."""
         in_use = self._lineage.distinct({each.slot: each.position for each in running})
         return in_use, self._lineage.distinct(self._lengths(running)) - in_use
+
+    def _slot_of(self, held: Parked | None) -> int | None:
+        return next((slot for slot, each in self.parked.items() if each is held), None)
 
     def _lengths(self, running: Iterable[Sequence]) -> dict[int, int]:
         parked = {slot: len(each.tokens) for slot, each in self.parked.items()}

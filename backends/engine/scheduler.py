@@ -9,7 +9,7 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 
 from backends.engine.pace import Pace
-from backends.engine.prefix_cache import Parked, PrefixCache
+from backends.engine.prefix_cache import PrefixCache
 from backends.engine.runtime import Adapts, Chunk, Runtime
 from backends.engine.sequence import Sequence, common_prefix
 from backends.engine.turns import AdapterTurns, Turns
@@ -108,15 +108,10 @@ class Scheduler:
             self.cache.park(sequence)
         else:
             self.cache.release(sequence.slot)
-        self._leave(sequence)
+        self.leave(sequence)
 
-    def set_aside(self, sequence: Sequence) -> Parked:
-        """End a running sequence that others are about to fork from."""
-        held = self.cache.hold(sequence)
-        self._leave(sequence)
-        return held
-
-    def _leave(self, sequence: Sequence) -> None:
+    def leave(self, sequence: Sequence) -> None:
+        """For a running sequence whose slot the cache has taken back."""
         self.running.remove(sequence)
         sequence.slot = -1
         self._crowded = False

@@ -55,6 +55,7 @@ class Branch:
         self.tree = tree
         tokens = array("i", stretch.tokens)
         tokens = parent.sequence.tokens + tokens if parent else tokens
+        self.root_length: int = parent.root_length if parent else len(tokens)
         self._unbilled = len(stretch.tokens)
         # For each position: its asks, and where their results go.
         self._asks: dict[int, list[tuple[Ask, int]]] = defaultdict(list)
@@ -116,6 +117,7 @@ class Tree:
         # A stack, so that one part of the tree is finished before the next takes slots.
         self._ready: list[tuple[int, Branch | None]] = [(n, None) for n in self.children[-1][::-1]]
         self._held: dict[Branch, Parked] = {}
+        self._trunk: Parked | None = None
         self._reading = 0
 
     def next_wave(self, width: int) -> list[Branch]:
@@ -129,14 +131,22 @@ class Tree:
         return wave
 
     def retire(self, branch: Branch, *, keep_cache: bool) -> None:
-        """Only a root is of use to later requests."""
         self._reading -= 1
+        sequence, cache = branch.sequence, self._scheduler.cache
         if branch.finished:
             self._ready += [(child, branch) for child in self.children[branch.number][::-1]]
-        if keep_cache and branch.parent and branch.finished and branch.unstarted_children:
-            self._held[branch] = self._scheduler.set_aside(branch.sequence)
+        if not keep_cache or sequence.slot < 0:
+            self._scheduler.remove(sequence, keep_cache=False)
+            return
+        if branch.parent and branch.finished and branch.unstarted_children:
+            self._held[branch] = cache.hold(sequence)
+            cache.refresh(self._trunk)
+        elif branch.parent and cache.refresh(self._trunk):
+            cache.release(sequence.slot)
         else:
-            self._scheduler.remove(branch.sequence, keep_cache=keep_cache and not branch.parent)
+            # Only a root is of use later. If it was evicted, each wave would read it again.
+            self._trunk = cache.park_start(sequence, min(branch.root_length, sequence.computed))
+        self._scheduler.leave(sequence)
 
     def note_fork(self, parent: Branch) -> None:
         parent.unstarted_children -= 1

@@ -28,7 +28,7 @@ def answer(question: Question, logprobs: list[float], temperature: float) -> tup
         return PredicateAnswer(probability=probabilities[0], **shared), values[best]
     shared["confidence"] = probabilities[best]
     if question.kind == "choice":
-        listed = [ChoiceProbability(value=_on_wire(value), probability=p) for value, p in pairs]
+        listed = [_listed(value, probability) for value, probability in pairs]
         return ChoiceAnswer(choice=listed[best].value, probabilities=listed, **shared), values[best]
     levels = [
         LevelProbability(label=label, value=level, probability=probability)
@@ -48,6 +48,8 @@ def _normalised(logprobs: list[float], temperature: float) -> list[float]:
     return [weight / total for weight in weights]
 
 
-def _on_wire(value: Any) -> str | bool:
+def _listed(value: Any, probability: float) -> ChoiceProbability:
     """The SDK's answers hold no numbers and no null."""
-    return value if isinstance(value, str | bool) else json.dumps(value)
+    if isinstance(value, str | bool):
+        return ChoiceProbability(value=value, probability=probability)
+    return ChoiceProbability(value=json.dumps(value), is_json=True, probability=probability)

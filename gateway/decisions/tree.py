@@ -1,41 +1,62 @@
 """Merges the token runs of all answers into a tree, so that what they share is read once."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 from backends.base import Ask, Stretch
 
 
 class Path(NamedTuple):
-    """An answer's tokens, after the trunk."""
+    """One way to write an answer."""
 
     tokens: list[int]
-    # The tokens before this one are its cue, whose probability is not its own.
-    first_scored: int
     # Whether the last token may run on into what follows the answer.
-    or_longer: bool
+    or_longer: bool = False
+
+
+class Fan(NamedTuple):
+    """A question: its cue, which is read and not scored, then the paths of each answer."""
+
+    cue: list[int]
+    answers: list[list[Path]]
+
+    @property
+    def length(self) -> int:
+        return len(self.cue) + max(len(path.tokens) for paths in self.answers for path in paths)
 
 
 @dataclass(slots=True)
 class _Node:
     children: dict[int, "_Node"] = field(default_factory=dict)
-    # The answers that need each ask, by its token and `or_longer`.
+    # The paths that need each ask, by its token and `or_longer`.
     asks: dict[tuple[int, bool], list[int]] = field(default_factory=lambda: defaultdict(list))
+
+    def child(self, token: int) -> "_Node":
+        return self.children.get(token) or self.children.setdefault(token, _Node())
 
 
 class Forest:
     def __init__(self) -> None:
         self.stretches: list[Stretch] = []
         self.tokens = 0
-        self._answers = 0
-        # For each ask, in order, the answers that it is a part of.
+        self._paths = 0
+        self._paths_per_answer: list[int] = []
+        # For each ask, in order, the paths that it is a part of.
         self._users: list[list[int]] = []
 
-    def plant(self, trunk: list[int], paths: list[Path]) -> None:
+    def plant(self, trunk: list[int], fans: list[Fan]) -> None:
         root = _Node()
-        for path in paths:
-            self._insert(root, path)
+        for fan in fans:
+            node = root
+            for token in fan.cue:
+                node = node.child(token)
+            for paths in fan.answers:
+                self._paths_per_answer.append(len(paths))
+                for path in paths:
+                    self._insert(node, path)
         unlaid = [(-1, trunk[:], root)]
         while unlaid:
             node = self._lay(*unlaid.pop())
@@ -44,21 +65,21 @@ class Forest:
 
     def totals(self, logprobs: list[float]) -> list[float]:
         """The logprob of each answer, in the order of planting, from those of the asks."""
-        totals = [0.0] * self._answers
-        for logprob, answers in zip(logprobs, self._users, strict=True):
-            for answer in answers:
-                totals[answer] += logprob
-        return totals
+        sums = [0.0] * self._paths
+        for logprob, paths in zip(logprobs, self._users, strict=True):
+            for path in paths:
+                sums[path] += logprob
+        following = iter(sums)
+        return [_either(list(islice(following, count))) for count in self._paths_per_answer]
 
     def _insert(self, node: _Node, path: Path) -> None:
         """The last token is only asked about. The model need not read it."""
-        for at, token in enumerate(path.tokens):
-            is_last = at == len(path.tokens) - 1
-            if at >= path.first_scored:
-                node.asks[token, is_last and path.or_longer].append(self._answers)
-            if not is_last:
-                node = node.children.setdefault(token, _Node())
-        self._answers += 1
+        *earlier, last = path.tokens
+        for token in earlier:
+            node.asks[token, False].append(self._paths)
+            node = node.child(token)
+        node.asks[last, path.or_longer].append(self._paths)
+        self._paths += 1
 
     def _lay(self, parent: int, tokens: list[int], node: _Node) -> _Node:
         """Make one stretch, which runs on until the tree forks, and return its last node."""
@@ -73,3 +94,8 @@ class Forest:
         self.stretches.append(Stretch(parent, tokens, asks))
         self.tokens += len(tokens)
         return node
+
+
+def _either(logprobs: list[float]) -> float:
+    best = max(logprobs)
+    return best + math.log(sum(math.exp(each - best) for each in logprobs))

@@ -139,6 +139,8 @@ def test_a_preset_is_compared_with_constrained_json(real, visit):
         ('{"x": "a"}', "Yes", "agree on every field"),
         ('{"x": "a", "x": "b"}', "Yes", "disagree on 1 of 1 field: x"),
         ('{"x": "a", "x": "<b>"}', "No: 1 field", "disagree"),
+        ('{"x": "a", "x": 1}', "Yes", "disagree"),
+        ('{"x": "a", "x": "1"}', "No: 1 field", "disagree"),
         ('{"x": "a"', "Not JSON", "nothing to compare"),
     ],
 )
@@ -146,7 +148,7 @@ def test_the_comparison_finds_invalid_json_and_disagreement(script, visit, writt
     page = visit(script, "decisions")
     schema = page.locator("#decision-form [name=schema]")
     expect(schema).not_to_have_value("")
-    schema.fill(json.dumps({"properties": {"x": {"enum": ["b", "a", MARKUP]}}}))
+    schema.fill(json.dumps({"properties": {"x": {"enum": ["b", "a", 1, MARKUP]}}}))
     page.locator("[name=input]").fill(say(written))
     press(page, "Compare")
     expect(page.locator("#verdict")).to_contain_text(verdict)
@@ -164,6 +166,9 @@ def test_it_asks_for_a_key_and_a_plain_one_does_not_open_the_admin_page(guarded,
     page.get_by_role("link", name="Playground").click()
     send(page, say("hello"))
     expect(page.locator(".assistant .text")).to_have_text("hello")
+    press(page, "Key")
+    sign_in(page, ADMIN)
+    expect(page.locator(".message")).to_have_count(0)
 
 
 def test_a_key_is_created_charted_and_revoked(guarded, visit):
@@ -186,6 +191,7 @@ def test_a_key_is_created_charted_and_revoked(guarded, visit):
     press(page, f"Revoke {MARKUP}")
     press(page.get_by_role("dialog"), "Revoke")
     expect(page.locator("#keys")).to_contain_text("revoked")
+    expect(page.locator("#new-key")).to_be_focused()
     assert holder.ask().status_code == 401
     assert page.locator("main, dialog").locator("img, b").count() == 0
 

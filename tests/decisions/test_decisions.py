@@ -65,7 +65,7 @@ def test_the_answer_follows_the_text(server):
 def test_answers_that_overlap_get_the_probabilities_of_brute_force(
     server, backend, chat_folder, reference_tokenizer
 ):
-    values = ["1_HOUR", "12_HOURS", "ON", "ONLINE", "ON!", "héllo"]
+    values = ["1_HOUR", "12_HOURS", "ON", "ONLINE", "A+", "héllo"]
     options, layout = [Option(value) for value in values], Layout()
     [worded] = layout.word([Question("choice", "mode", "Which fits best?", options, "")])
     turns = {"system": layout.system([], [worded]), "user": layout.user(TICKET)}
@@ -75,13 +75,19 @@ def test_answers_that_overlap_get_the_probabilities_of_brute_force(
     model = transformers.AutoModelForCausalLM.from_pretrained(chat_folder, dtype="float32")
     pieces = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
     start, expected = len(tokenizer.encode(prompt + worded.cue)), []
-    for answer in worded.answers:
-        *tokens, last = tokenizer.encode(prompt + worded.cue + answer)
+
+    def logprob(text):
+        *tokens, last = tokenizer.encode(prompt + worded.cue + text)
         with torch.no_grad():
             rows = model(torch.tensor([tokens])).logits[0].log_softmax(-1)
         endings = [token for token, piece in enumerate(pieces) if piece.startswith(pieces[last])]
         earlier = sum(rows[at - 1, tokens[at]] for at in range(start, len(tokens)))
-        expected.append(float(earlier + rows[-1, endings].logsumexp(0)))
+        return earlier + rows[-1, endings].logsumexp(0)
+
+    for answer in worded.answers:
+        # This tokenizer joins + to a quote only if nothing follows.
+        forms = [answer, answer + ",", answer + "}"] if "+" in answer else [answer]
+        expected.append(float(torch.stack(list(map(logprob, forms))).logsumexp(0)))
 
     [answer] = decide(server, [choice("mode", *values)]).answers
     actual = [math.log(each * answer.allowed_probability) for each in probabilities(answer)]

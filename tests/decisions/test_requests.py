@@ -17,6 +17,11 @@ from tests.support.wire import error
 PATH = "/v1/decisions"
 PREDICATE = {"type": "predicate", "instructions": "Is it late?"}
 
+REPEATING = {
+    "$defs": {"long": {"description": "x" * 20_000}},
+    "properties": {"x": {"anyOf": [{"$ref": "#/$defs/long", "const": n} for n in range(255)]}},
+}
+
 
 def post(server, **fields):
     asks = {} if "schema" in fields else {"questions": [PREDICATE]}
@@ -52,7 +57,12 @@ def field(node, **rest):
         ({"schema": field({"type": "string"})}, "schema", "response_format"),
         ({"schema": field({"type": "object", "properties": {}})}, "schema", "'x'"),
         ({"schema": field({"enum": [[1]]})}, "schema", "response_format"),
-        ({"schema": field({"enum": []})}, "schema", "0 values"),
+        ({"schema": field({"enum": []})}, "schema", "no value"),
+        ({"schema": field({"enum": ["a"], "const": "b"})}, "schema", "`enum`"),
+        ({"schema": field({"type": "boolean"}, enum=[{}])}, "schema", "`enum`"),
+        ({"schema": field({"type": "boolean"}, type="array")}, "schema", "an object"),
+        ({"schema": field(True, allOf=[field(True)])}, "schema", "`properties`"),
+        ({"schema": REPEATING}, "schema", "characters"),
         ({"schema": field({"enum": list(range(256))})}, "schema", "255"),
         ({"schema": field({"enum": ["a"], "not": {}})}, "schema", "`not`"),
         ({"schema": field({"type": "boolean"}, oneOf=[])}, "schema", "`oneOf`"),
@@ -71,6 +81,7 @@ def test_a_bad_request_names_its_cause(script, fields, param, words):
     [
         ({"type": ["boolean", "null"]}, [True, False, None]),
         ({"enum": [1, True, "1", 1]}, [1, True, "1"]),
+        ({"type": "integer", "enum": [1.0, 1.5]}, [1.0]),
         ({"type": "string", "enum": ["a", 2]}, ["a"]),
         ({"oneOf": [{"const": "a", "description": "Ay"}, {"enum": ["b"]}]}, ["a", "b"]),
         ({"allOf": [{"$ref": "#/$defs/E"}], "description": "Own"}, ["e", "f"]),

@@ -1,5 +1,7 @@
 """A tree's logprobs, against each of its paths read alone."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -8,62 +10,63 @@ from hypothesis import strategies as st
 from backends.base import Score
 from backends.engine.runtime import Chunk
 from backends.engine.sampler import log_probabilities
-from gateway.decisions.tree import Forest, Path
+from gateway.decisions.tree import Fan, Forest, Path
 from tests.support import scripted
 from tests.support.driving import assert_idle, computed, finish, greedy, run
 from tests.support.runtimes import RUNTIMES
 from tests.support.scripted import PIECES, ScriptedRuntime
 
 TRUNK = list(range(100, 140))
-# Cues of 2 tokens, then answers that share their starts, or begin one another.
-PATHS = [
-    Path([cue, 11, *answer], 2, False)
-    for cue in range(20, 26)
-    for answer in ([30], [30, 31], [30, 32, 33], [30, 32, 34, 35], [36, 37])
-]
+# Answers that share their starts, or begin one another.
+ANSWERS = [[30], [30, 31], [30, 32, 33], [30, 32, 34, 35], [36, 37]]
 
 
-def planted(paths, *trunks):
+def fan(cue, answers):
+    return Fan(cue, [[Path(tokens)] for tokens in answers])
+
+
+FANS = [fan([cue, 11], ANSWERS) for cue in range(20, 26)]
+
+
+def planted(fans, *trunks):
     forest = Forest()
     for trunk in trunks or [TRUNK]:
-        forest.plant(trunk, paths)
+        forest.plant(trunk, fans)
     return forest
 
 
-def brute_force(runtime, trunk, path):
-    tokens = trunk + path.tokens
-    rows = runtime.forward([Chunk(0, 0, tokens[:-1], len(path.tokens) - path.first_scored)])
+def brute_force(runtime, before, answer):
+    rows = runtime.forward([Chunk(0, 0, before + answer[:-1], len(answer))])
     rows = [log_probabilities(np.asarray(row)) for row in rows]
     runtime.truncate(0, 0)
-    scored = tokens[-len(rows) :]
-    return sum(float(row[token]) for row, token in zip(rows, scored, strict=True))
+    return sum(float(row[token]) for row, token in zip(rows, answer, strict=True))
 
 
 @pytest.mark.parametrize("kind", RUNTIMES)
 def test_every_runtime_scores_a_tree_as_it_does_each_path(kind, tmp_path):
-    runtime, forest = RUNTIMES[kind](tmp_path), planted(PATHS)
-    expected = [brute_force(runtime, TRUNK, path) for path in PATHS]
+    runtime, forest = RUNTIMES[kind](tmp_path), planted(FANS)
+    expected = [brute_force(runtime, TRUNK + each.cue, a) for each in FANS for a in ANSWERS]
     [outcome] = run(scripted.engine(runtime, 64), Score(forest.stretches))
     assert forest.totals(outcome.logprobs) == pytest.approx(expected, abs=0.05)
     assert np.std(expected[1::5]) > 0.1
 
 
 def test_each_shared_token_is_read_once_and_only_the_trunk_stays_cached():
-    runtime, forest = ScriptedRuntime(max_running=16), planted(PATHS)
+    runtime, forest = ScriptedRuntime(max_running=16), planted(FANS)
     engine = scripted.engine(runtime)
     [first] = run(engine, Score(forest.stretches))
     assert computed(runtime) == first.usage.prompt_tokens == forest.tokens == len(TRUNK) + 6 * 6
     assert first.usage.passes == len(runtime.passes) <= 5
     assert runtime.used == len(TRUNK)
-    [second] = run(engine, Score(planted(PATHS, [*TRUNK[:30], 1, 2, 3]).stretches))
+    [second] = run(engine, Score(planted(FANS, [*TRUNK[:30], 1, 2, 3]).stretches))
     assert second.usage.cached_tokens == 30
 
 
 def test_a_last_token_that_may_run_on_counts_all_that_start_like_it():
     runtime, space = ScriptedRuntime(), PIECES.index(b" ")
     like_it = [space, PIECES.index(b" two"), PIECES.index(b" three")]
-    each = [brute_force(runtime, TRUNK, Path([5, token], 0, False)) for token in like_it]
-    forest = planted([Path([5, space], 0, True), Path([5, space], 0, False)])
+    each = [brute_force(runtime, TRUNK, [5, token]) for token in like_it]
+    forest = planted([Fan([], [[Path([5, space], True)], [Path([5, space])]])])
     [outcome] = run(scripted.engine(runtime), Score(forest.stretches))
     assert forest.totals(outcome.logprobs) == pytest.approx([np.logaddexp.reduce(each), each[0]])
 
@@ -71,7 +74,7 @@ def test_a_last_token_that_may_run_on_counts_all_that_start_like_it():
 def test_a_stream_gets_a_token_in_every_pass_of_a_wide_tree():
     runtime = ScriptedRuntime()
     engine = scripted.engine(runtime)
-    wide = planted([Path([first, 9, 9], 0, False) for first in range(200)])
+    wide = planted([fan([], [[first, 9, 9] for first in range(200)])])
     engine.add(0, Score(wide.stretches), 0.0)
     events = engine.step() + engine.step()
     engine.add(1, greedy([1, 2], max_tokens=10), 0.0)
@@ -79,6 +82,25 @@ def test_a_stream_gets_a_token_in_every_pass_of_a_wide_tree():
     events += [event for _ in range(11) for event in engine.step()]
     assert [event.job for event in events if event.done] == [1]
     assert len(finish(engine, events)[0].logprobs) == 600
+
+
+def test_a_trunk_that_a_chat_crowds_out_is_not_read_again_for_each_wave():
+    runtime = ScriptedRuntime(capacity=330, max_running=16)
+    engine, trunk = scripted.engine(runtime, 256), list(range(200))
+    forest = planted([fan([first, 9, 9], [[1], [2]]) for first in range(100)], trunk)
+    engine.add(0, Score(forest.stretches), 0.0)
+    events = [event for _ in range(6) for event in engine.step()]
+    engine.add(1, greedy([7] * 125, max_tokens=4), 0.0)
+    assert finish(engine, events)[0].error is None
+    assert engine.scheduler.preemptions
+    assert computed(runtime) < 2 * (forest.tokens + 129)
+
+
+def test_a_model_that_forks_only_at_its_tip_keeps_the_trunk_of_a_deep_tree():
+    runtime, trunk = ScriptedRuntime(max_running=4, rewinds=False), list(range(200))
+    forest = planted([fan([], list(map(list, product([1, 2, 3], repeat=6))))], trunk)
+    run(scripted.engine(runtime), Score(forest.stretches))
+    assert sum(chunk.start == 0 for chunks in runtime.passes for chunk in chunks) == 1
 
 
 @settings(max_examples=60)
@@ -92,10 +114,10 @@ def test_a_stream_gets_a_token_in_every_pass_of_a_wide_tree():
 def test_waves_evictions_and_neighbours_change_nothing(
     answers, capacity, max_running, rewinds, cancel_after
 ):
-    paths, trunks = [Path(tokens, 0, False) for tokens in answers], [TRUNK, TRUNK[:20][::-1]]
+    trunks = [TRUNK, TRUNK[:20][::-1]]
     runtime = ScriptedRuntime(capacity, max_running, rewinds=rewinds)
-    expected = [brute_force(runtime, trunk, path) for trunk in trunks for path in paths]
-    engine, forest = scripted.engine(runtime, 48), planted(paths, *trunks)
+    expected = [brute_force(runtime, trunk, each) for trunk in trunks for each in answers]
+    engine, forest = scripted.engine(runtime, 48), planted([fan([], answers)], *trunks)
     for job, request in enumerate([Score(forest.stretches)] * 2 + [greedy([7] * 20, 20)]):
         engine.add(job, request, 0.0)
     events = [event for _ in range(cancel_after) if engine.busy for event in engine.step()]

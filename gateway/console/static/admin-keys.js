@@ -44,7 +44,8 @@ function revoke({ id, name }) {
   $("#revoke-title").textContent = `Revoke ${name}?`;
   openForm($("#revoke-dialog"), async () => {
     await call(`admin/keys/${encodeURIComponent(id)}`, { method: "DELETE" });
-    attempt($("#admin-error"), showKeys);
+    // The button that had the focus is about to go.
+    attempt($("#admin-error"), showKeys).then(() => $("#new-key").focus());
   });
 }
 

@@ -94,7 +94,10 @@ function cacheMeter({ capacity_tokens: capacity, running_tokens: running, parked
 
 function adapterRow({ name, path, scale }) {
   const button = el("button", { className: "small", ariaLabel: `Unload ${name}` }, "Unload");
-  button.onclick = () => act(button, "v1/unload_lora_adapter", { lora_name: name });
+  button.onclick = async () => {
+    await act(button, "v1/unload_lora_adapter", { lora_name: name });
+    if (!button.isConnected) $("#new-adapter").focus();
+  };
   return el("li", {}, el("div", {}, name, badge("adapter"), hint(joined(path, `scale ${scale}`))), button);
 }
 

@@ -6,7 +6,9 @@ const SHOWN_AT_FIRST = 4;
 const percent = (share) => `${(100 * share).toFixed(1)}%`;
 
 export function optionsOf(answer) {
-  if (answer.type !== "predicate") return answer.probabilities;
+  if (answer.type !== "predicate") {
+    return answer.probabilities.map((each) => (each.is_json ? { ...each, value: JSON.parse(each.value) } : each));
+  }
   return [
     { value: true, probability: answer.probability },
     { value: false, probability: 1 - answer.probability },
@@ -53,9 +55,5 @@ export function objectIn(text) {
 
 // The fields that are missing, or hold what is not allowed.
 export function invalidFields(object, answers) {
-  return answers.filter((answer) => {
-    const value = object[answer.name];
-    const spelled = ["string", "boolean"].includes(typeof value) ? value : JSON.stringify(value);
-    return !optionsOf(answer).some((option) => option.value === spelled);
-  });
+  return answers.filter((answer) => !optionsOf(answer).some(({ value }) => value === object[answer.name]));
 }

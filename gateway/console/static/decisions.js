@@ -25,7 +25,15 @@ export async function enter() {
   if (!fields.input.value && !fields.schema.value) usePreset();
 }
 
+function clearResults() {
+  for (const box of [verdict, written, cards, ...document.querySelectorAll("#page-decisions .figures")]) {
+    box.replaceChildren();
+  }
+}
+
 function usePreset() {
+  running?.abort();
+  clearResults();
   const preset = presets[fields.preset.selectedIndex];
   fields.input.value = preset.input;
   fields.schema.value = fieldPerLine(preset.schema);
@@ -45,31 +53,42 @@ async function timed(work) {
   return { ...result, seconds: (performance.now() - began) / 1000 };
 }
 
+// The fields as the server read them, so that both sides answer the same questions.
+function fieldsOf(schema, answers) {
+  return answers.map((answer) => [
+    answer.name,
+    { enum: optionsOf(answer).map(({ value }) => value), description: schema.properties?.[answer.name]?.description },
+  ]);
+}
+
 // Shown a schema, a small model copies it out, which would flatter the comparison.
-function instructionsFor(schema, answers) {
-  const allowed = (answer) => schema.properties?.[answer.name]?.enum ?? optionsOf(answer).map((o) => o.value);
-  const lines = answers.map((answer) => {
-    const values = allowed(answer).map((value) => JSON.stringify(value));
-    return `- ${answer.name}: ${schema.properties?.[answer.name]?.description ?? ""} (${values.join(", ")})`;
+function instructionsFor(asked, purpose) {
+  const lines = asked.map(([name, field]) => {
+    const values = field.enum.map((value) => JSON.stringify(value));
+    return `- ${name}: ${field.description ?? ""} (${values.join(", ")})`;
   });
   const task = "Reply with only a JSON object that has all these keys, for the user's text.";
-  const example = Object.fromEntries(answers.map((answer) => [answer.name, allowed(answer).at(-1)]));
+  const example = Object.fromEntries(asked.map(([name, field]) => [name, field.enum.at(-1)]));
   return [
-    { role: "system", content: [schema.description ?? [], task, lines].flat().join("\n") },
+    { role: "system", content: [purpose ?? [], task, lines].flat().join("\n") },
     { role: "user", content: "Hello." },
     { role: "assistant", content: JSON.stringify(example, null, 1) },
   ];
 }
 
 function write({ model, input, schema }, rival, answers) {
-  const messages = [{ role: "user", content: input }];
-  const request = { model, messages, temperature: 0 };
+  const request = { model, messages: [{ role: "user", content: input }], temperature: 0 };
+  const asked = fieldsOf(schema, answers);
   if (rival === "constrained") {
-    // A decision answers every field and no other, so the JSON has to as well.
-    const required = Object.keys(schema.properties ?? {});
-    request.response_format = schemaFormat({ ...schema, required, additionalProperties: false });
+    request.response_format = schemaFormat({
+      type: "object",
+      description: schema.description,
+      properties: Object.fromEntries(asked),
+      required: asked.map(([name]) => name),
+      additionalProperties: false,
+    });
   } else {
-    messages.unshift(...instructionsFor(schema, answers));
+    request.messages.unshift(...instructionsFor(asked, schema.description));
   }
   request.max_completion_tokens = TOKENS_PER_FIELD * (answers.length + 1);
   return streamChat(request, running.signal, (delta) =>
@@ -106,9 +125,7 @@ function showVerdict(scored, streamed, object) {
 async function run(compares) {
   const body = { model: fields.model.value, input: fields.input.value, schema: parseSchema(fields.schema.value) };
   const rival = fields.rival.value;
-  for (const box of [written, cards, ...document.querySelectorAll("#page-decisions .figures")]) {
-    box.replaceChildren();
-  }
+  clearResults();
   verdict.textContent = "Scoring the answers…";
   const scored = await timed(() => call("v1/decisions", { body, signal: running.signal }));
   const { answers, parsed, usage } = scored;

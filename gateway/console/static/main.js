@@ -38,9 +38,10 @@ function askForKey() {
   openForm(dialog, async (fields) => {
     const secret = fields.key.value.trim();
     if (secret) await call("v1/models", { secret });
+    const before = key.get();
     key.set(secret);
     // A new load leaves nothing of the last key's on the page.
-    if (!secret) location.reload();
+    if (before && before !== secret) location.reload();
     else show();
   });
 }

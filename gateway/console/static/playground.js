@@ -65,7 +65,8 @@ async function send() {
   } finally {
     setRunning(null);
   }
-  turns.push(question, { role: "assistant", content: $(".text", reply).textContent });
+  const content = $(".text", reply).textContent;
+  if (content) turns.push(question, { role: "assistant", content });
   following(log, () => reply.append(hint(ending)));
 }
 
@@ -95,12 +96,14 @@ $("#composer").onsubmit = (event) => {
   if (!running && draft.value.trim() && settings.reportValidity()) attempt(errors, send);
 };
 draft.onkeydown = (event) => {
-  if (event.key === "Escape") running?.abort();
   if (event.key === "Enter" && !event.shiftKey && !event.isComposing) {
     event.preventDefault();
     $("#composer").requestSubmit();
   }
 };
+addEventListener("keydown", (event) => {
+  if (event.key === "Escape" && !$("#page-playground").hidden && !$("dialog[open]")) running?.abort();
+});
 $("#stop").onclick = () => running?.abort();
 $("#show-code").onclick = () => attempt(errors, showCode);
 $("#clear").onclick = () => {
