@@ -1,7 +1,7 @@
 """Each source of drafts beside no speculation, through a server, one request at a time.
 
 python -m benchmarks.speculation prediction lookup
-python -m benchmarks.speculation draft --model HuggingFaceTB/SmolLM2-1.7B-Instruct
+python -m benchmarks.speculation draft --model HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_K_M
 """
 
 import argparse
