@@ -1,7 +1,6 @@
 """The Runtime and the Encoder over libllama."""
 
 import ctypes
-import platform
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -13,10 +12,9 @@ from backends.engine.draws import draw_on_host
 from backends.engine.runtime import Chunk
 from backends.engine.sampler import Floats
 from backends.errors import BackendError, LoadError
-from backends.hardware import available_memory
 from backends.llamacpp.context import Context
 from backends.llamacpp.keys import POOLING_TYPES
-from backends.llamacpp.library import device, lib
+from backends.llamacpp.library import lib
 from backends.llamacpp.model import GGUFModel
 from backends.spec import ModelSpec
 
@@ -24,10 +22,9 @@ from backends.spec import ModelSpec
 SPARE_SLOTS = 4
 # More slots would park more prompts, but libllama's cost per step grows with their square.
 PARKING_SLOTS = 32
-# The most that a cache may take in float32, for the sake of speed.
-_ROOMY_BYTES = 3 * 2**29
 _CACHE_TYPES = {
-    "float32": {"type_k": lib.GGML_TYPE_F32, "type_v": lib.GGML_TYPE_F32},
+    # Never float32: flash attention would convert the whole cache to float16 in every step.
+    "auto": {},
     "float16": {},
     "mixed": {"type_v": lib.GGML_TYPE_Q8_0},
     "int8": {"type_k": lib.GGML_TYPE_Q8_0, "type_v": lib.GGML_TYPE_Q8_0},
@@ -39,20 +36,6 @@ def _view(address: int, rows: int, columns: int) -> Floats:
     """libllama reuses its buffer, and wrapping it anew is a measurable part of a small step."""
     buffer = (ctypes.c_float * (rows * columns)).from_address(address)
     return np.frombuffer(memoryview(buffer), np.float32).reshape(rows, columns)
-
-
-def _cache_kind(model: GGUFModel, spec: ModelSpec, tokens: int) -> str:
-    """x86 has no arithmetic in float16, and converting costs attention a quarter of its time."""
-    if spec.kv_cache != "auto":
-        return spec.kv_cache
-    if platform.machine() != "x86_64" or (spec.gpu_layers and device() != "cpu"):
-        return "float16"
-    handle = model.handle
-    usual_size = lib.llama_model_n_embd(handle) // max(1, lib.llama_model_n_head(handle))
-    head_size = int(model.hyperparameter("attention.key_length") or usual_size)
-    heads = lib.llama_model_n_layer(handle) * lib.llama_model_n_head_kv(handle)
-    is_small = 2 * heads * head_size * 4 * tokens <= min(available_memory() // 8, _ROOMY_BYTES)
-    return "float32" if is_small and not model.has_state else "float16"
 
 
 class LlamaRuntime:
@@ -88,7 +71,7 @@ class LlamaRuntime:
             n_ubatch=max(self.batch_tokens, self.slots),
             n_seq_max=self.slots,
             n_outputs_max=max(self.batch_rows, self.slots),
-            **_CACHE_TYPES[_cache_kind(model, spec, cache_tokens)],
+            **_CACHE_TYPES[spec.kv_cache],
         )
         self._memory = self._context.memory
         self.use_threads = self._context.use_threads

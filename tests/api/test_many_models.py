@@ -111,11 +111,12 @@ def threads_of(home, name):
     return path.exists() and int(path.read_text() or 0)
 
 
-def test_the_state_of_a_real_model(server):
+def test_the_state_of_a_real_model(server, backend):
     status = server.http.get("/admin/models/gpt-4o-mini").json()
     tensors = server.http.get("/admin/models/chat/tensors").json()["data"]
     assert sum(tensor["bytes"] for tensor in tensors) == status["bytes"] < status["memory_bytes"]
     assert (len(tensors), max(tensor["shape"] for tensor in tensors)) == (272, [49152, 576])
     # 30 layers of keys and values, with 3 heads of 64.
     width = status["cache"]["bytes_per_token"] / (30 * 2 * 3 * 64)
-    assert width in (pytest.approx(2, rel=0.01), pytest.approx(4, rel=0.01))
+    # libllama would convert a float32 cache in every step, and slow down as it fills.
+    assert width == pytest.approx(2 if backend == "llama" else 4, rel=0.01)
