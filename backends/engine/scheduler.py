@@ -26,6 +26,8 @@ class Batch:
     only: Container[Sequence] | None = None
     # The only adapter that may be in it, or None for any.
     adapter: str | None = None
+    # The last this many of `tokens_left` go only to a prompt that they finish.
+    reserve: int = 0
     chunks: dict[Sequence, Chunk] = field(default_factory=dict)
 
     @property
@@ -34,6 +36,8 @@ class Batch:
 
     def add(self, sequence: Sequence) -> None:
         start, position = sequence.computed, sequence.position
+        if sequence.pending > self.tokens_left:
+            self.tokens_left, self.reserve = max(0, self.tokens_left - self.reserve), 0
         end = min(
             len(sequence.tokens),
             start + min(self.tokens_left, self.context - position),
@@ -72,7 +76,10 @@ class Scheduler:
     def schedule(self, only: Container[Sequence] | None = None) -> Batch:
         batch = Batch(self._runtime.batch_tokens, self._runtime.batch_rows, self._context, only)
         if streams := sum(sequence.is_writing for sequence in self.running):
-            batch.tokens_left = min(batch.tokens_left, streams + self.pace.tokens_beside_streams)
+            # Short prompts cost less in one step of twice the length than cut over two.
+            paced = self.pace.tokens_beside_streams
+            batch.tokens_left = min(batch.tokens_left, streams + 2 * paced)
+            batch.reserve = max(0, batch.tokens_left - streams - paced)
         if self._adapters and self.running:
             batch.adapter = self._adapters.current(self.running)
         for sequence in sorted(self.running, key=lambda s: (s.pending > 1, not s.is_writing)):

@@ -206,3 +206,16 @@ def test_a_long_prompt_goes_in_small_steps_only_while_a_reply_is_being_written()
     engine.add(1, greedy([4] * 256, max_tokens=1), 0.0)
     engine.step()
     assert [len(chunk.tokens) for chunk in runtime.passes[-1]] == [1, FEWEST_TOKENS]
+
+
+def test_short_prompts_are_not_cut_for_the_sake_of_a_stream():
+    engine, runtime = make(1024, batch_tokens=256)
+    engine.scheduler.pace.learn(256, 10**6)
+    engine.add(0, greedy([2], max_tokens=20), 0.0)
+    engine.step()
+    # A greedy prompt's last token goes in a step of its own.
+    short = FEWEST_TOKENS * 3 // 4
+    for job in range(1, 5):
+        engine.add(job, greedy([10 + job] * (short + 1), max_tokens=1), 0.0)
+    engine.step()
+    assert [len(chunk.tokens) for chunk in runtime.passes[-1]] == [1, short, short]
