@@ -22,8 +22,9 @@ from gateway.config import load_settings
 
 # Run in a child, because a library built for another CPU ends the process that loads it.
 _LLAMA_PROBE = """
-from backends.llamacpp.library import device, llama_cpp, system_info
+from backends.llamacpp.library import device, kernels, llama_cpp, system_info
 print(llama_cpp.__version__, device(), system_info())
+print(kernels.obstacle or "")
 """
 _TORCH_PROBE = """
 import torch, transformers
@@ -77,11 +78,16 @@ def _llama(gpu: str | None) -> Iterator[Finding]:
         cause = _cause(answer)
         yield Finding("FAIL", "llama.cpp", f"does not load ({cause}). Build it with: {_REBUILD}")
         return
-    release, device, summary = answer.stdout.split(maxsplit=2)
+    build, obstacle = answer.stdout.splitlines()[-2:]
+    release, device, summary = build.split(maxsplit=2)
     features = [part.split(":")[-1].split()[0] for part in summary.split("|") if "= 1" in part]
     yield Finding(
         "ok", "llama.cpp", f"llama-cpp-python {release} on {device}: {' '.join(features)}"
     )
+    if obstacle:
+        yield Finding("note", "kernels", f"Hearthgate's faster CPU kernels are off: {obstacle}")
+    else:
+        yield Finding("ok", "kernels", "Hearthgate's own, for AVX2")
     if gpu and device == "cpu":
         flag = "METAL" if sys.platform == "darwin" else "CUDA"
         yield Finding("note", "llama.cpp", f"for the GPU: CMAKE_ARGS=-DGGML_{flag}=on {_REBUILD}")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from backends.engine.sampler import Floats, Sampler, log_probabilities, most_likely
+from backends.engine.sampler import Floats, QuickDraw, Sampler, log_probabilities, most_likely
 
 
 @dataclass(slots=True)
@@ -30,13 +30,15 @@ class Drawn:
     asked: Sequence[float] = ()
 
 
-def draw_on_host(logits: Floats, draws: Sequence[Draw]) -> list[Drawn | None]:
+def draw_on_host(
+    logits: Floats, draws: Sequence[Draw], quick: QuickDraw | None = None
+) -> list[Drawn | None]:
     """None stands for a row that is not numbers."""
-    return [_draw(row, draw) for row, draw in zip(logits, draws, strict=True)]
+    return [_draw(row, draw, quick) for row, draw in zip(logits, draws, strict=True)]
 
 
-def _draw(row: Floats, draw: Draw) -> Drawn | None:
-    token = draw.token if draw.sampler is None else draw.sampler.sample(row, draw.mask)
+def _draw(row: Floats, draw: Draw, quick: QuickDraw | None) -> Drawn | None:
+    token = draw.token if draw.sampler is None else draw.sampler.sample(row, draw.mask, quick)
     if token is None:
         return None
     if draw.logprobs is None and not draw.asked:

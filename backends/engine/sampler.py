@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
+from random import random as uniform
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,10 +11,15 @@ from numpy.typing import NDArray
 from backends.base import Sampling
 
 Floats = NDArray[np.float32]
+# Compiled code that a runtime may offer. From the scores' address and count, the best token,
+# temperature, top_p, min_p and a number in [0, 1), it draws from all tokens, and gives the token
+# if it passes the filters, or else -1.
+QuickDraw = Callable[[int, int, int, float, float, float, float], int]
 
 # Below this, dividing by the temperature can overflow, and the draw is the argmax anyway.
 _GREEDY_TEMPERATURE = 1e-5
 _BLOCK = 256
+_QUICK_TRIES = 3
 # Weights relative to the best token's. The first floors nearly always catch enough.
 _FLOORS = (1e-2, 1e-3, 1e-4, 1e-6, 1e-9, 1e-15)
 # What OpenAI reports for an impossible token; JSON has no infinity.
@@ -40,7 +46,9 @@ class Sampler:
             return _UNSEEDED
         return np.random.default_rng([self.sampling.seed % 2**64, self._sample_index, self._count])
 
-    def sample(self, logits: Floats, mask: bytes | None = None) -> int | None:
+    def sample(
+        self, logits: Floats, mask: bytes | None = None, quick: QuickDraw | None = None
+    ) -> int | None:
         """None if the logits are not numbers."""
         scores = self._adjust(logits)
         if mask is not None:
@@ -51,7 +59,16 @@ class Sampler:
         best = int(scores.argmax())
         if not math.isfinite(scores[best]):
             return None
-        return best if self.is_greedy else self._choose(scores, best)
+        if self.is_greedy:
+            return best
+        if quick and self.sampling.seed is None and self.sampling.top_k <= 0:
+            filters = self.sampling.temperature, self.sampling.top_p, self.sampling.min_p
+            for _ in range(_QUICK_TRIES):
+                if (
+                    token := quick(scores.ctypes.data, len(scores), best, *filters, uniform())
+                ) >= 0:
+                    return token
+        return self._choose(scores, best)
 
     def remember(self, token: int) -> None:
         """Note the reply's next token, sampled or not."""

@@ -5,6 +5,9 @@ import logging
 from collections import deque
 
 from backends.errors import LoadError
+from backends.llamacpp.kernels import Kernels
+
+kernels = Kernels()
 
 try:
     import llama_cpp
@@ -50,4 +53,5 @@ def system_info() -> str:
 
 _callback = lib.llama_log_callback(_on_log)
 lib.llama_log_set(_callback, ctypes.c_void_p(0))
+kernels.fall_back_on(lib._lib)
 lib.llama_backend_init()

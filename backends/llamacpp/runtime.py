@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from backends.engine.sampler import Floats
 from backends.errors import BackendError, LoadError
 from backends.llamacpp.context import Context
 from backends.llamacpp.keys import POOLING_TYPES
-from backends.llamacpp.library import lib
+from backends.llamacpp.library import kernels, lib
 from backends.llamacpp.model import GGUFModel
 from backends.spec import ModelSpec
 
@@ -39,7 +39,7 @@ def _view(address: int, rows: int, columns: int) -> Floats:
 
 
 class LlamaRuntime:
-    draw = staticmethod(draw_on_host)
+    draw = staticmethod(partial(draw_on_host, quick=kernels.quick_draw))
     mixes_adapters = False
 
     def __init__(self, model: GGUFModel, spec: ModelSpec, context: int) -> None:

@@ -1,3 +1,6 @@
+import random
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
@@ -6,6 +9,7 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 from backends.base import Sampling
 from backends.engine.draws import Draw, draw_on_host
 from backends.engine.sampler import Sampler, filtered, log_probabilities, most_likely
+from backends.errors import LoadError
 from backends.pytorch.device_sampler import draw_on_device
 from tests.support.torch_models import DEVICE
 
@@ -49,7 +53,7 @@ def test_the_filters_keep_what_a_full_sort_keeps(spread, top_k, top_p, min_p):
     assert np.abs(weights / weights.sum() - reference(logits, sampling)).sum() < 2e-3
 
 
-@pytest.mark.parametrize(
+FILTERS = pytest.mark.parametrize(
     "options",
     [
         {},
@@ -59,13 +63,37 @@ def test_the_filters_keep_what_a_full_sort_keeps(spread, top_k, top_p, min_p):
         {"min_p": 0.05, "top_p": 0.95},
     ],
 )
+
+
+@FILTERS
 def test_draws_follow_the_exact_distribution(draw, options):
     logits, draws = random_logits(700, 2.5), 20_000
     sampling = Sampling(seed=1, **options)
     rows = [Draw(Sampler(sampling, [0], sample)) for sample in range(draws)]
     tokens = [each.token for each in draw(np.tile(logits, (draws, 1)), rows)]
+    assert_follows(tokens, logits, sampling)
+
+
+@FILTERS
+def test_compiled_draws_follow_it_too(options):
+    library = pytest.importorskip("backends.llamacpp.library", exc_type=LoadError)
+    random.seed(0)
+    logits, sampling, quick = (
+        random_logits(701, 2.5),
+        Sampling(**options),
+        library.kernels.quick_draw,
+    )
+    logits[::7] = -np.inf
+    sampler = Sampler(sampling, [0])
+    with patch("backends.engine.sampler._UNSEEDED", np.random.default_rng(0)):
+        assert_follows(
+            [sampler.sample(logits, None, quick) for _ in range(20_000)], logits, sampling
+        )
+
+
+def assert_follows(tokens, logits, sampling):
     counts = np.bincount(tokens, minlength=len(logits))
-    expected = reference(logits, sampling) * draws
+    expected = reference(logits, sampling) * len(tokens)
     assert not counts[expected == 0].any()
     common = expected > 10
     chi_squared = ((counts - expected)[common] ** 2 / expected[common]).sum()

@@ -1,0 +1,37 @@
+// What the kernels share.
+
+#include <immintrin.h>
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+#include "ggml.h"
+
+#define INLINE static inline __attribute__((always_inline))
+#define EACH(i, n) _Pragma("GCC unroll 4") for (int i = 0; i < (n); i++)
+
+// The start of ggml_compute_params, which is in no public header.
+typedef struct { int number, count; } Thread;
+
+// While it is 0, ggml's kernels do everything.
+__attribute__((weak)) int hearthgate_switch = 1;
+
+INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
+INLINE __m128 four_sums(const __m256 *v) {
+    __m256 pairs = _mm256_hadd_ps(_mm256_hadd_ps(v[0], v[1]), _mm256_hadd_ps(v[2], v[3]));
+    return _mm256_castps256_ps128(pairs) + _mm256_extractf128_ps(pairs, 1);
+}
+
+// e to the x, for x <= 0, as a power of two times a Taylor series. NaN stays NaN.
+INLINE __m256 exponential(__m256 x) {
+    static const float terms[] = {1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
+    __m256 vanishes = _mm256_cmp_ps(x, _mm256_set1_ps(-80), _CMP_LT_OQ);
+    __m256 power = _mm256_round_ps(x * (float)M_LOG2E, _MM_FROUND_TO_NEAREST_INT);
+    __m256 rest = x - power * (float)M_LN2, series = _mm256_set1_ps(1 / 720.f);
+    for (int i = 0; i < 6; i++) series = _mm256_fmadd_ps(series, rest, _mm256_set1_ps(terms[i]));
+    __m256i bits = _mm256_slli_epi32(_mm256_cvtps_epi32(power + 127), 23);
+    return _mm256_andnot_ps(vanishes, series * _mm256_castsi256_ps(bits));
+}
+
+INLINE float sum_of(__m256 v) { return four_sums((__m256[]){v, v, v, v})[0]; }
