@@ -3,11 +3,15 @@
 import asyncio
 import statistics
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import NamedTuple
 
 from openai import AsyncOpenAI
 
-from benchmarks.servers import Server
+from benchmarks.servers import Server, running
 from benchmarks.workloads import Body, Workload
 
 
@@ -20,45 +24,100 @@ class Result:
     tokens: int
 
 
+class _Reply(NamedTuple):
+    wait: float
+    tokens: int
+    text: str = ""
+
+
 async def measure(server: Server, workload: Workload, bodies: list[Body], stream: bool) -> Result:
+    bodies = [_addressed(body, server, workload) for body in bodies]
+    async with AsyncOpenAI(base_url=server.base_url, api_key=server.peer.key, max_retries=0) as api:
+        if workload.kind == "interruption":
+            return await _interrupt(api, *bodies)
+        if workload.kind == "start":
+            return await _start(server, api, bodies[0])
+        return await _work(api, workload, bodies, stream)
+
+
+def _addressed(body: Body, server: Server, workload: Workload) -> Body:
+    is_free = not workload.embeds and "response_format" not in body
+    return body | {"model": server.model, "extra_body": server.peer.full_length if is_free else {}}
+
+
+async def _work(api: AsyncOpenAI, workload: Workload, bodies: list[Body], stream: bool) -> Result:
     pending = iter(bodies)
-    replies: list[tuple[float, int]] = []
+    replies: list[_Reply] = []
+    send = partial(_embed if workload.embeds else _stream if stream else _chat, api)
 
-    async def client(api: AsyncOpenAI) -> None:
+    async def converse(body: Body) -> None:
+        history = []
+        for question in body["messages"]:
+            history.append(question)
+            replies.append(reply := await send(body | {"messages": history}))
+            history.append({"role": "assistant", "content": reply.text})
+
+    async def client() -> None:
         for body in pending:
-            request = body | {"model": server.model}
-            if not workload.embeds and "response_format" not in body:
-                request["extra_body"] = server.peer.full_length
-            if workload.embeds:
-                replies.append(await _embed(api, request))
+            if workload.kind == "conversations":
+                await converse(body)
             else:
-                replies.append(await (_stream if stream else _chat)(api, request))
+                replies.append(await send(body))
 
-    async with AsyncOpenAI(base_url=server.base_url, api_key="any", max_retries=0) as api:
-        start = time.perf_counter()
-        await asyncio.gather(*(client(api) for _ in range(workload.clients)))
-        seconds = time.perf_counter() - start
-    waits, tokens = zip(*replies, strict=True)
-    return Result(seconds, statistics.median(waits), sum(tokens))
+    start = time.perf_counter()
+    await asyncio.gather(*(client() for _ in range(workload.clients)))
+    seconds, wait = time.perf_counter() - start, statistics.median(each.wait for each in replies)
+    return Result(seconds, wait, sum(each.tokens for each in replies))
 
 
-async def _embed(api: AsyncOpenAI, request: Body) -> tuple[float, int]:
+async def _interrupt(api: AsyncOpenAI, long: Body, *streams: Body) -> Result:
+    """The longest gap in any of the streams, while the long prompt is read."""
+    arrivals: list[list[float]] = [[] for _ in streams]
+    readers = [
+        asyncio.create_task(_stream(api, body, times.append))
+        for body, times in zip(streams, arrivals, strict=True)
+    ]
+    while not all(arrivals):
+        await asyncio.sleep(0.1)
+    reply = await _stream(api, long)
+    ended = time.perf_counter()
+    for reader in readers:
+        reader.cancel()
+    await asyncio.gather(*readers, return_exceptions=True)
+    gaps = [after - before for times in arrivals for before, after in pairwise([*times, ended])]
+    return Result(max(gaps, default=0), reply.wait, sum(map(len, arrivals)))
+
+
+async def _start(server: Server, api: AsyncOpenAI, body: Body) -> Result:
+    """Starts a second copy of the server, whose files the first has brought into memory."""
+    start = time.perf_counter()
+    with running(server.name, server.peer, server.model) as fresh:
+        reply = await _stream(api.with_options(base_url=fresh.base_url), body)
+        return Result(time.perf_counter() - start, reply.wait, reply.tokens)
+
+
+async def _embed(api: AsyncOpenAI, request: Body) -> _Reply:
     start = time.perf_counter()
     reply = await api.embeddings.create(**request)
-    return time.perf_counter() - start, reply.usage.prompt_tokens
+    return _Reply(time.perf_counter() - start, reply.usage.prompt_tokens)
 
 
-async def _chat(api: AsyncOpenAI, request: Body) -> tuple[float, int]:
+async def _chat(api: AsyncOpenAI, request: Body) -> _Reply:
     start = time.perf_counter()
     reply = await api.chat.completions.create(**request)
-    return time.perf_counter() - start, reply.usage.completion_tokens if reply.usage else 0
+    tokens = reply.usage.completion_tokens if reply.usage else 0
+    return _Reply(time.perf_counter() - start, tokens, reply.choices[0].message.content or "")
 
 
-async def _stream(api: AsyncOpenAI, request: Body) -> tuple[float, int]:
-    start, first, tokens = time.perf_counter(), None, 0
+async def _stream(
+    api: AsyncOpenAI, request: Body, on_text: Callable[[float], None] = lambda _: None
+) -> _Reply:
+    start, first, tokens, text = time.perf_counter(), None, 0, ""
     request = request | {"stream_options": {"include_usage": True}}
-    async for chunk in await api.chat.completions.create(**request, stream=True):
-        if first is None and any(choice.delta.content for choice in chunk.choices):
-            first = time.perf_counter()
-        tokens = chunk.usage.completion_tokens if chunk.usage else tokens
-    return (first or time.perf_counter()) - start, tokens
+    async with await api.chat.completions.create(**request, stream=True) as chunks:
+        async for chunk in chunks:
+            if piece := "".join(choice.delta.content or "" for choice in chunk.choices):
+                on_text(now := time.perf_counter())
+                first, text = first or now, text + piece
+            tokens = chunk.usage.completion_tokens if chunk.usage else tokens
+    return _Reply((first or time.perf_counter()) - start, tokens, text)

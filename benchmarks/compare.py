@@ -17,6 +17,7 @@ from tempfile import TemporaryDirectory
 from openai import APIStatusError
 
 from benchmarks import peers
+from benchmarks.chart import draw_chart
 from benchmarks.client import Result, measure
 from benchmarks.in_process import InProcessEmbedder
 from benchmarks.peers import OURS
@@ -44,6 +45,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--no-lookup", action="store_true", help="adds ourselves without it")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--plain", action="store_true", help="do not stream")
+    parser.add_argument("--both", action="store_true", help="streamed, and then plain")
+    parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="draws the speed-ups")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(WORKLOADS):
@@ -54,13 +57,17 @@ def parse_arguments() -> argparse.Namespace:
 def start_all(name: str, arguments: argparse.Namespace, stack: ExitStack) -> list[Contender]:
     embeds = WORKLOADS[name].embeds
     model = arguments.embedding_model if embeds else arguments.chat_model
+    home = Path(stack.enter_context(TemporaryDirectory()))
     if arguments.torch:
-        chosen = peers.for_torch(model, Path(stack.enter_context(TemporaryDirectory())), embeds)
+        chosen = peers.for_torch(model, home, embeds)
     else:
         # Every server loads the very same file.
         pull = [peers.program(OURS), "pull", model]
         model = subprocess.check_output(pull, text=True, env=os.environ | _GGUF).strip()
-        chosen = peers.for_gguf(arguments.llama_server, embeds)
+        chosen = peers.for_gguf(arguments.llama_server, embeds, home)
+    if WORKLOADS[name].kind == "interruption":
+        # With its default of four slots, it cannot hold the streams.
+        chosen.pop("llama-server", None)
     if arguments.no_lookup:
         folder = Path(stack.enter_context(TemporaryDirectory()))
         settings = {"source": model, "lookup": False}
@@ -74,18 +81,19 @@ def start_all(name: str, arguments: argparse.Namespace, stack: ExitStack) -> lis
 
 
 def run_workload(
-    name: str, servers: list[Contender], arguments: argparse.Namespace
+    name: str, servers: list[Contender], arguments: argparse.Namespace, stream: bool
 ) -> dict[str, list[Result]]:
-    workload = WORKLOADS[name]
+    warming = WORKLOADS[name if name in ("embeddings", "json-schema") else "concurrent"]
     results: dict[str, list[Result]] = {server.name: [] for server in servers}
-    # Round 0 warms the servers and the client, and is not counted.
     for number in range(arguments.rounds + 1):
-        bodies = workload.requests(random.Random(f"{arguments.seed} {name} {number}"))
+        # Round 0 warms the servers and the client, and is not counted.
+        workload = WORKLOADS[name] if number else warming
+        bodies = workload.requests(random.Random(f"{arguments.seed} {name} {number} {stream}"))
         bodies, turn = bodies if number else bodies[:1], number % len(servers)
         for server in servers[turn:] + servers[:turn]:
             try:
                 if isinstance(server, Server):
-                    result = asyncio.run(measure(server, workload, bodies, not arguments.plain))
+                    result = asyncio.run(measure(server, workload, bodies, stream))
                 else:
                     result = server.measure(bodies)
             except APIStatusError as error:
@@ -97,17 +105,20 @@ def run_workload(
     return results
 
 
+def speed_up(theirs: list[Result], ours: list[Result]) -> float:
+    """Paired by round, which cancels the machine's drift."""
+    return statistics.median(a.seconds / b.seconds for a, b in zip(theirs, ours, strict=False))
+
+
 def row(workload: str, server: Contender, results: list[Result], ours: list[Result]) -> str:
     if not results:
         return f"| {workload} | {server.name} | refuses | | | | |"
     seconds = [result.seconds for result in results]
-    # Paired by round, which cancels the machine's drift.
-    ratios = [theirs / mine.seconds for theirs, mine in zip(seconds, ours, strict=False)]
     cells = [
         workload,
         server.name,
         f"{statistics.median(seconds):.2f} ({min(seconds):.2f} to {max(seconds):.2f})",
-        f"{statistics.median(ratios):.2f}" if ratios and server.name != OURS else "",
+        f"{speed_up(results, ours):.2f}" if ours and server.name != OURS else "",
         f"{statistics.median(result.first_token_seconds for result in results):.2f}",
         f"{statistics.median(result.tokens for result in results):.0f}",
         " + ".join(f"{megabytes:.0f}" for megabytes in server.peak_megabytes()),
@@ -119,12 +130,20 @@ def main() -> None:
     arguments = parse_arguments()
     print("| Workload | Server | Seconds | Our speed-up | First token, s | Tokens | Peak MB |")
     print("|---|---|---|---|---|---|---|")
+    gains: dict[str, float] = {}
     for name in arguments.workloads or WORKLOADS:
+        has_both = arguments.both and WORKLOADS[name].kind == "chats"
         with ExitStack() as stack:
             servers = start_all(name, arguments, stack)
-            results = run_workload(name, servers, arguments)
-            for server in servers:
-                print(row(name, server, results[server.name], results[OURS]), flush=True)
+            for stream in (True, False) if has_both else (not arguments.plain,):
+                results = run_workload(name, servers, arguments, stream)
+                label, ours = name if stream else f"{name}, plain", results[OURS]
+                for server in servers:
+                    print(row(label, server, results[server.name], ours), flush=True)
+                if others := [each for each in results.values() if each and each is not ours]:
+                    gains[label] = min(speed_up(each, ours) for each in others)
+    if arguments.chart:
+        arguments.chart.write_text(draw_chart(gains))
 
 
 if __name__ == "__main__":

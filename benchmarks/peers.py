@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import subprocess
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +22,7 @@ class Peer:
     command: str
     # What makes it write exactly `max_tokens`, so that every server does the same work.
     full_length: dict[str, Any] = field(default_factory=lambda: {"ignore_eos": True})
+    key: str = "any"
 
 
 def ours_with(folder: Path, **models: dict[str, Any]) -> Peer:
@@ -31,8 +33,19 @@ def ours_with(folder: Path, **models: dict[str, Any]) -> Peer:
     return Peer(shlex.join([program(OURS), "serve", "--config", str(config), "--port", "{port}"]))
 
 
-def for_gguf(llama_server: str | None, embeds: bool) -> dict[str, Peer]:
-    peers = {OURS: Peer(f"{shlex.quote(program(OURS))} serve {{model}} --port {{port}}")}
+def _ours_with_a_key(home: Path) -> Peer:
+    """The key has all four limits, too high to bind."""
+    command = ["env", f"HEARTHGATE_HOME={home}", program(OURS)]
+    limits = [f"--{name}=1000000000" for name in ("rpm", "tpm", "concurrency", "budget")]
+    key = subprocess.run(
+        [*command, "keys", "create", "benchmark", *limits], capture_output=True, check=True
+    )
+    serve = shlex.join([*command, "serve", "{model}", "--port", "{port}"])
+    return Peer(serve, key=key.stdout.decode().strip())
+
+
+def for_gguf(llama_server: str | None, embeds: bool, home: Path) -> dict[str, Peer]:
+    peers = {OURS: _ours_with_a_key(home)}
     if llama_server:
         command = f"{shlex.quote(llama_server)} -m {{model}} --host 127.0.0.1 --port {{port}}"
         command += f" -t {usable_cores()}" + (" --embeddings" if embeds else "")

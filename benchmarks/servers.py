@@ -74,7 +74,7 @@ def _wait_until_ready(child: subprocess.Popen[bytes], origin: str) -> bool:
         except OSError as error:
             # A server without that route is up once it says so.
             if getattr(error, "code", None) != 404:
-                time.sleep(0.2)
+                time.sleep(0.02)
                 continue
         return True
     return False

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 Body = dict[str, Any]
 
@@ -34,7 +34,12 @@ TICKET_SCHEMA["required"] = list(TICKET_SCHEMA["properties"])  # type: ignore[ca
 class Workload:
     clients: int
     requests: Callable[[random.Random], list[Body]]
-    embeds: bool = False
+    # How the requests are sent and what is timed: see `benchmarks.client`.
+    kind: Literal["chats", "embeddings", "conversations", "interruption", "start"] = "chats"
+
+    @property
+    def embeds(self) -> bool:
+        return self.kind == "embeddings"
 
 
 def words(rng: random.Random, count: int) -> str:
@@ -74,10 +79,25 @@ def _texts(rng: random.Random) -> Body:
     return {"input": [words(rng, rng.randint(8, 60)) for _ in range(64)]}
 
 
+def _conversation(rng: random.Random) -> Body:
+    """Ten questions, each sent with the replies to those before it."""
+    turns = [_chat(rng, 16) for _ in range(10)]
+    return turns[0] | {"messages": [turn["messages"][0] for turn in turns]}
+
+
+def _interruption(rng: random.Random) -> list[Body]:
+    return [_chat(rng, 1, words(rng, 4000)), *(_chat(rng, 2000) for _ in range(8))]
+
+
 WORKLOADS = {
     "single": Workload(1, lambda rng: [_chat(rng, 128) for _ in range(2)]),
     "concurrent": Workload(16, lambda rng: [_chat(rng, 64) for _ in range(16)]),
     "shared-prefix": Workload(8, _shared_prefix),
     "json-schema": Workload(1, lambda rng: [_ticket(rng) for _ in range(4)]),
-    "embeddings": Workload(4, lambda rng: [_texts(rng) for _ in range(4)], embeds=True),
+    "embeddings": Workload(4, lambda rng: [_texts(rng) for _ in range(4)], "embeddings"),
+    "conversation": Workload(
+        8, lambda rng: [_conversation(rng) for _ in range(8)], "conversations"
+    ),
+    "long-prompt": Workload(9, _interruption, "interruption"),
+    "start": Workload(1, lambda rng: [_chat(rng, 1)], "start"),
 }
