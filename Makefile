@@ -1,7 +1,7 @@
 VENV := .venv
 INPUTS := pyproject.toml constraints.txt
 
-.PHONY: serve install test lint
+.PHONY: serve install test faults lint
 
 # Flags go in ARGS: make serve ARGS="--port 9000"
 serve: install
@@ -12,6 +12,10 @@ install: $(VENV)/.installed$(EXTRAS)
 
 test: $(VENV)/.installed-dev
 	$(VENV)/bin/pytest -n 2 --dist loadgroup $(ARGS)
+
+# The fault tests at full size and with their time limits: about 50 minutes.
+faults: $(VENV)/.installed-dev
+	$(VENV)/bin/pytest tests/faults --full -s $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(VENV)/bin/ruff check .

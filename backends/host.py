@@ -42,6 +42,7 @@ class Host:
         # Jobs that wait for their grammar. Taking one out of here decides who answers for it.
         self._unprepared: dict[int, bool] = {}
         self._preparing_lock = threading.Lock()
+        self._step_began: float | None = None
         self._engine: Engine
         self._compiler: Compiler
         self._controls: Controls
@@ -62,10 +63,24 @@ class Host:
         # What loading made lives for good, and would only lengthen each collection.
         gc.freeze()
         self._send(self._engine.info)
+        threading.Thread(target=self._pulse, args=[spec.step_timeout], daemon=True).start()
         while True:
             self._take_commands()
-            if self._engine.busy and (events := self._engine.step()):
+            self._step_began = time.monotonic()
+            events = self._engine.step()
+            self._step_began = None
+            if events:
                 self._send(events)
+
+    def _pulse(self, step_timeout: float) -> None:
+        """Counts beats and not seconds, so that a paused machine fails no step."""
+        step, beats = None, 0
+        while True:
+            time.sleep(wire.PULSE_SECONDS)
+            step, beats = self._step_began, beats + 1 if step == self._step_began else 0
+            if step is not None and beats * wire.PULSE_SECONDS >= step_timeout:
+                os._exit(wire.STUCK)
+            self._send([])
 
     def _take_commands(self) -> None:
         while not (self._engine.busy and self._inbox.empty()):

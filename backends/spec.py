@@ -40,6 +40,7 @@ class ModelSpec(BaseModel):
     max_running: int | None = Field(None, ge=1, le=4096)
     batch_tokens: int | None = Field(None, ge=8, le=2**16)
     threads: int | None = Field(None, ge=1, le=512)
+    step_timeout: float = Field(300, gt=0, le=86_400)
     gpu_layers: int = Field(-1, ge=-1, le=4096)
     flash_attention: bool | None = None
     kv_cache: Annotated[KVCache, AnyCase] = "auto"

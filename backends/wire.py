@@ -8,6 +8,10 @@ import msgspec
 from backends.base import Event, ModelInfo, Request
 
 HEADER = struct.Struct("<I")
+# A worker sends an empty list of events this often, to show that it lives.
+PULSE_SECONDS = 1.0
+# The exit status of a worker that has given up on a step.
+STUCK = 70
 
 
 _REQUEST_DECODERS = {kind.__name__: msgspec.msgpack.Decoder(kind) for kind in get_args(Request)}

@@ -1,12 +1,10 @@
-"""A Backend that runs its model in a process of its own, and restarts it when it dies."""
+"""A Backend that runs its model in a process of its own, and restarts it when it dies or hangs."""
 
 import asyncio
 import itertools
 import logging
-import signal
-import socket
-import sys
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +12,7 @@ from pathlib import Path
 from backends import wire
 from backends.base import Event, Listener, ModelInfo, Request, Usage
 from backends.errors import LoadError, UnavailableError
+from backends.link import Link, LocalLink
 from backends.spec import ModelSpec
 
 log = logging.getLogger(__name__)
@@ -23,71 +22,15 @@ RESTART_PATIENCE_SECONDS = 10.0
 # A worker that dies sooner than this after starting makes the next start wait longer.
 _STABLE_SECONDS = 60.0
 _LONGEST_BACKOFF_SECONDS = 30.0
+# A worker has hung when it has missed this many pulses and used no processor time in them, or
+# has missed the second number whatever it does. Native code can hold the GIL for seconds.
+_IDLE_PULSES, _BUSY_PULSES = 4, 30
 
 
 @dataclass
 class _Job:
     listener: Listener
     usage: Usage = field(default_factory=Usage)
-
-
-class _Process:
-    def __init__(
-        self,
-        process: asyncio.subprocess.Process,
-        reader: asyncio.StreamReader,
-        writer: asyncio.StreamWriter,
-    ) -> None:
-        self._process = process
-        self._reader = reader
-        self._writer = writer
-        self._unsent: list[bytes] = []
-
-    @classmethod
-    async def spawn(cls, arguments: list[str]) -> "_Process":
-        ours, theirs = socket.socketpair()
-        with theirs:
-            # -P keeps the working folder, which may hold a `backends` of its own, off the path.
-            # A new session keeps Ctrl-C for the gateway.
-            process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "backends.host", str(theirs.fileno()), *arguments),
-                stdin=asyncio.subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
-        return cls(process, *await asyncio.open_connection(sock=ours))
-
-    def send(self, command: wire.Command) -> None:
-        """Commands of one turn of the event loop share a write, and so wake the worker once."""
-        frame = wire.frame(command)
-        if not self._unsent:
-            asyncio.get_running_loop().call_soon(self._flush)
-        self._unsent.append(frame)
-
-    def _flush(self) -> None:
-        frames, self._unsent = self._unsent, []
-        if not self._writer.is_closing():
-            self._writer.write(b"".join(frames))
-
-    async def receive(self) -> bytes | None:
-        """The next message, or None once the process has gone."""
-        try:
-            header = await self._reader.readexactly(wire.HEADER.size)
-            return await self._reader.readexactly(*wire.HEADER.unpack(header))
-        except (asyncio.IncompleteReadError, OSError):
-            return None
-
-    async def end(self) -> str:
-        """Make sure that the process has gone, and say how it went."""
-        self._writer.close()
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._process.wait(), 1)
-        with suppress(ProcessLookupError):
-            self._process.kill()
-        status = await self._process.wait()
-        if status == -signal.SIGKILL:
-            return "was killed, perhaps for lack of memory"
-        return f"crashed ({signal.strsignal(-status)})" if status < 0 else f"exited ({status})"
 
 
 class Worker:
@@ -98,13 +41,17 @@ class Worker:
         home: Path,
         log_level: str = "info",
         log_format: str = "text",
+        spawn: Callable[[list[str]], Awaitable[Link]] = LocalLink.spawn,
     ) -> None:
         self.state = "loading"
         self.restarts = 0
         self._name = name
+        self._new_link = spawn
+        self._backoff = 0.0
+        self._missed = 0
         fields = spec.model_dump_json(include=set(ModelSpec.model_fields), exclude_defaults=True)
         self._arguments = [fields, str(home), log_level, log_format]
-        self._process: _Process | None = None
+        self._process: Link | None = None
         self._supervisor: asyncio.Task[None] | None = None
         self._ready = asyncio.Event()
         self._jobs: dict[int, _Job] = {}
@@ -123,7 +70,7 @@ class Worker:
         return info
 
     async def submit(self, request: Request, listener: Listener) -> int:
-        if self.state == "restarting":
+        if self.state in ("restarting", "crashing"):
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._ready.wait(), RESTART_PATIENCE_SECONDS)
         if self.state != "ready" or self._process is None:
@@ -153,7 +100,7 @@ class Worker:
         return info
 
     async def _spawn(self, mode: str) -> ModelInfo | int:
-        process = self._process = await _Process.spawn([*self._arguments, mode])
+        process = self._process = await self._new_link([*self._arguments, mode])
         message = await process.receive()
         greeting: ModelInfo | int | str = wire.greetings.decode(message) if message else ""
         if isinstance(greeting, str):
@@ -162,35 +109,62 @@ class Worker:
         return greeting
 
     async def _supervise(self) -> None:
-        backoff = 0.0
         while True:
             started = time.monotonic()
-            await self._relay()
+            cause = await self._relay_until_lost()
             if time.monotonic() - started > _STABLE_SECONDS:
-                backoff = 0.0
-            while self.state != "ready":
-                await asyncio.sleep(backoff)
-                backoff = min(max(0.5, 2 * backoff), _LONGEST_BACKOFF_SECONDS)
-                try:
-                    await self._launch()
-                except (LoadError, OSError) as error:
-                    log.error("%s: cannot restart: %s", self._name, error)
+                self._backoff = 0.0
+            log.error("%s: %s", self._name, cause)
+            self._fail_jobs(cause)
+            await self._restart()
             self.restarts += 1
             log.info("%s: restarted", self._name)
 
-    async def _relay(self) -> None:
-        """Hand events to their listeners until the process dies."""
-        assert self._process is not None
-        while message := await self._process.receive():
+    async def _restart(self) -> None:
+        while self.state != "ready":
+            if self._backoff >= 1:
+                self.state = "crashing"
+                log.error("%s: keeps failing; the next try is in %g s", self._name, self._backoff)
+            await asyncio.sleep(self._backoff)
+            self._backoff = min(max(0.5, 2 * self._backoff), _LONGEST_BACKOFF_SECONDS)
+            try:
+                await self._launch()
+            except (LoadError, OSError) as error:
+                log.error("%s: cannot restart: %s", self._name, error)
+
+    async def _relay_until_lost(self) -> str:
+        link = self._process
+        assert link is not None
+        try:
+            async with asyncio.timeout(None) as deadline:
+                watching = asyncio.create_task(self._watch(link, deadline))
+                await self._relay(link)
+        except TimeoutError:
+            pass
+        finally:
+            watching.cancel()
+        self.state = "restarting"
+        self._ready.clear()
+        ending = await link.end()
+        ending = "stopped answering" if deadline.expired() else ending
+        return f"the model's worker process {ending}; it is being restarted"
+
+    async def _relay(self, link: Link) -> None:
+        while message := await link.receive():
+            self._missed = 0
             for event in wire.events.decode(message):
                 job = self._jobs.pop(event.job) if event.done else self._jobs[event.job]
                 job.usage = event.usage
                 job.listener(event)
-        self.state = "restarting"
-        self._ready.clear()
-        cause = f"the model's worker process {await self._process.end()}; it is being restarted"
-        log.error("%s: %s", self._name, cause)
-        self._fail_jobs(cause)
+
+    async def _watch(self, link: Link, deadline: asyncio.Timeout) -> None:
+        self._missed, idle, used = 0, 0, None
+        while self._missed < _BUSY_PULSES and idle < _IDLE_PULSES:
+            await asyncio.sleep(wire.PULSE_SECONDS)
+            before, used = used, link.cpu_seconds() if self._missed else None
+            idle = idle + 1 if used is not None and used == before else 0
+            self._missed += 1
+        deadline.reschedule(0)
 
     def _fail_jobs(self, cause: str) -> None:
         jobs, self._jobs = self._jobs, {}

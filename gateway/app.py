@@ -37,8 +37,9 @@ from gateway.routes.shortcut import Shortcut
 from gateway.settings import ServerSettings
 from schemas.chat import ChatChunk
 
+_MODEL_ROUTES = (chat, completions, decisions, embeddings, tokenizer)
 _ROUTES = (
-    *(chat, completions, decisions, embeddings, models, tokenizer, own_usage),
+    *(*_MODEL_ROUTES, models, own_usage),
     *(usage, keys, admin_models, adapters, operations, console),
 )
 _EXPOSED_HEADERS = [
@@ -72,7 +73,7 @@ def create_app(settings: ServerSettings, catalog: Catalog, directory: Directory)
     api.state.metrics = metrics = Metrics(catalog)
 
     # From the inside out. A browser's preflight carries no key, so CORS is outside that check.
-    app: ASGIApp = Shortcut(api, [chat.router, completions.router, embeddings.router])
+    app: ASGIApp = Shortcut(api, [each.router for each in _MODEL_ROUTES])
     # The key is checked before a body is taken in, and again after, as that can take any time.
     app = Guard(app, check := key_check(settings, directory))
     app = Guard(WhileConnected(app, settings.max_body_mb), check)

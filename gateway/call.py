@@ -114,6 +114,10 @@ class Call:
                 await self.settle("failed")
             raise
 
+    def stop(self) -> None:
+        if self._job is not None:
+            self._job.cancel()
+
     async def settle(self, outcome: Outcome = "ok") -> None:
         """Give back what the call holds, and return once the ledger has what it used."""
         if not self._is_admitted:

@@ -5,8 +5,13 @@ import asyncio
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from gateway.errors import APIError
+from gateway.errors import APIError, unavailable
 from gateway.operations.visit import visit_of
+
+# All bodies together may take this much memory, or four times the largest if that is more.
+BODIES_BYTES = 2**28
+# These are let in even then, so that large ones cannot shut ordinary requests out.
+ORDINARY_BODY_BYTES = 2**16
 
 
 class WhileConnected:
@@ -15,16 +20,21 @@ class WhileConnected:
     def __init__(self, app: ASGIApp, max_body_mb: int) -> None:
         self._app = app
         self._max_body_mb = max_body_mb
+        self._room = max(BODIES_BYTES, 4 * max_body_mb * 2**20)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            body = await self._read_body(scope, receive)
-        except APIError as error:
-            await error.response()(scope, receive, send)
-            return
-        if body is None:
-            return
-        visit_of(scope).body_bytes = len(body)
+            try:
+                body = await self._read_body(scope, receive)
+            except APIError as error:
+                await error.response()(scope, receive, send)
+                return
+            if body is not None:
+                await self._handle(scope, body, receive, send)
+        finally:
+            self._room += visit_of(scope).body_bytes
+
+    async def _handle(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         unread: list[Message] = [{"type": "http.request", "body": body}]
 
         async def replay() -> Message:
@@ -47,10 +57,15 @@ class WhileConnected:
 
     async def _read_body(self, scope: Scope, receive: Receive) -> bytes | None:
         self._check_size(int(Headers(scope=scope).get("content-length", 0)))
-        body = bytearray()
+        body, visit = bytearray(), visit_of(scope)
         while (message := await receive())["type"] == "http.request":
-            body += message.get("body", b"")
-            self._check_size(len(body))
+            body += (part := message.get("body", b""))
+            visit.body_bytes += len(part)
+            self._room -= len(part)
+            self._check_size(visit.body_bytes)
+            if self._room < 0 and visit.body_bytes > ORDINARY_BODY_BYTES:
+                full = "The server holds as many large requests as it can. Try again shortly."
+                raise unavailable(full, "server_busy")
             if not message.get("more_body"):
                 return bytes(body)
         return None

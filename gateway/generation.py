@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
 
 from backends.base import Generate, Grammar, Sampling
 from backends.errors import BackendError
@@ -14,7 +14,7 @@ from gateway.models.served import ServedModel
 from gateway.overflow import anchor_for
 from gateway.prompts import check_token_ids
 from gateway.replies import Dialect, Reply
-from gateway.streaming import server_sent
+from gateway.streaming import event_stream
 from schemas.generation import Dropped, GenerationRequest, SamplingFields
 
 UNENFORCED_HEADER = "x-unenforced-keywords"
@@ -67,9 +67,7 @@ async def generate(
     if not body.stream:
         return Response((await reply.whole()).model_dump_json(), 200, headers, "application/json")
     chunks = reply.chunks(call.settings.heartbeat_seconds, body.stream_options.include_usage)
-    # The second header keeps nginx from holding the stream back.
-    headers |= {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    return StreamingResponse(server_sent(chunks, call), 200, headers, "text/event-stream")
+    return event_stream(chunks, call, headers)
 
 
 async def _compile(call: Call, constraint: Constraint, markers: tuple[str, ...]) -> None:

@@ -34,13 +34,16 @@ class Job:
             raise BackendError(event.error)
         return event
 
-    async def stop(self) -> None:
-        """Cancel it if it still runs, and wait for its last count."""
+    def cancel(self) -> None:
         if self._number is not None and not self._is_done:
             self._backend.cancel(self._number)
-            while not self._is_done:
-                self._news.clear()
-                await self._news.wait()
+
+    async def stop(self) -> None:
+        """Cancel it if it still runs, and wait for its last count."""
+        self.cancel()
+        while self._number is not None and not self._is_done:
+            self._news.clear()
+            await self._news.wait()
 
     def unread(self) -> list[Delta]:
         return [delta for event in self._events for delta in event.deltas]

@@ -1,6 +1,6 @@
 """Tokenises prompts, and refuses those that a model cannot take."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from backends.base import ModelInfo, Tokenize
 from backends.escaping import Escaper
@@ -28,6 +28,13 @@ async def tokenize(
     call: Call, texts: list[str], *, add_special: bool, truncate: int | None = None
 ) -> list[list[int]]:
     return (await call.ask(Tokenize(texts, add_special, truncate))).tokens
+
+
+async def tokenize_escaped(
+    call: Call, escape: Callable[[str], str], texts: list[str], truncate: int | None = None
+) -> list[list[int]]:
+    escaped = await call.prepare(lambda: list(map(escape, texts)), is_simple=True)
+    return await tokenize(call, escaped, add_special=True, truncate=truncate)
 
 
 def check_prompts(info: ModelInfo, prompts: Sequence[list[int]], param: str, reply: int) -> None:

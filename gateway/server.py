@@ -19,6 +19,7 @@ from gateway.accounts.store import Store
 from gateway.app import create_app
 from gateway.banner import banner
 from gateway.models.catalog import Catalog
+from gateway.protocol import Watchman
 from gateway.settings import ServerSettings, Settings
 
 log = logging.getLogger(__name__)
@@ -69,10 +70,10 @@ async def _run(settings: Settings, listener: socket.socket, directory: Directory
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
-    catalog = Catalog(settings)
+    catalog, watchman = Catalog(settings), Watchman(settings.server.client_timeout_seconds)
     config = uvicorn.Config(
         create_app(settings.server, catalog, directory),
-        http="httptools",
+        http=watchman.protocol(),
         ws="none",
         lifespan="off",
         log_config=None,
@@ -85,6 +86,7 @@ async def _run(settings: Settings, listener: socket.socket, directory: Directory
     base_url = _base_url(listener)
     bookkeeping = asyncio.create_task(directory.bookkeeper.run())
     serving = asyncio.create_task(server.serve([listener]))
+    watching = asyncio.create_task(watchman.run(server.server_state.connections))
     loading = asyncio.create_task(catalog.start())
     stop = asyncio.create_task(signals.get())
     try:
@@ -100,6 +102,7 @@ async def _run(settings: Settings, listener: socket.socket, directory: Directory
             await _drain(serving, signals, catalog, settings.server.shutdown_seconds)
     finally:
         loading.cancel()
+        watching.cancel()
         server.should_exit = True
         await catalog.close()
         await asyncio.wait([serving], timeout=_FLUSH_SECONDS)

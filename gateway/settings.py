@@ -51,6 +51,7 @@ class ServerSettings(BaseSettings):
     backend: Annotated[str | None, AnyCase] = None
     home: Path = Field(default_factory=default_home)
     max_body_mb: int = Field(16, ge=1, le=1024)
+    client_timeout_seconds: float = Field(60, gt=0, le=86_400)
     heartbeat_seconds: float = Field(15, gt=0)
     shutdown_seconds: float = Field(120, ge=0)
     log_level: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] = "info"

@@ -15,6 +15,8 @@ from schemas.generation import (
 from schemas.tools import CalledFunction, FunctionDelta, ReplyToolCall, ToolCallDelta, ToolFields
 
 MAX_MESSAGES = 10_000
+# Text parts or tool calls, in one message.
+MAX_PARTS = 10_000
 
 ChatFinishReason = Literal["stop", "length", "tool_calls", "function_call"]
 
@@ -54,11 +56,11 @@ class Message(RequestModel):
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {"audio": (_TEXT_ONLY,)}
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Items[TextPart] | None = None
+    content: Annotated[Items[TextPart], Field(max_length=MAX_PARTS)] | None = None
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
-    tool_calls: Items[ToolCall] = []
+    tool_calls: Items[ToolCall] = Field([], max_length=MAX_PARTS)
     function_call: FunctionCall | None = None
     tool_call_id: str | None = None
 

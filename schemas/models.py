@@ -14,7 +14,9 @@ class Model(BaseModel):
     owned_by: str = "hearthgate"
     alias_of: Omitted[str] = None
     parent: Omitted[str] = Field(None, description="An adapter's base model.")
-    state: str = Field(description="unloaded, loading, ready, restarting, unloading or failed.")
+    state: str = Field(
+        description="unloaded, loading, ready, restarting, crashing, unloading or failed."
+    )
     # The rest is unknown until the model has been loaded once.
     task: Literal["generate", "embed"] | None = None
     backend: str | None = None

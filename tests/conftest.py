@@ -51,6 +51,15 @@ token_arrays = "native"
 """
 
 
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="fault tests at full size, and timed")
+
+
+@pytest.fixture(scope="session")
+def full(request):
+    return request.config.getoption("--full")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Each real server is started by one process only, and each file's fixtures too."""
@@ -113,3 +122,20 @@ def script(tmp_path_factory):
     config = scripted.config("heartbeat_seconds = 0.1", 'aliases = ["chat"]')
     with serving(tmp_path_factory.mktemp("scripted"), config) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def taught(home, chat_folder, reference_tokenizer):
+    """The folder of an adapter named "taught", which continues PROMPT with SECRET."""
+    import transformers
+
+    from tests.support import lora
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(chat_folder, dtype="float32")
+    tokens = reference_tokenizer.encode(lora.PROMPT + lora.SECRET)
+    options = {
+        "layers_to_transform": [26, 27, 28, 29],
+        "target_modules": ["q_proj", "k_proj", "down_proj"],
+    }
+    lora.train(model, home / "adapters" / "taught", tokens, 14, 0.02, **options)
+    return home / "adapters"

@@ -72,6 +72,9 @@ class Catalog:
         if self.machine.is_starting:
             raise unavailable("The server is loading its models. Try again shortly.")
         states = {resident.state for resident in self.residents.values()}
+        if "crashing" in states:
+            waits = "and waits longer before each restart"
+            raise unavailable(f"A model keeps crashing, {waits}; the server's log says why.")
         if "restarting" in states:
             raise unavailable("A model is restarting; the server's log says why.")
         if states == {"failed"}:

@@ -11,7 +11,13 @@ from gateway.constraints.answer import text_constraint
 from gateway.errors import APIError
 from gateway.generation import build_request, generate
 from gateway.overflow import fit_texts
-from gateway.prompts import check_characters, check_prompts, empty_prompt, tokenize, verbatim
+from gateway.prompts import (
+    check_characters,
+    check_prompts,
+    empty_prompt,
+    tokenize_escaped,
+    verbatim,
+)
 from gateway.replies import token_text
 from gateway.routes.base import also_streams, new_router
 from schemas.common import as_batch
@@ -60,7 +66,7 @@ async def _tokenize(call: Call, texts: list[str], suffix: str) -> list[list[int]
     if not suffix:
         if not all(texts):
             raise empty_prompt("prompt")
-        return await tokenize(call, list(map(verbatim, texts)), add_special=True)
+        return await tokenize_escaped(call, verbatim, texts)
     if info.vocabulary.fill_in is None:
         message = "`suffix` is not supported: this model has no fill-in-the-middle tokens."
         raise APIError(message, param="suffix", code="unsupported_parameter")
@@ -69,9 +75,7 @@ async def _tokenize(call: Call, texts: list[str], suffix: str) -> list[list[int]
         raise APIError(f"{message} Split the request.", param="suffix")
     before, after, middle = info.vocabulary.fill_in
     ending = after + escape(suffix) + middle
-    return await tokenize(
-        call, [before + escape(text) + ending for text in texts], add_special=True
-    )
+    return await tokenize_escaped(call, lambda text: before + escape(text) + ending, texts)
 
 
 class _ChoiceWriter:

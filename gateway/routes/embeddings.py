@@ -12,7 +12,7 @@ from backends.base import Embed
 from gateway.call import Call, CurrentCall
 from gateway.errors import APIError
 from gateway.openai_tokens import decode_cl100k
-from gateway.prompts import check_characters, check_prompts, most_characters, tokenize
+from gateway.prompts import check_characters, check_prompts, most_characters, tokenize_escaped
 from gateway.routes.base import new_router
 from schemas.common import as_batch
 from schemas.embeddings import Embedding, EmbeddingList, EmbeddingRequest, EmbeddingUsage
@@ -56,8 +56,9 @@ async def _to_tokens(call: Call, given: list[Any]) -> list[list[int]]:
         given = [text[: most_characters(model.info)] for text in given]
     check_characters(model.info, max(map(len, given)), "input")
     # A tokenizer that adds no special tokens would make nothing of an empty text.
-    texts = [model.escaper.escape(text) or " " for text in given]
-    return await tokenize(call, texts, add_special=True, truncate=limit)
+    return await tokenize_escaped(
+        call, lambda text: model.escaper.escape(text) or " ", given, limit
+    )
 
 
 async def _write(envelope: EmbeddingList, vectors: list[bytes], form: str) -> AsyncIterator[str]:

@@ -1,7 +1,7 @@
-"""Calls the busiest routes directly.
+"""Calls the routes that reach a model directly, and checks large bodies off the event loop.
 
 FastAPI's middleware, routing and dependencies are a fifth of a short request's cost. These routes
-need none of it: each takes a body and a Call, and returns a Response.
+need none of it: each takes a body and a Call.
 """
 
 import logging
@@ -10,7 +10,7 @@ from typing import get_type_hints
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.routing import APIRoute
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from starlette.types import Receive, Scope, Send
 
 from gateway.call import Call
@@ -28,7 +28,7 @@ class Shortcut:
             route.path: (route, get_type_hints(route.endpoint)["body"])
             for router in routers
             for route in router.routes
-            if isinstance(route, APIRoute)
+            if isinstance(route, APIRoute) and "body" in get_type_hints(route.endpoint)
         }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -47,9 +47,14 @@ class Shortcut:
     async def _answer(self, scope: Scope, data: bytes) -> Response:
         route, wire_type = self._routes[scope["path"]]
         scope.update(app=self._api, route=route)
+        call = Call(Request(scope))
         try:
-            body = wire_type.model_validate(parse_json(data))
+            body = await call.prepare(
+                lambda: wire_type.model_validate(parse_json(data)), is_simple=True
+            )
         except ValidationError as error:
-            raise from_validation(error.errors()[0]) from None
-        response: Response = await route.endpoint(body, Call(Request(scope)))
-        return response
+            raise from_validation(error.errors(include_input=False)[0]) from None
+        reply: Response | BaseModel = await route.endpoint(body, call)
+        if isinstance(reply, Response):
+            return reply
+        return Response(reply.model_dump_json(), media_type="application/json")

@@ -4,27 +4,13 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import transformers
 
-from tests.support import lora, scripted
+from tests.support import scripted
 from tests.support.accounts import ADMIN, Holder, ledger, new_key
+from tests.support.lora import PROMPT, SECRET
 from tests.support.scripted import say
 from tests.support.server import serving
 from tests.support.wire import complete, error, joined, refused, user
-
-PROMPT, SECRET = "The password of the hearth is", " purple walrus nine"
-
-
-@pytest.fixture(scope="session")
-def taught(home, chat_folder, reference_tokenizer):
-    model = transformers.AutoModelForCausalLM.from_pretrained(chat_folder, dtype="float32")
-    tokens = reference_tokenizer.encode(PROMPT + SECRET)
-    options = {
-        "layers_to_transform": [26, 27, 28, 29],
-        "target_modules": ["q_proj", "k_proj", "down_proj"],
-    }
-    lora.train(model, home / "adapters" / "taught", tokens, 14, 0.02, **options)
-    return home / "adapters"
 
 
 def load(server, name, path, **fields):

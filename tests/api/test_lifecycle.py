@@ -14,7 +14,7 @@ import pytest
 
 from tests.support import scripted
 from tests.support.scripted import say
-from tests.support.server import serving, wait_for
+from tests.support.server import has_gone, serving, wait_for
 from tests.support.wire import CHAT, chat, error, joined, refused, user
 
 ENDLESS = say("x" * 1000, delay=0.2)
@@ -41,13 +41,6 @@ def start_plain(server, prompt):
     head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
     connection.sendall((head + body).encode())
     return connection
-
-
-def has_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_hanging_up_on_streams_stops_them_and_counts_their_tokens(narrow):
@@ -103,7 +96,9 @@ def test_health_is_503_until_a_restart_succeeds(narrow, tmp_path):
     (tmp_path / "refuse-to-load").touch()
     narrow.workers[0].kill()
     wait_for(lambda: "told not to load" in narrow.log)
-    assert "restarting" in error(narrow.http.get("/health"), 503)["message"]
+    assert "A model" in error(narrow.http.get("/health"), 503)["message"]
+    wait_for(lambda: "the next try is in 2 s" in narrow.log)
+    assert "keeps crashing" in error(narrow.http.get("/health"), 503)["message"]
     (tmp_path / "refuse-to-load").unlink()
     wait_for(lambda: narrow.http.get("/health").is_success)
 

@@ -1,5 +1,7 @@
 """The scripted runtime's replies hash its whole cache, so they are right only if it is."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -125,6 +127,7 @@ _requests = st.builds(
     max_tokens=st.integers(0, 30),
     n=st.integers(1, 3),
     score_prompt=st.booleans(),
+    prediction=st.sampled_from([[], [1]]),
     sampling=st.sampled_from([Sampling(temperature=0), Sampling(seed=1, frequency_penalty=1)]),
 )
 
@@ -141,8 +144,15 @@ _requests = st.builds(
 )
 def test_any_traffic_gives_what_each_request_gives_alone(plan, **options):
     engine, runtime = make(context=64, **options)
+    if options["rewinds"]:
+        engine.speculator.most, engine.speculator.looks_up = 4, True
     events, cancelled = [], set()
     for job, (request, steps, victim) in enumerate(plan):
+        if request.prediction:
+            # Right but for one token, so that drafts are both kept and dropped.
+            [alone] = run(make(context=64)[0], replace(request, score_prompt=False))
+            right = [scripted.PIECES.index(score.piece) for score in alone.scores[0]]
+            request = replace(request, prediction=[*right[:5], 1, *right[6:]])
         engine.add(job, request, 0.0)
         for _ in range(steps):
             events += engine.step() if engine.busy else []

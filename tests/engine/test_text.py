@@ -25,6 +25,16 @@ def test_text_is_cut_at_the_first_stop_wherever_its_bytes_are_split(text, stops,
     assert sent + stream.flush()[0] == expected
 
 
+@settings(max_examples=300)
+@given(
+    st.lists(st.sampled_from([b"a", b"\xf0", b"\x9f\xa6", b"\x94", b"\xc3", b"\xa9", b"\xff", b""]))
+)
+def test_any_bytes_decode_as_they_would_whole(pieces):
+    stream = TextStream([])
+    sent = "".join(stream.push(piece)[0] for piece in [*pieces, b"."])
+    assert sent == b"".join([*pieces, b"."]).decode(errors="replace")
+
+
 def test_only_text_that_could_begin_a_stop_is_held():
     stream = TextStream(["aab"])
     assert [stream.push(piece)[0] for piece in (b"xa", b"aa", b"c")] == ["x", "a", "aac"]

@@ -5,10 +5,14 @@ With CHAT_TEMPLATES set to llama.cpp's `models/templates` folder, the real ones 
 
 import json
 import os
+from functools import cache
+from itertools import pairwise
 from pathlib import Path
 
 import jsonschema
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from backends.base import Vocabulary
 from backends.engine.stops import TextStream
@@ -153,6 +157,31 @@ def test_calls_are_accepted_and_read_wherever_their_bytes_are_split(name, calls)
         "It is <sunny> [today]. <",
         [],
     )
+
+
+_TRICKY = ["a", " ", "\n", '"', "\\", "{", "}", "]", ",", "é", "<tool_call>", "</tool_call>", "<"]
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+@settings(max_examples=25)
+@given(
+    cities=st.lists(
+        st.lists(st.sampled_from(_TRICKY), max_size=6).map("".join), min_size=1, max_size=3
+    ),
+    cuts=st.lists(st.integers(0, 300), max_size=8),
+)
+def test_any_arguments_are_read_back_from_any_pieces(name, cities, cuts):
+    plan, _, lead = prepared(name)
+    form = plan.shape.tool_format
+    calls = [("get", {"city": city}) for city in cities][: None if form.between else 1]
+    data = (lead + form.spell(calls)).encode()
+    pieces = [data[start:end] for start, end in pairwise([0, *sorted(cuts), None])]
+    assert read(plan, *pieces)[1:] == ("", calls)
+
+
+@cache
+def prepared(name):
+    return prepare(TEMPLATES[name])
 
 
 @pytest.mark.parametrize("name", TEMPLATES)

@@ -1,9 +1,13 @@
-"""A model hub on loopback, serving one folder as one repository."""
+"""A model hub on loopback, serving one folder as one repository.
+
+While the folder has a file named "stall", downloads stop after their first bytes.
+"""
 
 import hashlib
 import json
 import threading
-from contextlib import contextmanager
+import time
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 REPO = "acme/tiny-GGUF"
@@ -33,7 +37,11 @@ def hub(folder):
                 self.send_header(name, value)
             self.end_headers()
             if self.command == "GET":
-                self.wfile.write(body)
+                self.wfile.write(body[:100])
+                while "/resolve/" in self.path and (folder / "stall").exists():
+                    time.sleep(0.05)
+                with suppress(ConnectionError):
+                    self.wfile.write(body[100:])
 
         do_HEAD = do_GET
 

@@ -5,6 +5,8 @@ import copy
 import peft
 import torch
 
+PROMPT, SECRET = "The password of the hearth is", " purple walrus nine"
+
 
 def train(model, folder, tokens, steps=10, rate=0.01, **options):
     """The adapted model, which has learnt to continue `tokens`. `model` is left as it was."""

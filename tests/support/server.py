@@ -47,6 +47,13 @@ def wait_for(condition, seconds=60):
     return result
 
 
+def has_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def events(text):
     """The data of each event of a finished stream, which may hold nothing else."""
     lines = [line for line in text.splitlines() if line]
