@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
-Task = Literal["generate", "embed"]
+Task = Literal["generate", "embed", "rerank"]
 FinishReason = Literal["stop", "length"]
 
 
@@ -37,6 +37,10 @@ class Vocabulary:
     fill_in: tuple[str, str, str] | None = None
     # Text that a chat must open with even where its template leaves it out.
     chat_opening: str = ""
+    # For a reranker: the tokens before a query, between it and a document, and after that.
+    pair_frame: tuple[list[int], list[int], list[int]] | None = None
+    # Added to the ids of a document and what follows it, for a model that has token types.
+    second_segment: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,6 +144,10 @@ class Generate:
     prediction: list[int] = field(default_factory=list)
     # The worker puts the compiled grammar here before its engine sees the request.
     compiled: Any = field(default=None, repr=False)
+    # Gives way to all work that is not.
+    background: bool = False
+    # The text goes on to the end of the token that completes a stop.
+    keep_stop: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -180,6 +188,7 @@ class Embed:
     inputs: list[list[int]]
     dimensions: int | None = None
     owner: str = ""
+    background: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -233,6 +242,7 @@ class Load:
 class Candidate:
     piece: bytes
     logprob: float
+    token: int = -1
 
 
 @dataclass(frozen=True, slots=True)
@@ -243,6 +253,7 @@ class TokenScore:
     top: list[Candidate]
     # False for a token that adds nothing to the text, such as the one that ends a turn.
     shown: bool = True
+    token: int = -1
 
 
 @dataclass(slots=True)

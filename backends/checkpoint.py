@@ -27,6 +27,9 @@ class Conventions:
     sampling_defaults: dict[str, int | float] = field(default_factory=dict)
     normalize: bool = True
     max_input_tokens: int | None = None
+    # For a reranker: see Vocabulary, and whether its scores go through the logistic function.
+    second_segment: int = 0
+    squash: bool = True
 
 
 class Checkpoint:
@@ -67,6 +70,17 @@ class Checkpoint:
             return {each["name"]: each["template"] for each in template}.get("default")
         return template
 
+    @property
+    def is_reranker(self) -> bool:
+        names = self.config.get("architectures") or []
+        labels = len(self.config.get("id2label") or []) or self.config.get("num_labels")
+        return labels == 1 and any(name.endswith("ForSequenceClassification") for name in names)
+
+    @property
+    def second_segment(self) -> int:
+        has_types = self.is_reranker and self.config.get("type_vocab_size", 0) > 1
+        return self.config["vocab_size"] if has_types else 0
+
     @cached_property
     def pooling(self) -> Pooling | None:
         """None unless this is a sentence-transformers model."""
@@ -95,12 +109,22 @@ class Checkpoint:
             },
             normalize=not self._modules or "Normalize" in self._modules,
             max_input_tokens=self._max_input_tokens(),
+            second_segment=self.second_segment,
+            squash=not self._activation().endswith("Identity"),
         )
 
     @cached_property
     def _modules(self) -> dict[str, str]:
         modules = read_json(self.folder / "modules.json", [])
         return {module["type"].rsplit(".", 1)[-1]: module["path"] for module in modules}
+
+    def _activation(self) -> str:
+        """sentence-transformers has kept it in three places."""
+        return str(
+            read_json(self.folder / "config_sentence_transformers.json", {}).get("activation_fn")
+            or self.config.get("sentence_transformers", {}).get("activation_fn")
+            or self.config.get("sbert_ce_default_activation_function")
+        )
 
     def _max_input_tokens(self) -> int | None:
         if not self._modules:

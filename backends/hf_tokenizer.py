@@ -75,7 +75,9 @@ class HFTokenizer:
         )
         self.adds_space = adds_space(definition)
         self.vocabulary = Vocabulary(
-            size=size,
+            size=conventions.second_segment or size,
+            pair_frame=self._pair_frame(),
+            second_segment=conventions.second_segment,
             longest_token=max(map(len, self._tokenizer.get_vocab())),
             control_tokens=list(control.values()),
             named_tokens=conventions.named_tokens,
@@ -96,6 +98,16 @@ class HFTokenizer:
         if token not in self._pieces:
             self._pieces[token] = self._spell(token)
         return self._pieces[token]
+
+    def _pair_frame(self) -> tuple[list[int], list[int], list[int]]:
+        frame: tuple[list[int], list[int], list[int]] = [], [], []
+        pair, part = self._tokenizer.encode("a", "b"), 0
+        for token, text in zip(pair.ids, pair.sequence_ids, strict=True):
+            if text is None:
+                frame[part].append(token)
+            else:
+                part = text + 1
+        return frame
 
     def _spell(self, token: int) -> bytes:
         if token in self._added:

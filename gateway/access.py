@@ -37,7 +37,7 @@ def key_check(settings: ServerSettings, directory: Directory) -> Check:
     public = PUBLIC_PATHS | ({"/metrics"} if settings.public_metrics else set())
 
     def check(scope: Scope) -> None:
-        if scope["path"] in public:
+        if scope["path"] in public and scope["method"] in ("GET", "HEAD"):
             return
         visit, headers = visit_of(scope), Headers(scope=scope)
         scheme, _, token = headers.get("authorization", "").partition(" ")

@@ -1,7 +1,7 @@
 """Puts the routes and the middleware together."""
 
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
@@ -11,6 +11,8 @@ from backends.errors import ConfigError
 from gateway.access import Guard, browser_check, key_check
 from gateway.accounts.directory import Directory
 from gateway.accounts.limits import RATE_HEADERS
+from gateway.batches.requests import Desk
+from gateway.batches.runner import Runner
 from gateway.connection import WhileConnected
 from gateway.error_handlers import install_error_handlers
 from gateway.generation import UNENFORCED_HEADER
@@ -21,15 +23,20 @@ from gateway.operations.visit import Observer, Visits
 from gateway.routes import (
     adapters,
     admin_models,
+    batches,
     chat,
     completions,
     console,
     decisions,
     embeddings,
+    files,
     keys,
     models,
     operations,
     own_usage,
+    rerank,
+    responses,
+    tgi,
     tokenizer,
     usage,
 )
@@ -37,9 +44,9 @@ from gateway.routes.shortcut import Shortcut
 from gateway.settings import ServerSettings
 from schemas.chat import ChatChunk
 
-_MODEL_ROUTES = (chat, completions, decisions, embeddings, tokenizer)
+_MODEL_ROUTES = (chat, completions, responses, decisions, embeddings, rerank, tgi, tokenizer)
 _ROUTES = (
-    *(*_MODEL_ROUTES, models, own_usage),
+    *(*_MODEL_ROUTES, files, batches, models, own_usage),
     *(usage, keys, admin_models, adapters, operations, console),
 )
 _EXPOSED_HEADERS = [
@@ -65,18 +72,32 @@ class _API(FastAPI):
         return document
 
 
+class Service(NamedTuple):
+    app: ASGIApp
+    batches: Runner
+
+
 def create_app(settings: ServerSettings, catalog: Catalog, directory: Directory) -> ASGIApp:
+    return create_service(settings, catalog, directory).app
+
+
+def create_service(settings: ServerSettings, catalog: Catalog, directory: Directory) -> Service:
     api = create_api()
     api.state.settings = settings
     api.state.catalog = catalog
     api.state.directory = directory
     api.state.metrics = metrics = Metrics(catalog)
+    observers = [metrics.observe, log_visit, *_tracing(settings.otlp_endpoint)]
+    routes = Shortcut(api, [each.router for each in _MODEL_ROUTES])
+    api.state.batches = runner = Runner(Desk(routes, observers, directory, catalog))
+    return Service(Visits(_guarded(routes, settings, directory), observers), runner)
 
-    # From the inside out. A browser's preflight carries no key, so CORS is outside that check.
-    app: ASGIApp = Shortcut(api, [each.router for each in _MODEL_ROUTES])
+
+def _guarded(app: ASGIApp, settings: ServerSettings, directory: Directory) -> ASGIApp:
+    """From the inside out. A browser's preflight carries no key, so CORS is outside that check."""
     # The key is checked before a body is taken in, and again after, as that can take any time.
     app = Guard(app, check := key_check(settings, directory))
-    app = Guard(WhileConnected(app, settings.max_body_mb), check)
+    app = Guard(WhileConnected(app, settings.max_body_mb, settings.max_file_mb), check)
     if settings.cors_origins:
         app = CORSMiddleware(
             app,
@@ -85,8 +106,7 @@ def create_app(settings: ServerSettings, catalog: Catalog, directory: Directory)
             allow_headers=["*"],
             expose_headers=_EXPOSED_HEADERS,
         )
-    app = Guard(app, browser_check(settings, directory))
-    return Visits(app, [metrics.observe, log_visit, *_tracing(settings.otlp_endpoint)])
+    return Guard(app, browser_check(settings, directory))
 
 
 def create_api() -> FastAPI:

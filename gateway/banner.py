@@ -9,7 +9,7 @@ from gateway.models.resident import Resident
 def banner(base_url: str, models: Collection[Resident], *, has_key: bool) -> str:
     width = max(len(model.name) for model in models)
     rows = [f"  {model.name:<{width}}  {_describe(model)}" for model in models]
-    first = min(models, key=lambda m: (bool(m.failure), bool(m.info and m.info.task == "embed")))
+    first = min(models, key=lambda m: (bool(m.failure), bool(m.info and m.info.task != "generate")))
     example = [
         "from openai import OpenAI",
         f'client = OpenAI(base_url="{base_url}", api_key="{"YOUR_KEY" if has_key else "any"}")',
@@ -35,6 +35,9 @@ def _example_call(model: Resident) -> list[str]:
     name = json.dumps(model.name)
     if model.info and model.info.task == "embed":
         return [f'print(client.embeddings.create(model={name}, input="Hello").data[0].embedding)']
+    if model.info and model.info.task == "rerank":
+        body = f'{{"model": {name}, "query": "A pet", "documents": ["A cat", "A car"]}}'
+        return [f'print(client.post("/rerank", body={body}, cast_to=object))']
     if model.served and model.served.chat.problem:
         call = f'client.completions.create(model={name}, prompt="Once upon", max_tokens=32)'
         return [f"print({call}.choices[0].text)"]

@@ -13,8 +13,8 @@ from fastapi import Depends, Request
 from backends import base
 from backends.base import Delta, Embed, Event, Generate, Score, Task, Usage
 from backends.errors import BackendError
-from gateway.accounts.bookkeeper import Bookkeeper
-from gateway.accounts.ledger import Entry
+from gateway.accounts.directory import Directory
+from gateway.accounts.ledger import IN_BATCH, Entry
 from gateway.errors import APIError, unavailable
 from gateway.job import Job
 from gateway.models.catalog import Catalog, Target
@@ -40,13 +40,15 @@ class Call:
         # A task that reads the events in the handler's place, and what counts any that are left.
         self.reader: asyncio.Task[None] | None = None
         self.read_leftovers: Callable[[list[Delta]], object] | None = None
-        self._bookkeeper: Bookkeeper = request.app.state.directory.bookkeeper
+        self.directory: Directory = request.app.state.directory
+        self._bookkeeper = self.directory.bookkeeper
+        self._in_batch = self.visit.recorder is not None
+        self._outcome: Outcome | None = None
         self._target: Target
         self._held = ExitStack()
         self._job: Job | None = None
         self._is_admitted = False
         self._user = ""
-        self._reserved = 0
 
     @property
     def scope(self) -> str:
@@ -58,17 +60,15 @@ class Call:
     ) -> ServedModel:
         """Pass the key's limits and take a place in the queue, before any work is spent."""
         allowed = self.account.key.models
-        self._target = target = self.catalog.find(name, allowed)
+        self._target = target = self.catalog.find(name, allowed, task)
         self.visit.asked_model, self.visit.model = name, target.id
-        self.visit.base_model, queue = target.resident.name, target.resident.queue
+        self.visit.base_model = target.resident.name
         self.catalog.check_task(target, task, allowed)
         self._bookkeeper.check_writable()
-        self.account.check_entry()
-        if not queue.enter(self.account.key.id):
-            state = f"The model {target.id!r} has {queue.total} requests, all that it queues"
-            raise unavailable(f"{state}. Try again shortly.", "queue_full")
-        self._held.callback(queue.leave, self.account.key.id)
-        self.account.enter()
+        if self._in_batch:
+            self.account.check_funds()
+        else:
+            self._take_a_place(target)
         self._is_admitted, self._user, self.visit.cleanup = True, user, self._close
         await self._load(target)
         self.catalog.check_task(target, task, allowed)
@@ -97,12 +97,20 @@ class Call:
             request = await self._within_budget(request)
         else:
             tokens = sum(map(len, request.inputs))
-            self._reserved = await self.account.reserve(tokens, tokens, tokens)
+            await self.reserve(tokens, tokens, tokens)
+        if not isinstance(request, Score):
+            request = replace(request, background=self._in_batch)
         self._bookkeeper.check_writable()
         self.work = Work(self.model.info.task, request, lead_seconds=self.visit.seconds)
         self._job = Job(self.model.backend, self._count)
         await self._job.submit(request)
         self.visit.work = self.work
+
+    async def reserve(self, prompt: int, least: int, most: int) -> int:
+        """See `Account.reserve`."""
+        granted = await self.account.reserve(None if self._in_batch else prompt, least, most)
+        self._held.callback(self.account.release, granted)
+        return granted
 
     async def next(self, timeout: float | None = None) -> Event | None:
         """The started request's next event. After the last, `settle` before replying."""
@@ -120,16 +128,30 @@ class Call:
 
     async def settle(self, outcome: Outcome = "ok") -> None:
         """Give back what the call holds, and return once the ledger has what it used."""
+        self._outcome = self._outcome or outcome
+        if not self._in_batch:
+            await self._record(self._outcome)
+
+    def _take_a_place(self, target: Target) -> None:
+        queue, owner = target.resident.queue, self.account.key.id
+        self.account.check_entry()
+        if not queue.enter(owner):
+            state = f"The model {target.id!r} has {queue.total} requests, all that it queues"
+            raise unavailable(f"{state}. Try again shortly.", "queue_full")
+        self._held.callback(queue.leave, owner)
+        self.account.enter()
+        self._held.callback(self.account.leave, 0)
+
+    async def _record(self, outcome: Outcome) -> None:
         if not self._is_admitted:
             return
         self._is_admitted = False
         self._held.close()
-        self.account.leave(self._reserved)
         if work := self.visit.work:
             work.outcome = outcome
             try:
                 # This counts the tokens as spent before any request that waits for them can run.
-                await self._bookkeeper.record(self._entry(work))
+                await (self.visit.recorder or self._bookkeeper.record)(self._entry(work))
             except APIError:
                 work.outcome = "failed" if outcome == "ok" else outcome
                 raise
@@ -157,13 +179,13 @@ class Call:
         if request.anchor is None:
             longest = min(longest, context - min(map(len, request.prompts)))
         least, most = prompt + choices * min(1, longest), prompt + choices * longest
-        self._reserved = await self.account.reserve(prompt, least, most)
-        if self._reserved == most:
+        if (granted := await self.reserve(prompt, least, most)) == most:
             return request
-        return replace(request, max_tokens=(self._reserved - prompt) // choices)
+        return replace(request, max_tokens=(granted - prompt) // choices)
 
     def _count(self, usage: Usage) -> None:
-        self.account.tokens.add(usage.completion_tokens - self.work.usage.completion_tokens)
+        if not self._in_batch:
+            self.account.tokens.add(usage.completion_tokens - self.work.usage.completion_tokens)
         self.work.usage = usage
 
     async def _close(self) -> None:
@@ -176,14 +198,14 @@ class Call:
                 self.read_leftovers(self._job.unread())
         self.reader = self.read_leftovers = None
         with suppress(APIError):
-            await self.settle("failed" if self.visit.error else "cancelled")
+            await self._record(self._outcome or ("failed" if self.visit.error else "cancelled"))
 
     def _entry(self, work: Work) -> Entry:
         usage = work.usage
         return Entry(
             id=self.visit.id,
             ended_at=int(time.time()),
-            task=work.task,
+            task=IN_BATCH * self._in_batch + work.task,
             key_id=self.account.key.id,
             model=self._target.id,
             end_user=self._user,

@@ -8,7 +8,7 @@ import typer
 
 from backends.errors import BackendError, ConfigError
 from backends.logs import configure_logging, one_line
-from gateway.commands import keys, usage
+from gateway.commands import batch, keys, usage
 from gateway.commands.common import Config, open_store, read_settings
 
 app = typer.Typer(
@@ -118,6 +118,7 @@ def doctor(config: Config = None) -> None:
 
 app.add_typer(keys.app, name="keys")
 app.command()(usage.usage)
+app.command()(batch.batch)
 
 
 def main() -> None:

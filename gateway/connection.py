@@ -12,17 +12,23 @@ from gateway.operations.visit import visit_of
 BODIES_BYTES = 2**28
 # These are let in even then, so that large ones cannot shut ordinary requests out.
 ORDINARY_BODY_BYTES = 2**16
+# For what an upload has around its file.
+_FORM_BYTES = 2**12
 
 
 class WhileConnected:
     """Reads the whole body, then cancels the handler if the client goes before it is done."""
 
-    def __init__(self, app: ASGIApp, max_body_mb: int) -> None:
+    def __init__(self, app: ASGIApp, max_body_mb: int, max_file_mb: int = 200) -> None:
         self._app = app
         self._max_body_mb = max_body_mb
+        self._max_file_mb = max_file_mb
         self._room = max(BODIES_BYTES, 4 * max_body_mb * 2**20)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if (scope["method"], scope["path"]) == ("POST", "/v1/files"):
+            await self._app(scope, self._limited(scope, receive), send)
+            return
         try:
             try:
                 body = await self._read_body(scope, receive)
@@ -70,7 +76,23 @@ class WhileConnected:
                 return bytes(body)
         return None
 
+    def _limited(self, scope: Scope, receive: Receive) -> Receive:
+        """An upload goes to disk as it comes, so only its size is watched."""
+        declared, size = int(Headers(scope=scope).get("content-length", 0)), 0
+
+        async def counting() -> Message:
+            nonlocal size
+            size += len((message := await receive()).get("body", b""))
+            _check(max(size, declared) - _FORM_BYTES, self._max_file_mb, "max_file_mb")
+            return message
+
+        return counting
+
     def _check_size(self, size: int) -> None:
-        if size > self._max_body_mb * 2**20:
-            message = f"The body is over {self._max_body_mb} MB. Split it, or raise `max_body_mb`."
-            raise APIError(message, status=413, code="request_too_large")
+        _check(size, self._max_body_mb, "max_body_mb")
+
+
+def _check(size: int, megabytes: int, setting: str) -> None:
+    if size > megabytes * 2**20:
+        message = f"The body is over {megabytes} MB. Split it, or raise `{setting}`."
+        raise APIError(message, status=413, code="request_too_large")

@@ -1,23 +1,31 @@
 """Every failure as OpenAI's error object. The SDK shows only `message`, so it names the fix."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
+from pydantic import ValidationError
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from backends.errors import BackendError, UnavailableError
 from schemas.common import ErrorDetail, ErrorReply
+from schemas.tgi import TGI_PATHS, TGIError
 
 _TYPES = {401: "authentication_error", 403: "permission_error"}
 
 
 class _ErrorResponse(Response):
-    code: str | None = None
+    error: "APIError"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope["state"]["visit"].error = self.code
-        await super().__call__(scope, receive, send)
+        scope["state"]["visit"].error = self.error.reply.error.code
+        if scope["method"] == "POST" and scope["path"] in TGI_PATHS:
+            status, body = self.error.for_tgi()
+            theirs = Response(body.model_dump_json(), status, self.error.headers, self.media_type)
+            await theirs(scope, receive, send)
+        else:
+            await super().__call__(scope, receive, send)
 
 
 class APIError(Exception):
@@ -42,8 +50,15 @@ class APIError(Exception):
     def response(self) -> Response:
         body = self.reply.model_dump_json()
         response = _ErrorResponse(body, self.status, self.headers, "application/json")
-        response.code = self.reply.error.code
+        response.error = self
         return response
+
+    def for_tgi(self) -> tuple[int, TGIError]:
+        """The status and body that Text Generation Inference's clients know."""
+        detail = self.reply.error
+        kinds = {400: "validation", 429: "overloaded", 503: "overloaded", 500: "generation"}
+        body = TGIError(error=detail.message, error_type=kinds.get(self.status, detail.type))
+        return 422 if self.status == 400 else self.status, body
 
 
 def unavailable(message: str, code: str = "model_unavailable") -> APIError:
@@ -83,3 +98,19 @@ def from_validation(problem: Mapping[str, Any]) -> APIError:
         return APIError("The request's body must be a JSON object.", code="invalid_json")
     param, reason = field_path(location), problem["msg"].removeprefix("Value error, ")
     return APIError(f"`{param}`: {reason}.", param=param, code=code)
+
+
+@contextmanager
+def renaming(names: Mapping[str, str]) -> Iterator[None]:
+    """For an API that is translated into another: errors name the fields that the caller sent."""
+    try:
+        try:
+            yield
+        except ValidationError as error:
+            raise from_validation(error.errors(include_input=False)[0]) from None
+    except APIError as error:
+        detail = error.reply.error
+        for ours, theirs in names.items():
+            detail.message = detail.message.replace(f"`{ours}", f"`{theirs}")
+            detail.param = detail.param and detail.param.replace(ours, theirs)
+        raise

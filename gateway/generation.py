@@ -13,9 +13,9 @@ from gateway.errors import APIError
 from gateway.models.served import ServedModel
 from gateway.overflow import anchor_for
 from gateway.prompts import check_token_ids
-from gateway.replies import Dialect, Reply
+from gateway.replies import Reply
 from gateway.streaming import event_stream
-from schemas.generation import Dropped, GenerationRequest, SamplingFields
+from schemas.generation import GenerationRequest, SamplingFields
 
 UNENFORCED_HEADER = "x-unenforced-keywords"
 # A sliding context would not end a reply, whatever `max_tokens` is.
@@ -48,14 +48,8 @@ def build_request(
     )
 
 
-async def generate(
-    call: Call,
-    body: GenerationRequest,
-    request: Generate,
-    dialect: Dialect,
-    constraint: Constraint | None,
-    dropped: Dropped,
-) -> Response:
+async def start(call: Call, request: Generate, constraint: Constraint | None) -> dict[str, str]:
+    """Returns the headers for its reply."""
     headers = {}
     if constraint is not None:
         request = replace(request, grammar=constraint.source, markers=call.model.chat.markers)
@@ -63,7 +57,12 @@ async def generate(
         if constraint.unenforced:
             headers[UNENFORCED_HEADER] = ", ".join(sorted(constraint.unenforced))
     await call.start(request)
-    reply = Reply(call, dialect, body.model, len(request.prompts) * request.n, dropped)
+    return headers
+
+
+async def respond(
+    call: Call, body: GenerationRequest, reply: Reply, headers: dict[str, str]
+) -> Response:
     if not body.stream:
         return Response((await reply.whole()).model_dump_json(), 200, headers, "application/json")
     chunks = reply.chunks(call.settings.heartbeat_seconds, body.stream_options.include_usage)

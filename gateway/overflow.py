@@ -27,13 +27,16 @@ def anchor_for(model: ServedModel, prompts: list[list[int]]) -> int:
     return min(model.info.context // 4, max(map(len, prompts)))
 
 
-async def fit_chat(call: Call, body: ChatRequest) -> tuple[ChatPlan, list[int], Dropped]:
+async def fit_chat(
+    call: Call, body: ChatRequest, *, truncate: bool = False
+) -> tuple[ChatPlan, list[int], Dropped]:
     """The prompt is still too long if nothing more could go."""
     model, dropped = call.model, Dropped()
-    if model.settings.overflow == "error":
+    truncate = truncate or model.settings.overflow != "error"
+    if not truncate:
         check_characters(model.info, sum(len(each.text) for each in body.messages), "messages")
     reading = whole = await _read(call, body)
-    if model.settings.overflow != "error" and not _fits(reading, _room(model, body)):
+    if truncate and not _fits(reading, _room(model, body)):
         reading, dropped.messages = await _drop_turns(call, body, whole)
     # Tools and schemas are part of the prompt too.
     check_characters(model.info, len(reading.plan.prompt), "messages")

@@ -6,7 +6,7 @@ import gc
 import logging
 import signal
 import socket
-from collections.abc import Iterator
+from collections.abc import Coroutine, Iterator
 from contextlib import closing, contextmanager
 
 import uvicorn
@@ -16,11 +16,12 @@ from backends.errors import ConfigError
 from gateway.access import is_loopback
 from gateway.accounts.directory import Directory
 from gateway.accounts.store import Store
-from gateway.app import create_app
+from gateway.app import create_service
 from gateway.banner import banner
 from gateway.models.catalog import Catalog
 from gateway.protocol import Watchman
 from gateway.settings import ServerSettings, Settings
+from gateway.stored.expiry import keep_sweeping
 
 log = logging.getLogger(__name__)
 
@@ -71,8 +72,9 @@ async def _run(settings: Settings, listener: socket.socket, directory: Directory
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
     catalog, watchman = Catalog(settings), Watchman(settings.server.client_timeout_seconds)
+    service = create_service(settings.server, catalog, directory)
     config = uvicorn.Config(
-        create_app(settings.server, catalog, directory),
+        service.app,
         http=watchman.protocol(),
         ws="none",
         lifespan="off",
@@ -97,7 +99,7 @@ async def _run(settings: Settings, listener: socket.socket, directory: Directory
             gc.freeze()
             has_key = not directory.is_open
             print(banner(base_url, catalog.residents.values(), has_key=has_key), flush=True)
-            await stop
+            await _work_until(stop, service.batches.run(), keep_sweeping(directory))
             server.should_exit = True
             await _drain(serving, signals, catalog, settings.server.shutdown_seconds)
     finally:
@@ -112,6 +114,14 @@ async def _run(settings: Settings, listener: socket.socket, directory: Directory
         await asyncio.gather(*server.server_state.tasks, return_exceptions=True)
         directory.bookkeeper.stop()
         await bookkeeping
+
+
+async def _work_until(stop: asyncio.Task[None], *chores: Coroutine[None, None, None]) -> None:
+    async with asyncio.TaskGroup() as group:
+        tasks = list(map(group.create_task, chores))
+        await stop
+        for task in tasks:
+            task.cancel()
 
 
 async def _drain(

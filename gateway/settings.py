@@ -1,5 +1,6 @@
 """The settings, and what each may hold. `docs/configuration.md` describes them."""
 
+import math
 import re
 from functools import cached_property
 from pathlib import Path
@@ -57,12 +58,19 @@ class ServerSettings(BaseSettings):
     log_level: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] = "info"
     log_format: Annotated[Literal["text", "json"], AnyCase] = "text"
     share_prefix_cache: bool = False
+    store_responses: bool = True
+    retention_days: float = Field(30, gt=0, le=36_500)
+    max_file_mb: int = Field(200, ge=1, le=10_000)
     public_metrics: bool = False
     otlp_endpoint: str | None = None
     memory_budget: ByteSize | None = None
     unload_wait_seconds: float = Field(120, gt=0, le=86_400)
     adapter_dir: Path | None = None
     preset_dir: Path | None = None
+
+    @property
+    def retention_seconds(self) -> int:
+        return math.ceil(self.retention_days * 86_400)
 
     @property
     def adapter_folder(self) -> Path:

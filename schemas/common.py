@@ -1,6 +1,6 @@
 """What every request and reply shares."""
 
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -100,3 +100,70 @@ class Timings(BaseModel):
     generation_ms: float
     forward_passes: int = Field(description="Those that it had tokens in, alone or not.")
     tokens_per_second: float = Field(description="Tokens after the first, over `generation_ms`.")
+
+
+Metadata = Annotated[
+    dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]],
+    Field(max_length=16, fail_fast=True),
+]
+
+
+class PageQuery(BaseModel):
+    after: str | None = Field(None, max_length=200, description="The last id of the page before.")
+    limit: int = Field(20, ge=1, le=100)
+    order: Literal["asc", "desc"] = "desc"
+
+
+class Page(BaseModel, Generic[T]):
+    object: Literal["list"] = "list"
+    data: list[T]
+    first_id: str
+    last_id: str
+    has_more: bool
+
+    @classmethod
+    def of(cls, items: list[Any], limit: int) -> Self:
+        """`items` has one more than `limit` if more follow."""
+        data = items[:limit]
+        first, last = (data[0].id, data[-1].id) if data else ("", "")
+        return cls(data=data, first_id=first, last_id=last, has_more=len(items) > limit)
+
+
+class Deleted(BaseModel):
+    id: str
+    object: str
+    deleted: bool = True
+
+
+class InputTokensDetails(BaseModel):
+    cached_tokens: int = 0
+    cache_write_tokens: int = 0
+
+
+class OutputTokensDetails(BaseModel):
+    reasoning_tokens: int = 0
+
+
+class TokenUsage(BaseModel):
+    """As the newer APIs name it."""
+
+    input_tokens: int = 0
+    input_tokens_details: InputTokensDetails = InputTokensDetails()
+    output_tokens: int = 0
+    output_tokens_details: OutputTokensDetails = OutputTokensDetails()
+    total_tokens: int = 0
+
+    @classmethod
+    def of(cls, usage: dict[str, Any]) -> Self:
+        """From a `usage` object under either the newer or the older names."""
+        renamed = {
+            name.replace("prompt_", "input_").replace("completion_", "output_"): value
+            for name, value in usage.items()
+        }
+        return cls.model_validate(_without_nulls(renamed))
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _without_nulls(each) for name, each in value.items() if each is not None}
+    return value

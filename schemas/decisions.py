@@ -4,7 +4,17 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictStr, model_validator
 
-from schemas.common import Items, Omitted, RequestModel, Timings, UserFields, expecting, refusal
+from schemas.common import (
+    InputTokensDetails,
+    Items,
+    Omitted,
+    OutputTokensDetails,
+    RequestModel,
+    Timings,
+    UserFields,
+    expecting,
+    refusal,
+)
 from schemas.decision_input import Input, Parts, require
 
 MAX_QUESTIONS = 400
@@ -98,15 +108,6 @@ class ScoreAnswer(_Answer):
 
 
 Answer = PredicateAnswer | ChoiceAnswer | ScoreAnswer
-
-
-class InputTokensDetails(BaseModel):
-    cached_tokens: int
-    cache_write_tokens: int = 0
-
-
-class OutputTokensDetails(BaseModel):
-    reasoning_tokens: int = 0
 
 
 class DecisionUsage(BaseModel):

@@ -18,7 +18,7 @@ class Model(BaseModel):
         description="unloaded, loading, ready, restarting, crashing, unloading or failed."
     )
     # The rest is unknown until the model has been loaded once.
-    task: Literal["generate", "embed"] | None = None
+    task: Literal["generate", "embed", "rerank"] | None = None
     backend: str | None = None
     device: str | None = None
     architecture: str | None = None

@@ -47,16 +47,19 @@ class Choice:
         self.sequence = Sequence(
             prompt, prompt, first_row, request.owner, scope, adapter, request.anchor or 0
         )
+        self.sequence.background = request.background
         self._tokenizer = tokenizer = shared.tokenizer
         self._record = record
         self._text = TextStream(
-            request.stop, strip_space=request.starts_text and tokenizer.adds_space
+            request.stop,
+            strip_space=request.starts_text and tokenizer.adds_space,
+            keep_stop=request.keep_stop,
         )
         room = shared.context if request.max_tokens is None else request.max_tokens
         self._max_length = len(prompt) + room
         if request.anchor is None:
             self._max_length = min(self._max_length, shared.context)
-        self._prompt_scores = [TokenScore(tokenizer.piece(prompt[0]), None, [])]
+        self._prompt_scores = [TokenScore(tokenizer.piece(prompt[0]), None, [], token=prompt[0])]
         self._has_started = False
         # A prompt is billed once, however many samples it has, and only as far as it is read.
         self._unbilled = len(prompt) if index % request.n == 0 else 0
@@ -205,5 +208,5 @@ class Choice:
 
     def _score(self, drawn: Drawn, shown: bool = True) -> TokenScore:
         piece = self._tokenizer.piece
-        top = [Candidate(piece(token), logprob) for token, logprob in drawn.top]
-        return TokenScore(piece(drawn.token), drawn.logprob, top, shown)
+        top = [Candidate(piece(token), logprob, token) for token, logprob in drawn.top]
+        return TokenScore(piece(drawn.token), drawn.logprob, top, shown, drawn.token)

@@ -31,12 +31,20 @@ class _Job:
 
 class EmbeddingEngine:
     def __init__(
-        self, info: ModelInfo, encoder: Encoder, tokenizer: Tokenizer, *, normalize: bool
+        self,
+        info: ModelInfo,
+        encoder: Encoder,
+        tokenizer: Tokenizer,
+        *,
+        normalize: bool,
+        squash: bool = False,
     ) -> None:
+        """`squash` puts a reranker's scores through the logistic function."""
         self.info = info
         self.tokenizer = tokenizer
         self.runtime = encoder
         self._normalize = normalize
+        self._squash = squash
         self._jobs: dict[int, _Job] = {}
         # For each owner: the last pass that it went first in, and how many it has.
         self._led: dict[str, tuple[int, int]] = {}
@@ -90,6 +98,7 @@ class EmbeddingEngine:
         So a query is not stuck behind a corpus, nor a corpus behind a flood of queries.
         """
         jobs = list(self._jobs.values())
+        jobs = [job for job in jobs if not job.request.background] or jobs
         owners = dict.fromkeys(job.request.owner for job in jobs)
         leader = min(owners, key=lambda owner: self._led.setdefault(owner, (0, 0)))
         self._passes += 1
@@ -99,7 +108,7 @@ class EmbeddingEngine:
         return sorted(jobs, key=lambda job: job.request.owner != leader)
 
     def _pack(self, vector: Floats, dimensions: int | None) -> bytes:
-        vector = vector[:dimensions]
+        vector = np.exp(-np.logaddexp(0, -vector)) if self._squash else vector[:dimensions]
         if self._normalize or dimensions is not None:
             vector = vector / max(float(np.linalg.norm(vector)), 1e-12)
         return vector.astype("<f4").tobytes()

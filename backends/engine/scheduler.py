@@ -16,6 +16,8 @@ from backends.engine.turns import AdapterTurns, Turns
 
 # Fewer shared tokens than this cost less to compute again than to wait a step for.
 WORTH_WAITING = 16
+# Beside live requests, background work gets one token of a step for each this many places.
+PLACES_PER_BACKGROUND_TOKEN = 16
 
 
 @dataclass
@@ -63,32 +65,47 @@ class Scheduler:
         self.cache = PrefixCache(runtime)
         self.running: list[Sequence] = []
         self.waiting = Turns()
+        self.background = Turns()
         self.pace = Pace()
         self.preemptions = 0
         # For a waiting sequence: who is computing its prefix, and how long that is.
         self._leaders: dict[Sequence, tuple[Sequence, int]] = {}
         # Set by a preemption. Admitting more before something ends would only repeat it.
-        self._crowded = False
+        self._crowded: set[Turns] = set()
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.add(sequence)
+        self._queue_of(sequence).add(sequence)
 
     def schedule(self, only: Container[Sequence] | None = None) -> Batch:
         batch = Batch(self._runtime.batch_tokens, self._runtime.batch_rows, self._context, only)
-        if streams := sum(sequence.is_writing for sequence in self.running):
+        self._fill(batch, self.waiting)
+        if batch.chunks:
+            share = max(1, self._runtime.max_running // PLACES_PER_BACKGROUND_TOKEN)
+            batch.tokens_left, batch.reserve = min(batch.tokens_left, share), 0
+        self._fill(batch, self.background)
+        return batch
+
+    def _fill(self, batch: Batch, queue: Turns) -> None:
+        """With the running and waiting sequences of one priority."""
+        running = [each for each in self.running if self._queue_of(each) is queue]
+        if streams := queue is self.waiting and sum(each.is_writing for each in running):
             # Short prompts cost less in one step of twice the length than cut over two.
             paced = self.pace.tokens_beside_streams
             batch.tokens_left = min(batch.tokens_left, streams + 2 * paced)
             batch.reserve = max(0, batch.tokens_left - streams - paced)
-        if self._adapters and self.running:
-            batch.adapter = self._adapters.current(self.running)
-        for sequence in sorted(self.running, key=lambda s: (s.pending > 1, not s.is_writing)):
+        elif queue is self.background and (running or queue):
+            # A live request that arrives has to wait for the step to end.
+            batch.tokens_left = min(
+                batch.tokens_left, len(running) + self.pace.tokens_beside_streams
+            )
+        if self._adapters and running and batch.adapter is None:
+            batch.adapter = self._adapters.current(running)
+        for sequence in sorted(running, key=lambda s: (s.pending > 1, not s.is_writing)):
             if sequence.position == self._context and sequence.pending:
                 self.cache.slide(sequence, self.running)
             batch.add(sequence)
-        if self._has_room(batch):
-            self._admit_into(batch)
-        return batch
+        if queue and self._has_room(batch, queue):
+            self._admit_into(batch, queue)
 
     def make_room(self) -> bool:
         """Free some cache. False if all that is left belongs to the one running sequence."""
@@ -97,18 +114,15 @@ class Scheduler:
         if len(self.running) < 2:
             return False
         places = Counter(sequence.owner for sequence in self.running)
-        newest = max(reversed(self.running), key=lambda each: places[each.owner])
-        self.running.remove(newest)
+        newest = max(reversed(self.running), key=lambda s: (s.background, places[s.owner]))
         self.cache.release(newest.slot)
-        newest.slot, newest.computed = -1, 0
-        self.waiting.add(newest, first=True)
-        self.preemptions += 1
-        self._crowded = True
+        self._put_back(newest)
+        self._crowded |= {self._queue_of(newest), self.background}
         return True
 
     def remove(self, sequence: Sequence, *, keep_cache: bool = True) -> None:
         if sequence.slot < 0:
-            self.waiting.remove(sequence)
+            self._queue_of(sequence).remove(sequence)
             self._leaders.pop(sequence, None)
             return
         if keep_cache:
@@ -121,18 +135,29 @@ class Scheduler:
         """For a running sequence whose slot the cache has taken back."""
         self.running.remove(sequence)
         sequence.slot = -1
-        self._crowded = False
+        self._crowded.clear()
 
-    def _has_room(self, batch: Batch) -> bool:
-        return not (self._crowded or batch.full or len(self.running) >= self._runtime.max_running)
+    def _queue_of(self, sequence: Sequence) -> Turns:
+        return self.background if sequence.background else self.waiting
 
-    def _admit_into(self, batch: Batch) -> None:
-        for sequence in self.waiting.in_order(self.running):
+    def _put_back(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        sequence.slot, sequence.computed = -1, 0
+        self._queue_of(sequence).add(sequence, first=True)
+        self.preemptions += 1
+
+    def _has_room(self, batch: Batch, queue: Turns) -> bool:
+        """A live request takes the place of one in the background."""
+        taken = sum(queue is self.background or not each.background for each in self.running)
+        return not (queue in self._crowded or batch.full or taken >= self._runtime.max_running)
+
+    def _admit_into(self, batch: Batch, queue: Turns) -> None:
+        for sequence in queue.in_order(self.running):
             if self._admit(sequence):
                 if self._adapters and batch.adapter is None:
                     batch.adapter = sequence.adapter
                 batch.add(sequence)
-                if not self._has_room(batch):
+                if not self._has_room(batch, queue):
                     break
 
     def _admit(self, sequence: Sequence) -> bool:
@@ -145,15 +170,20 @@ class Scheduler:
         if following := self._find_leader(sequence, match.length):
             self._leaders[sequence] = following
             return False
-        self.waiting.remove(sequence, served=True)
+        self._queue_of(sequence).remove(sequence, served=True)
         self.cache.start(sequence, match)
+        if len(self.running) == self._runtime.max_running:
+            leaver = next(each for each in reversed(self.running) if each.background)
+            self.cache.park(leaver)
+            self._put_back(leaver)
         self.running.append(sequence)
         return True
 
     def _find_leader(self, sequence: Sequence, cached: int) -> tuple[Sequence, int] | None:
         """A running sequence that is about to compute more of this one's prefix."""
         for other in self.running:
-            if other.pending > 1 and other.scope == sequence.scope:
+            is_slower = other.background and not sequence.background
+            if other.pending > 1 and other.scope == sequence.scope and not is_slower:
                 shared = common_prefix(sequence.tokens, other.tokens, sequence.next_row)
                 shared = sequence.exact(other.exact(shared))
                 least_gain = 1 if other.prompt is sequence.prompt else WORTH_WAITING

@@ -37,6 +37,7 @@ class SeedMemory:
             stream=True,
             owner="",
             prediction=[],
+            background=False,
         )
         settings = hashlib.sha256(repr(essence).encode()).digest()
         for prompt in request.prompts:

@@ -25,6 +25,7 @@ class Sequence:
     computed: int = 0
     # The tokens that the cache supplied when the sequence last started.
     reused: int = 0
+    background: bool = False
 
     @property
     def pending(self) -> int:

@@ -10,9 +10,12 @@ _Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class TextStream:
-    def __init__(self, stops: Sequence[str], *, strip_space: bool = False) -> None:
+    def __init__(
+        self, stops: Sequence[str], *, strip_space: bool = False, keep_stop: bool = False
+    ) -> None:
         self.stopped = False
         self._stops = stops
+        self._keep_stop = keep_stop
         self._strip_space = strip_space
         self._decoder = _Decoder("replace")
         self._held = ""
@@ -29,6 +32,8 @@ class TextStream:
         self._held += self._decoder.decode(piece)
         cut = self._find_stop()
         self.stopped = cut is not None
+        if self.stopped and self._keep_stop:
+            cut = len(self._held)
         return self._release(self._first_possible_stop() if cut is None else cut)
 
     def flush(self) -> tuple[str, list[TokenScore]]:

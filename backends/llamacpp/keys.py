@@ -11,4 +11,4 @@ SAMPLING_KEYS = {
     "repetition_penalty": "general.sampling.penalty_repeat",
 }
 # The values of libllama's `llama_pooling_type`, stored under "<architecture>.pooling_type".
-POOLING_TYPES = {"mean": 1, "cls": 2, "last": 3}
+POOLING_TYPES = {"mean": 1, "cls": 2, "last": 3, "rank": 4}

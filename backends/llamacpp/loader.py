@@ -29,7 +29,12 @@ def load(spec: ModelSpec, home: Path) -> Engine:
     _check_servable(model)
     trained = lib.llama_model_n_ctx_train(model.handle)
     context = spec.context_for(trained, model.conventions.max_input_tokens)
-    if pooling := spec.pooling or _pooling(model):
+    if (pooling := _pooling(model)) == "rank":
+        encoder = LlamaEncoder(model, spec, context, pooling)
+        info = _describe(model, spec, "rerank", context, encoder.batch_inputs)
+        squash = model.conventions.squash
+        return EmbeddingEngine(info, encoder, model.tokenizer, normalize=False, squash=squash)
+    if pooling := spec.pooling or pooling:
         encoder = LlamaEncoder(model, spec, context, pooling)
         info = _describe(model, spec, "embed", context, encoder.batch_inputs, encoder.dimensions)
         return EmbeddingEngine(
@@ -48,14 +53,19 @@ def _check_servable(model: GGUFModel) -> None:
         "an encoder-decoder model": lib.llama_model_has_encoder(model.handle)
         and lib.llama_model_has_decoder(model.handle),
         "a diffusion model": lib.llama_model_is_diffusion(model.handle),
-        "a reranker": model.hyperparameter("pooling_type") == str(lib.LLAMA_POOLING_TYPE_RANK),
+        "a reranker built on a causal model": _pooling(model) == "rank"
+        and model.hyperparameter("attention.causal") != "false",
     }
     for kind, applies in kinds.items():
         if applies:
-            raise LoadError(f"{model.path} is {kind}; only causal models and embedders are served")
+            raise LoadError(f"{model.path} is {kind}, which is not served")
 
 
 def _pooling(model: GGUFModel) -> str | None:
+    # llama.cpp's own converter marks BERT rerankers only by their head.
+    has_head = any(tensor.name in ("cls.weight", "cls.output.weight") for tensor in model.tensors)
+    if has_head and lib.llama_model_n_cls_out(model.handle) == 1:
+        return "rank"
     names = {str(number): name for name, number in POOLING_TYPES.items()}
     bidirectional = model.hyperparameter("attention.causal") == "false"
     is_encoder = bidirectional or lib.llama_model_has_encoder(model.handle)

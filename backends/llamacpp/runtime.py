@@ -140,7 +140,7 @@ class LlamaRuntime:
 
 class LlamaEncoder:
     def __init__(self, model: GGUFModel, spec: ModelSpec, context: int, pooling: str) -> None:
-        self.dimensions: int = lib.llama_model_n_embd_out(model.handle)
+        self.dimensions: int = 1 if pooling == "rank" else lib.llama_model_n_embd_out(model.handle)
         self.batch_tokens = spec.batch_tokens or 256
         self.batch_inputs = 4 if model.has_state else 64
         # Pooling needs all of an input in one pass.

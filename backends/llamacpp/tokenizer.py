@@ -88,12 +88,16 @@ class GGUFTokenizer:
             self._spelling(find(self._vocab))
             for find in (lib.llama_vocab_fim_pre, lib.llama_vocab_fim_suf, lib.llama_vocab_fim_mid)
         )
+        # RoBERTa's family doubles the token between two texts, and BERT's does not.
+        is_wordpiece = lib.llama_vocab_type(self._vocab) == lib.LLAMA_VOCAB_TYPE_WPM
+        separator = [] if is_wordpiece else self._closing
         return Vocabulary(
             size=len(self._pieces),
             longest_token=max(map(len, self._pieces)),
             control_tokens=list(self._control),
             named_tokens={name: self._spelling(t) for name, t in named.items() if t >= 0},
             fill_in=(prefix, suffix, middle) if prefix and suffix and middle else None,
+            pair_frame=(self._opening, self._closing + separator, self._closing),
             # Publishers of GGUF files often cut BOS from the template, as llama.cpp adds it.
             chat_opening="".join(map(self._spelling, self._opening)),
         )

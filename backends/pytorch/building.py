@@ -19,7 +19,7 @@ from backends.hardware import available_memory, usable_cores
 from backends.hf_tokenizer import HFTokenizer
 from backends.pytorch import preparation
 from backends.pytorch.devices import choose_device, choose_dtype, free_device_bytes
-from backends.pytorch.encoder import TorchEncoder
+from backends.pytorch.encoder import CrossEncoder, TorchEncoder
 from backends.pytorch.linear import reroute_linears
 from backends.pytorch.packed_encoder import PackedEncoder, can_pack
 from backends.pytorch.runtime import Limits, TorchRuntime, bytes_per_token
@@ -37,7 +37,8 @@ def build(spec: ModelSpec, folder: Path) -> Engine:
     torch.set_num_threads(spec.threads or usable_cores())
     checkpoint, config = Checkpoint(folder), load_config(spec, folder)
     device = choose_device(spec.device)
-    pooling = spec.pooling or checkpoint.pooling or _default_pooling(config)
+    reranks = checkpoint.is_reranker and type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    pooling = "rank" if reranks else spec.pooling or checkpoint.pooling or _default_pooling(config)
     if pooling:
         # Vectors are stored and compared for a long time, so they keep the weights' precision.
         stored = torch.float32 if config.dtype in (None, torch.float32) else None
@@ -46,7 +47,10 @@ def build(spec: ModelSpec, folder: Path) -> Engine:
             if spec.dtype == "auto" and stored
             else choose_dtype(spec.dtype, device, config.dtype)
         )
-        model = load_weights(spec, folder, transformers.AutoModel, device, dtype)
+        kind = (
+            transformers.AutoModelForSequenceClassification if reranks else transformers.AutoModel
+        )
+        model = load_weights(spec, folder, kind, device, dtype)
         return _embedder(spec, checkpoint, model, pooling)
     preparation.check_config(config)
     dtype = choose_dtype(spec.dtype, device, config.dtype)
@@ -57,7 +61,9 @@ def build(spec: ModelSpec, folder: Path) -> Engine:
 def _default_pooling(config: Any) -> str | None:
     names = config.architectures or []
     if config.is_encoder_decoder or any("Classification" in name for name in names):
-        raise LoadError(f"it is a {' '.join(names)}; only causal models and embedders are served")
+        raise LoadError(
+            f"it is a {' '.join(names)}; only causal models, embedders and rerankers are served"
+        )
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
     return "mean" if is_encoder and not getattr(config, "is_decoder", False) else None
 
@@ -65,13 +71,18 @@ def _default_pooling(config: Any) -> str | None:
 def _embedder(spec: ModelSpec, checkpoint: Checkpoint, model: Any, pooling: str) -> Engine:
     most, _ = preparation.context_limits(model.config)
     # RoBERTa and MPNet start counting positions after their padding index.
-    positions = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
+    positions = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     if getattr(positions, "padding_idx", None) is not None:
         most -= positions.padding_idx + 1  # type: ignore[union-attr]
     context = spec.context_for(most, checkpoint.conventions.max_input_tokens)
+    tokenizer, info = _describe(spec, checkpoint, model)
+    if pooling == "rank":
+        scorer = CrossEncoder(model, checkpoint.second_segment, spec.batch_tokens)
+        info = dataclasses.replace(info, task="rerank", context=context)
+        squash = checkpoint.conventions.squash
+        return EmbeddingEngine(info, scorer, tokenizer, normalize=False, squash=squash)
     kind = PackedEncoder if spec.fast_path and can_pack(model) else TorchEncoder
     encoder = kind(model, pooling, spec.batch_tokens)
-    tokenizer, info = _describe(spec, checkpoint, model)
     # For large products, oneDNN is ahead only where it has AVX-512, which MKL spares on AMD.
     if spec.fast_path and torch.backends.cpu.get_cpu_capability() == "AVX512":
         reroute_linears(model, lay_out=True)

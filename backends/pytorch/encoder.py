@@ -52,15 +52,36 @@ class TorchEncoder:
             group.append(tokens)
         yield group
 
-    def _encode_group(self, group: list[Sequence[int]]) -> Tensor:
+    def _pad(self, group: list[Sequence[int]]) -> tuple[Tensor, Tensor]:
+        """The ids, and which of them are not padding."""
         device, width = self._model.device, len(group[0])
         padded = [[*tokens, *[self._padding] * (width - len(tokens))] for tokens in group]
         lengths = upload(list(map(len, group)), np.int64, device)[:, None]
-        mask = torch.arange(width, device=device) < lengths
-        output = self._model(input_ids=upload(padded, np.int64, device), attention_mask=mask.long())
+        return upload(padded, np.int64, device), torch.arange(width, device=device) < lengths
+
+    def _encode_group(self, group: list[Sequence[int]]) -> Tensor:
+        ids, mask = self._pad(group)
+        device, lengths = ids.device, mask.sum(1, keepdim=True)
+        output = self._model(input_ids=ids, attention_mask=mask.long())
         states: Tensor = output.last_hidden_state.float()
         if self._pooling == "cls":
             return states[:, 0]
         if self._pooling == "last":
             return states[torch.arange(len(group), device=device), lengths[:, 0] - 1]
         return (states * mask[..., None]).sum(1) / lengths
+
+
+class CrossEncoder(TorchEncoder):
+    """Gives a vector of one number, the score, for a query and a document."""
+
+    def __init__(self, model: Any, second_segment: int, batch_tokens: int | None) -> None:
+        super().__init__(model, "rank", batch_tokens)
+        self._second = second_segment
+
+    def _encode_group(self, group: list[Sequence[int]]) -> Tensor:
+        ids, mask = self._pad(group)
+        inputs = {"input_ids": ids}
+        if self._second:
+            inputs = {"input_ids": ids % self._second, "token_type_ids": ids // self._second}
+        scores: Tensor = self._model(**inputs, attention_mask=mask.long()).logits
+        return scores.float()

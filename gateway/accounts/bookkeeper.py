@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 
+from sqlalchemy import Connection
+
 from gateway.accounts import keys, ledger, leftovers
 from gateway.accounts.ledger import Entry, Spending
 from gateway.accounts.store import Store, StoreError, check_version, explained
@@ -18,6 +20,8 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 POLL_SECONDS = 0.25
+# Writes what an entry pays for, in the same transaction. False if that was done already.
+Claim = Callable[[Connection], bool]
 
 
 class Bookkeeper:
@@ -33,6 +37,7 @@ class Bookkeeper:
         self._data_version: int | None = None
         # Entries that are not known to be written, and who waits to hear.
         self._queue: list[Entry] = []
+        self._claims: list[tuple[Claim, list[Entry]]] = []
         self._waiters: list[asyncio.Future[StoreError | None]] = []
         self._wake = asyncio.Event()
         # Held around each use of the connection, so that no entry is counted twice or not at all.
@@ -54,6 +59,15 @@ class Bookkeeper:
         """Returns once it is committed. If that fails it raises, and the entry is kept."""
         self._spent.update(ledger.spending_of([entry]))
         self._queue.append(entry)
+        await self._next_commit()
+
+    async def record_with(self, claim: Claim, *entries: Entry) -> None:
+        """Both or neither are committed. If that fails it raises, and nothing is kept."""
+        self._spent.update(ledger.spending_of(entries))
+        self._claims.append((claim, list(entries)))
+        await self._next_commit()
+
+    async def _next_commit(self) -> None:
         self._waiters.append(written := asyncio.get_running_loop().create_future())
         self._wake.set()
         if failure := await written:
@@ -88,9 +102,12 @@ class Bookkeeper:
     async def _flush(self) -> None:
         async with self._busy:
             group, waiters, self._waiters = self._queue[:], self._waiters, []
+            claims, self._claims = self._claims, []
             try:
-                await self._on_thread(self._write, group, self._failure is not None)
+                await self._on_thread(self._write, group, claims, self._failure is not None)
             except StoreError as error:
+                # What the claims would have spent is forgotten at the next reading.
+                self._data_version = None
                 if self._failure is None:
                     log.error("%s; requests are refused until it can be written", error)
                 self._failure = error
@@ -105,14 +122,17 @@ class Bookkeeper:
             if not waiter.done():
                 waiter.set_result(self._failure)
 
-    def _write(self, group: list[Entry], is_retry: bool) -> None:
+    def _write(
+        self, group: list[Entry], claims: list[tuple[Claim, list[Entry]]], is_retry: bool
+    ) -> None:
         """An empty group finds a lock before any work is done that could not be recorded."""
         self._store.check_in_place()
         with self._store.transaction(self._connection):
             if is_retry or self._version_now() != self._data_version:
                 check_version(self._store.path, self._connection)
                 group = ledger.unwritten(self._connection, group) if is_retry else group
-            ledger.write(self._connection, group)
+            won = [each for claim, entries in claims if claim(self._connection) for each in entries]
+            ledger.write(self._connection, group + won)
 
     def _version_now(self) -> int | None:
         """It changes whenever another connection commits."""
@@ -129,7 +149,8 @@ class Bookkeeper:
 
     def _apply(self, changes: tuple[dict[str, Key], Spending] | None) -> None:
         if changes is not None:
-            self._spent = changes[1] + ledger.spending_of(self._queue)
+            claimed = [each for _, entries in self._claims for each in entries]
+            self._spent = changes[1] + ledger.spending_of(self._queue + claimed)
             self._on_keys(changes[0])
 
     def _on_thread(self, work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:

@@ -22,7 +22,7 @@ class Directory:
     def __init__(self, store: Store, server_secret: str | None) -> None:
         # Once false it stays so, whatever happens to the store.
         self.is_open = server_secret is None
-        self._store = store
+        self.store = store
         self._server_digest = digest(server_secret) if server_secret else ""
         self._keys: dict[str, Key] = {}
         self._accounts: dict[str, Account] = {}
@@ -43,17 +43,30 @@ class Directory:
             raise unauthorized(f"{problem}. Send your key as `Authorization: Bearer KEY`.")
         return self._account(key)
 
+    def account_of(self, key_id: str) -> Account | None:
+        if key_id in self._accounts:
+            return self._accounts[key_id]
+        known = (ANONYMOUS, SERVER_KEY, *self._keys.values())
+        return next((self._account(key) for key in known if key.id == key_id), None)
+
+    async def write(self, action: Callable[..., T], *arguments: Any) -> T:
+        """As `read`, in a transaction."""
+        return await _run(self._writer, self.store.writing, action, *arguments)
+
     async def read(self, query: Callable[..., T], *arguments: Any) -> T:
         """`query` takes a connection, then the arguments."""
-        return await _run(self._readers, self._store.reading, query, *arguments)
+        return await _run(self._readers, self.store.reading, query, *arguments)
 
     async def change(self, action: Callable[..., T], *arguments: Any) -> T:
-        """As `read`, in a transaction. The change is in force when this returns."""
-        result = await _run(self._writer, self._store.writing, action, *arguments)
-        # It is committed, so it must be reported. The next poll tries again.
+        """As `write`, for keys. The change is in force when this returns."""
+        result = await self.write(action, *arguments)
+        await self.refresh()
+        return result
+
+    async def refresh(self) -> None:
+        """If the keys cannot be read now, the next poll tries again."""
         with suppress(StoreError):
             await asyncio.shield(self.bookkeeper.refresh())
-        return result
 
     def _account(self, key: Key) -> Account:
         if key.id not in self._accounts:

@@ -13,6 +13,8 @@ from gateway.accounts.tables import DAY, DIMENSIONS, TOKEN_COUNTS, daily, reques
 
 # Tokens by period and key id.
 Spending = Counter[tuple[str, str]]
+# Goes before the task of a batch's line.
+IN_BATCH = "batch "
 
 
 class Entry(NamedTuple):
@@ -34,6 +36,7 @@ class Entry(NamedTuple):
     prompt_ms: float
     generation_ms: float
     total_ms: float
+    estimated: bool = False
 
 
 def periods(moment: float) -> dict[str, str]:

@@ -26,8 +26,9 @@ class Account:
         self.requests = Window()
         self.tokens = Window()
         self._spent_in = spent_in
-        self._reserved = 0
-        self._turn = asyncio.Lock()
+        self.reserved = 0
+        # One line for live requests, and one for those of batches.
+        self._turns = asyncio.Lock(), asyncio.Lock()
         self._changed = asyncio.Event()
 
     def update(self, key: Key) -> None:
@@ -38,10 +39,13 @@ class Account:
         if (status := self.key.status(time.time())) != "active":
             raise unauthorized(f"The API key is {status}. Ask the server's admin for another.")
 
-    def check_entry(self) -> None:
-        key = self.key
+    def check_funds(self) -> None:
         self.check_active()
         self._check_budget(1)
+
+    def check_entry(self) -> None:
+        key = self.key
+        self.check_funds()
         if key.concurrency and self.running >= key.concurrency:
             message = f"This key may run {key.concurrency} requests at once, and already does."
             raise _rate_limited(message, "requests", 1)
@@ -53,30 +57,40 @@ class Account:
         self.running += 1
         self.requests.add(1)
 
-    async def reserve(self, prompt: int, least: int, most: int) -> int:
+    async def reserve(self, prompt: int | None, least: int, most: int) -> int:
         """Hold `most` tokens of the budget, or all that is left if that is at least `least`.
 
         What running requests hold mostly comes back, so a request that needs it waits for them.
         That way a budget is never overrun, and nothing is cut or refused before it is spent.
+        `prompt` is None for a batch's line, which has no part in the rates.
         """
-        async with self._turn:
-            while True:
-                self.check_active()
-                self._check_budget(least)
-                self._check_token_rate(prompt)
-                left = self.budget_left
-                if left is None or most <= left - self._reserved or not self._reserved:
-                    break
+        async with self._turns[prompt is None]:
+            while (granted := self.try_to_reserve(prompt, least, most)) is None:
                 self._changed.clear()
                 await self._changed.wait()
+        return granted
+
+    def try_to_reserve(self, prompt: int | None, least: int, most: int) -> int | None:
+        self.check_active()
+        self._check_budget(least)
+        if prompt is not None:
+            self._check_token_rate(prompt)
+        left = self.budget_left
+        # While a live request waits, what comes back is for it.
+        gives_way = prompt is None and self._turns[False].locked()
+        if left is not None and self.reserved and (gives_way or most > left - self.reserved):
+            return None
         granted = most if left is None else min(most, left)
-        self._reserved += granted
-        self.tokens.add(prompt)
+        self.reserved += granted
+        self.tokens.add(prompt or 0)
         return granted
 
     def leave(self, reserved: int) -> None:
         self.running -= 1
-        self._reserved -= reserved
+        self.release(reserved)
+
+    def release(self, reserved: int) -> None:
+        self.reserved -= reserved
         self._changed.set()
 
     def spent(self, period: str) -> int:

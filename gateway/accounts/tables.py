@@ -3,7 +3,20 @@
 Times are whole seconds since 1970, and days and months are UTC's.
 """
 
-from sqlalchemy import JSON, BigInteger, Boolean, Column, Float, Index, MetaData, Table, Text, text
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Boolean,
+    Column,
+    Float,
+    Index,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    false,
+    text,
+)
 
 DAY = 86_400
 TOKEN_COUNTS = ("prompt_tokens", "cached_tokens", "completion_tokens", "reasoning_tokens")
@@ -41,6 +54,8 @@ requests = Table(
         Column(name, Float, nullable=False)
         for name in ("queue_ms", "prompt_ms", "generation_ms", "total_ms")
     ),
+    # True where an upstream reported no usage.
+    Column("estimated", Boolean, nullable=False, server_default=false()),
 )
 
 # The next two are sums of `requests`, written in the same transaction, so that neither a report
@@ -62,4 +77,64 @@ spending = Table(
     Column("key_id", Text, primary_key=True),
     Column("tokens", BigInteger, nullable=False),
     sqlite_with_rowid=False,
+)
+
+
+# `body` is the response and `input` all the items that led to it, both as JSON.
+responses = Table(
+    "responses",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("key_id", Text, nullable=False),
+    Column("expires_at", BigInteger, nullable=False, index=True),
+    Column("body", LargeBinary, nullable=False),
+    Column("input", LargeBinary, nullable=False),
+)
+
+# `bytes` is null while it is being written or deleted, and it is then shown to no one.
+files = Table(
+    "files",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("key_id", Text, nullable=False, index=True),
+    Column("filename", Text, nullable=False),
+    Column("purpose", Text, nullable=False),
+    Column("bytes", BigInteger),
+    Column("created_at", BigInteger, nullable=False),
+    Column("expires_at", BigInteger, index=True),
+)
+
+file_parts = Table(
+    "file_parts",
+    metadata,
+    Column("file_id", Text, primary_key=True),
+    Column("number", BigInteger, primary_key=True),
+    Column("data", LargeBinary, nullable=False),
+)
+
+# `details` is the API's batch object. `runner` works on it until `lease_until`, unless renewed.
+batches = Table(
+    "batches",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("key_id", Text, nullable=False, index=True),
+    Column("is_open", Boolean, nullable=False, index=True),
+    Column("runner", Text),
+    Column("lease_until", Float, nullable=False),
+    Column("details", JSON, nullable=False),
+)
+
+# `data` is the request while `state` is "waiting", and the result once it is "ok" or "failed".
+# `custom_id` is in JSON, and `rank` orders the lines so that like prompts meet.
+batch_lines = Table(
+    "batch_lines",
+    metadata,
+    Column("batch_id", Text, primary_key=True),
+    Column("line", BigInteger, primary_key=True),
+    Column("custom_id", Text, nullable=False),
+    Column("rank", Text, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("data", LargeBinary, nullable=False),
+    Index("batch_lines_in_order", "batch_id", "state", "rank", "line"),
+    Index("batch_lines_by_name", "batch_id", "custom_id"),
 )

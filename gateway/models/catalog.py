@@ -16,7 +16,11 @@ from gateway.settings import Settings
 log = logging.getLogger(__name__)
 
 MAX_ADAPTERS = 1024
-_ROUTES = {"generate": "/v1/chat/completions or /v1/completions", "embed": "/v1/embeddings"}
+_ROUTES = {
+    "generate": "/v1/chat/completions or /v1/completions",
+    "embed": "/v1/embeddings",
+    "rerank": "/v1/rerank",
+}
 
 
 class Target(NamedTuple):
@@ -86,10 +90,14 @@ class Catalog:
         targets += [Target(name, each.base, each) for name, each in self.adapters.items()]
         return [target for target in targets if self._allows(allowed, target.id)]
 
-    def find(self, name: str | None, allowed: Collection[str] | None = None) -> Target:
-        """With no name, the first model that generates, or else the first."""
+    def find(
+        self, name: str | None, allowed: Collection[str] | None = None, task: Task | None = None
+    ) -> Target:
+        """With no name, the first model for the task, by default to generate, or else the first."""
         if name is None and (targets := self.permitted(allowed)):
-            return min(targets, key=lambda each: ("generate", None, "embed").index(each.task))
+            return min(
+                targets, key=lambda each: (each.task != (task or "generate"), bool(each.task))
+            )
         id_ = self._id_of(name or "")
         if id_ in self.adapters and self._allows(allowed, id_):
             return Target(id_, self.adapters[id_].base, self.adapters[id_])

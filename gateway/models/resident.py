@@ -59,6 +59,11 @@ class Resident:
         return "loading" if self._loading else "failed" if self.failure else "unloaded"
 
     @property
+    def places(self) -> int:
+        """How many requests it can run at once."""
+        return self.queue.capacity - self.settings.max_queue
+
+    @property
     def memory_bytes(self) -> int:
         return self.info.memory_bytes if self.info and (self.served or self._unloading) else 0
 

@@ -92,7 +92,7 @@ class ServedModel:
         settings, info = self.settings, self.info
         if settings.chat_template and self.chat.problem:
             raise LoadError(f"its `chat_template` setting {self.chat.problem}")
-        if settings.overflow == "shift" and info.task == "embed":
+        if settings.overflow == "shift" and info.task != "generate":
             raise LoadError('`overflow = "shift"` is for models that generate')
         if (settings.anchor_tokens or 0) > info.context // 2:
             raise LoadError(f"`anchor_tokens` can be at most half the context of {info.context}")

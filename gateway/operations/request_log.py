@@ -13,7 +13,7 @@ _LONGEST_PATH = 200
 
 def log_visit(visit: Visit) -> None:
     polled = visit.route in _POLLED and visit.status in (200, 503)
-    level = logging.DEBUG if polled else logging.INFO
+    level = logging.DEBUG if polled or visit.recorder else logging.INFO
     if not log.isEnabledFor(level):
         return
     fields = {

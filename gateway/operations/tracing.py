@@ -15,10 +15,14 @@ from starlette.datastructures import Headers
 
 from backends.base import Generate
 from gateway.operations.visit import Visit, Work
+from schemas.tgi import TGI_PATHS
 
 _OPERATIONS = {
     "/v1/chat/completions": "chat",
     "/v1/completions": "text_completion",
+    "/v1/responses": "chat",
+    **dict.fromkeys(TGI_PATHS, "text_completion"),
+    **dict.fromkeys(("/v1/rerank", "/v2/rerank"), "rerank"),
     "/v1/decisions": "decisions",
     "/v1/embeddings": "embeddings",
 }
@@ -37,7 +41,7 @@ class Tracing:
 
     def observe(self, visit: Visit) -> None:
         """The span is made afterwards, so that tracing holds up no reply."""
-        if visit.route not in _OPERATIONS:
+        if visit.route not in _OPERATIONS or visit.scope["method"] != "POST":
             return
         span = self._tracer.start_span(
             f"{_OPERATIONS[visit.route]} {visit.asked_model or ''}".strip(),

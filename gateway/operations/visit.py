@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from backends.base import Task, Usage
 
 if TYPE_CHECKING:
+    from gateway.accounts.ledger import Entry
     from gateway.accounts.limits import Account
 
 # nginx's status for a client that went before any reply.
@@ -60,6 +61,8 @@ class Visit:
     # For an adapter, its base: adapters come and go, so they make no labels.
     base_model: str | None = None
     work: Work | None = None
+    # Set for a batch's line, whose entry is recorded together with its result.
+    recorder: "Callable[[Entry], Awaitable[None]] | None" = None
     # Runs when the handler has ended, however it ended, and cannot be cancelled by a hang-up.
     cleanup: Callable[[], Awaitable[None]] | None = None
 

@@ -64,7 +64,11 @@ def _trained_on(folder: Path, path: str) -> str:
 
 
 def _likely_base(catalog: Catalog, trained_on: str) -> Resident:
-    able = [each for each in catalog.permitted(None) if not each.adapter and each.task != "embed"]
+    able = [
+        each
+        for each in catalog.permitted(None)
+        if not each.adapter and each.task in ("generate", None)
+    ]
     named = [each for each in able if each.resident.settings.parsed_source.location == trained_on]
     if len(named or able) != 1:
         choices = ", ".join(each.id for each in able) or "a model that generates"

@@ -14,6 +14,7 @@ from gateway.accounts.directory import Directory
 from gateway.errors import APIError
 from gateway.models.catalog import Catalog
 from schemas.common import ErrorReply
+from schemas.tgi import TGIError
 
 _BRACKETS = re.compile(rb"(?:\[\]|%5B%5D)=", re.IGNORECASE)
 
@@ -54,7 +55,7 @@ class _AdminRoute(_JSONRoute):
         return check_and_handle
 
 
-def parse_json(body: bytes) -> Any:
+def parse_json(body: bytes, what: str = "The body") -> Any:
     """Unlike the json module, this refuses NaN, lone surrogates and nesting past 200 levels."""
     try:
         return from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
@@ -62,18 +63,21 @@ def parse_json(body: bytes) -> Any:
         cause = str(error)
         if "hex escape" in cause or "unicode code point" in cause:
             cause = f"a string has a lone surrogate or is not UTF-8 ({cause})"
-        raise APIError(f"The body is not valid JSON: {cause}.", code="invalid_json") from error
+        raise APIError(f"{what} is not valid JSON: {cause}.", code="invalid_json") from error
 
 
-def new_router(callers: Literal["admins", "any key"] = "admins") -> APIRouter:
+def new_router(
+    callers: Literal["admins", "any key"] = "admins", errors: Literal["openai", "tgi"] = "openai"
+) -> APIRouter:
     # Declaring these also stops FastAPI from documenting a 422 that is never sent.
-    errors: dict[int | str, dict[str, Any]] = {
-        "4XX": {"model": ErrorReply, "description": "The request is at fault."},
-        "5XX": {"model": ErrorReply, "description": "The server is busy (503) or has failed."},
+    shape = TGIError if errors == "tgi" else ErrorReply
+    failures: dict[int | str, dict[str, Any]] = {
+        "4XX": {"model": shape, "description": "The request is at fault."},
+        "5XX": {"model": shape, "description": "The server is busy (503) or has failed."},
     }
     if callers == "admins":
-        return APIRouter(route_class=_AdminRoute, responses=errors)
-    return APIRouter(route_class=_JSONRoute, responses=errors)
+        return APIRouter(route_class=_AdminRoute, responses=failures)
+    return APIRouter(route_class=_JSONRoute, responses=failures)
 
 
 def also_streams(chunk: str) -> dict[int | str, dict[str, Any]]:

@@ -9,7 +9,7 @@ from backends.base import Delta, Detokenize, TokenScore
 from gateway.call import Call, CurrentCall
 from gateway.constraints.answer import text_constraint
 from gateway.errors import APIError
-from gateway.generation import build_request, generate
+from gateway.generation import build_request, respond, start
 from gateway.overflow import fit_texts
 from gateway.prompts import (
     check_characters,
@@ -18,7 +18,7 @@ from gateway.prompts import (
     tokenize_escaped,
     verbatim,
 )
-from gateway.replies import token_text
+from gateway.replies import Reply, token_text
 from gateway.routes.base import also_streams, new_router
 from schemas.common import as_batch
 from schemas.completions import Completion, CompletionChoice, CompletionLogprobs, CompletionRequest
@@ -57,7 +57,9 @@ async def create_completion(body: CompletionRequest, call: CurrentCall) -> Respo
     ]
     is_simple = body.model_fields_set.isdisjoint(ConstraintFields.model_fields)
     constraint = await call.prepare(lambda: text_constraint(body), is_simple=is_simple)
-    return await generate(call, body, request, _CompletionDialect(writers), constraint, dropped)
+    headers = await start(call, request, constraint)
+    reply = Reply(call, _CompletionDialect(writers), body.model, len(writers), dropped)
+    return await respond(call, body, reply, headers)
 
 
 async def _tokenize(call: Call, texts: list[str], suffix: str) -> list[list[int]]:

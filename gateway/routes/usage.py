@@ -11,6 +11,7 @@ from sqlalchemy import Connection
 
 from backends.base import Task
 from gateway.accounts import keys
+from gateway.accounts.ledger import IN_BATCH
 from gateway.accounts.reports import Report, totals
 from gateway.errors import APIError
 from gateway.models.catalog import Catalog
@@ -23,7 +24,6 @@ _WIDTHS = {"1m": (60, 60, 1440), "1h": (3600, 24, 168), "1d": (86_400, 7, 31)}
 _COLUMNS = {"user_id": "end_user", "api_key_id": "key_id", "model": "model"}
 # Groupings under which every request here is alike.
 _CONSTANTS = {
-    "batch": False,
     "service_tier": "default",
     "api_source": "unlabeled",
     "completion_window": "unlabeled",
@@ -67,10 +67,12 @@ def _report(query: UsageQuery, task: Task, catalog: Catalog) -> Report:
         "end_user": query.user_ids,
         "model": query.models + [target.id for target in catalog.permitted(query.models)],
     }
-    matches_nothing = query.project_ids or query.batch or query.api_source == "agents_api"
+    matches_nothing = query.project_ids or query.api_source == "agents_api"
     filters: dict[str, Collection[str]] = {name: each for name, each in given.items() if each}
-    filters["task"] = [] if matches_nothing else [task]
-    groups = [column for name, column in _COLUMNS.items() if name in query.group_by]
+    tasks = {None: [task, IN_BATCH + task], False: [task], True: [IN_BATCH + task]}
+    filters["task"] = [] if matches_nothing else tasks[query.batch]
+    columns = _COLUMNS | {"batch": "task"}
+    groups = [column for name, column in columns.items() if name in query.group_by]
     return Report(start, end, width, groups, filters, MAX_RESULTS)
 
 
@@ -96,6 +98,7 @@ def _page(connection: Connection, query: UsageQuery, report: Report, task: Task)
 def _result(row: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
     return {name: row.get(column) or None for name, column in _COLUMNS.items()} | {
         "api_key_name": names.get(row.get("key_id", "")),
+        "batch": row["task"].startswith(IN_BATCH) if "task" in row else None,
         "num_model_requests": row["requests"],
         "input_tokens": row["prompt_tokens"],
         "input_cached_tokens": row["cached_tokens"],

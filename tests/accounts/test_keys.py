@@ -17,6 +17,15 @@ FOR_ANY_KEY = {
     *("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/usage"),
     *("/v1/models", "/v1/models/x", "/tokenize", "/detokenize", "/tokenizer_info"),
     *("/docs", "/redoc", "/openapi.json", "/v1/decisions", "/v1/decisions/presets", "/console/x"),
+    *(
+        "/v1/responses",
+        "/v1/responses/x",
+        "/v1/responses/x/input_items",
+        "/v1/rerank",
+        "/v2/rerank",
+    ),
+    *("/v1/responses/input_tokens", "/v1/files", "/v1/files/x", "/v1/files/x/content", "/"),
+    *("/v1/batches", "/v1/batches/x", "/v1/batches/x/cancel", "/generate", "/generate_stream"),
 }
 
 
@@ -43,7 +52,7 @@ def test_every_route_is_closed_unless_it_is_listed(team, admin):
             client.http.request(method, path, content="{").status_code
             for client in (team, plain, admin)
         ]
-        assert (statuses[0] == 401) == (path not in PUBLIC), path
+        assert (statuses[0] == 401) == (path not in PUBLIC or method == "POST"), path
         assert (statuses[1] == 403) == (path not in PUBLIC | FOR_ANY_KEY), path
         assert statuses[2] not in (401, 403), path
 

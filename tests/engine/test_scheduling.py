@@ -127,6 +127,7 @@ _requests = st.builds(
     max_tokens=st.integers(0, 30),
     n=st.integers(1, 3),
     score_prompt=st.booleans(),
+    background=st.booleans(),
     prediction=st.sampled_from([[], [1]]),
     sampling=st.sampled_from([Sampling(temperature=0), Sampling(seed=1, frequency_penalty=1)]),
 )
@@ -229,3 +230,19 @@ def test_short_prompts_are_not_cut_for_the_sake_of_a_stream():
         engine.add(job, greedy([10 + job] * (short + 1), max_tokens=1), 0.0)
     engine.step()
     assert [len(chunk.tokens) for chunk in runtime.passes[-1]] == [1, short, short]
+
+
+def test_a_live_request_takes_a_place_from_the_background_and_most_of_each_step():
+    engine, runtime = make(max_running=4)
+    for job in range(6):
+        engine.add(job, greedy([10 + job] * 20, max_tokens=30, background=True), 0.0)
+    events = [event for _ in range(5) for event in engine.step()]
+    assert len(runtime.passes[-1]) == 4
+    engine.add(6, greedy([1, 2], max_tokens=10), 0.0)
+    outcomes = finish(engine, events)
+    assert next(iter(outcomes)) == 6
+    assert list(runtime.passes[5][0].tokens) == [1]
+    assert [len(chunks) for chunks in runtime.passes[5:16]] == [2] * 11
+    # The one that gave way went on from where it was.
+    assert computed(runtime) == 6 * 49 + 11
+    assert_idle(engine, runtime)

@@ -50,9 +50,8 @@ class Client:
             try:
                 text = getattr(self, kind)(code)
             except httpx.HTTPStatusError as refusal:
-                assert refusal.response.json()["error"]["code"] == "queue_full", (
-                    refusal.response.text
-                )
+                if "queue_full" not in refusal.response.text:
+                    raise
                 self.tally["queue_full"] += 1
                 time.sleep(0.5)
             else:
@@ -87,7 +86,8 @@ class Client:
 
     def schema(self, code):
         [reply] = self.post(CHAT, messages=user(code), guided_json=SCHEMA)
-        assert json.loads(text := reply["choices"][0]["message"]["content"]).keys() == {"ok"}
+        text = reply["choices"][0]["message"]["content"]
+        assert json.loads(text).keys() == {"ok"}
         return text
 
     def tool(self, code):

@@ -55,6 +55,7 @@ def assert_idle(engine, runtime):
     scheduler = engine.scheduler
     assert not scheduler.running
     assert not scheduler.waiting
+    assert not scheduler.background
     assert sorted([*scheduler.cache.free, *scheduler.cache.parked]) == list(range(runtime.slots))
     while scheduler.cache.evict():
         pass

@@ -48,7 +48,10 @@ def architecture_of(config: Config) -> MODEL_ARCH:
     if config.get("quantization_config"):
         raise UnsupportedError("weights that are already quantised")
     for name in config.get("architectures") or []:
-        if not name.endswith(("ForCausalLM", "ForMaskedLM", "ForPreTraining", "Model")):
+        reranks = name == "BertForSequenceClassification" and len(config.get("id2label", "")) == 1
+        if not (
+            reranks or name.endswith(("ForCausalLM", "ForMaskedLM", "ForPreTraining", "Model"))
+        ):
             raise UnsupportedError(f"a {name}")
     for key, allowed in (_BERT_ASSUMPTIONS if kind == "bert" else _DECODER_ASSUMPTIONS).items():
         if config.get(key, allowed[0]) not in allowed:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,7 @@ DTYPES = {
 }
 # Buffers that libllama computes for itself, and BERT's pre-training heads.
 _UNUSED = re.compile(r"rotary_emb\.inv_freq$|position_ids$|^pooler\.|^cls\.")
+_RERANKER_HEAD = {"pooler.dense": "cls", "classifier": "cls.output"}
 # libllama adds these to activations, which it can do only in float32.
 _ADDED_TABLES = ("position_embd.weight", "token_types.weight")
 
@@ -61,6 +62,12 @@ def plan_tensors(checkpoint: Checkpoint, dtype: str | None) -> list[Tensor]:
     plan = []
     for file, key, shape, stored in _stored_tensors(checkpoint):
         plain = _modern_name(key)
+        module, _, kind = plain.rpartition(".")
+        if checkpoint.is_reranker and module in _RERANKER_HEAD:
+            plan.append(
+                Tensor(f"{_RERANKER_HEAD[module]}.{kind}", shape, "F32", partial(_read, file, key))
+            )
+            continue
         if _UNUSED.search(plain) or (
             plain == "lm_head.weight" and config.get("tie_word_embeddings")
         ):
@@ -76,7 +83,23 @@ def plan_tensors(checkpoint: Checkpoint, dtype: str | None) -> list[Tensor]:
         plan.append(Tensor(name, shape, "F32" if exact else dtype or stored, load))
     if (divisors := rope_divisors(config)) is not None:
         plan.append(Tensor("rope_freqs.weight", divisors.shape, "F32", lambda: divisors))
-    return plan
+    return _with_second_segment(plan) if checkpoint.second_segment else plan
+
+
+def _with_second_segment(plan: list[Tensor]) -> list[Tensor]:
+    """libllama gives every token BERT's first type, and a reranker's document has the second.
+
+    So the vocabulary is repeated, with the difference between the types added to the copy.
+    """
+    named = {tensor.name: tensor for tensor in plan}
+    words, types = named["token_embd.weight"], named["token_types.weight"]
+
+    def doubled() -> NDArray[Any]:
+        table, (first, second, *_) = words.load().astype(np.float32), types.read()
+        return np.concatenate([table, table + (second - first)])
+
+    longer = replace(words, shape=(2 * words.shape[0], words.shape[1]), load=doubled)
+    return [longer if tensor is words else tensor for tensor in plan]
 
 
 def _stored_tensors(checkpoint: Checkpoint) -> Iterator[tuple[Path, str, tuple[int, ...], str]]:

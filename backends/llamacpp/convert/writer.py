@@ -70,7 +70,9 @@ def _write_conventions(
             writer.add_int32(SAMPLING_KEYS[field], int(value))
         else:
             writer.add_float32(SAMPLING_KEYS[field], value)
-    if pooling := checkpoint.pooling or ("mean" if architecture == MODEL_ARCH.BERT else None):
+    if checkpoint.is_reranker:
+        writer.add_pooling_type(PoolingType.RANK)
+    elif pooling := checkpoint.pooling or ("mean" if architecture == MODEL_ARCH.BERT else None):
         writer.add_pooling_type(PoolingType(POOLING_TYPES[pooling]))
 
 

@@ -5,7 +5,7 @@ import { $, attempt, badge, bar, count, el, figures, hint, joined, numbersOf, op
 
 const SVG = "http://www.w3.org/2000/svg";
 const HISTORY = 60;
-const TONES = { ready: "good", failed: "bad", restarting: "bad" };
+const TONES = { ready: "good", failed: "bad", restarting: "bad", crashing: "bad" };
 
 // Cards are changed in place, so that a refresh takes the focus from no button.
 const cards = new Map();

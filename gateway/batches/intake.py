@@ -1,0 +1,111 @@
+"""Reads a batch's file into rows, a page at a time."""
+
+import codecs
+import io
+import json
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic_core import to_json
+
+from gateway.accounts.store import Store
+from gateway.batches import lines, records
+from gateway.batches.lines import Line
+from gateway.batches.records import Lease
+from gateway.errors import APIError, renaming
+from gateway.routes.base import parse_json
+from gateway.stored import files
+from schemas.batches import Batch, BatchLine
+
+MAX_LINES = 1_000_000
+# What a prompt is made of, in about the order that templates write it.
+_PROMPT_FIELDS = (
+    "model",
+    "tools",
+    "instructions",
+    "response_format",
+    "text",
+    "messages",
+    "input",
+    "prompt",
+)
+
+
+def take_in(store: Store, lease: Lease, batch: Batch, longest: int) -> None:
+    """Raises APIError if the file as a whole cannot be used."""
+    with store.reading() as connection:
+        file = files.find(connection, lease.key_id, batch.input_file_id)
+        done = lines.last_added(connection, batch.id)
+    page, size, count = list[Line](), 0, 0
+    for count, (number, text) in enumerate(_texts(files.opened(store, file), longest), 1):
+        if count > MAX_LINES:
+            raise APIError(f"The file has over {MAX_LINES} requests.", code="too_many_lines")
+        if number > done:
+            page.append(_read(number, text, batch.endpoint, longest))
+            size += len(page[-1].data)
+        if len(page) == lines.PAGE_LINES or size > lines.PAGE_BYTES:
+            _save(store, lease, page)
+            page, size = [], 0
+    if not count:
+        raise APIError("The file has no requests.", code="empty_file")
+    _save(store, lease, page)
+
+
+def _save(store: Store, lease: Lease, page: list[Line]) -> None:
+    if page:
+        with store.writing() as connection:
+            records.renew(connection, lease)
+            lines.add(connection, lease.batch_id, page)
+
+
+def _texts(data: io.BufferedReader, longest: int) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, numbered as an editor would. One that is too long is cut."""
+    is_wide = data.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    encoding, errors = ("utf-16", "replace") if is_wide else ("utf-8-sig", "surrogateescape")
+    stream, number = io.TextIOWrapper(data, encoding, errors), 0
+    while text := (rest := stream.readline(longest + 1)):
+        while rest and not rest.endswith("\n"):
+            rest = stream.readline(longest)
+        number += 1
+        if text.strip():
+            yield number, text.rstrip("\n")
+
+
+def _read(number: int, text: str, endpoint: str, longest: int) -> Line:
+    line = Line(number, "null", "", "waiting", b"")
+    try:
+        if len(text) > longest:
+            raise APIError("The line is longer than `max_body_mb`.", code="request_too_large")
+        fields = parse_json(text.encode(errors="surrogateescape"), "The line")
+        if not isinstance(fields, dict):
+            raise APIError("The line must be one JSON object.", code="invalid_json")
+        with renaming({}):
+            line = line._replace(custom_id=_name_of(fields))
+            request = BatchLine.model_validate(fields)
+        url = _check(request, endpoint)
+    except APIError as error:
+        return line.refused(error)
+    return line._replace(
+        rank=_rank(request.body), data=b"%b %b" % (url.encode(), to_json(request.body))
+    )
+
+
+def _name_of(fields: dict[str, Any]) -> str:
+    name = fields.get("custom_id")
+    return json.dumps(name[:200] if isinstance(name, str) else None)
+
+
+def _check(request: BatchLine, endpoint: str) -> str:
+    url = request.url or endpoint
+    if not url or endpoint not in ("", url):
+        raise APIError(f"`url` must be {endpoint or 'given'}.", param="url", code="mismatched_url")
+    if request.body.get("stream") not in (None, False):
+        raise APIError("A batch's lines cannot `stream`.", param="body.stream")
+    return url
+
+
+def _rank(body: dict[str, Any]) -> str:
+    """Checksums of ever longer starts of its prompt, so that common starts sort together."""
+    text = to_json([body.get(name) for name in _PROMPT_FIELDS])
+    return "".join(f"{zlib.crc32(text[: 2**power]) & 0xFFFF:04x}" for power in range(6, 18))

@@ -1,0 +1,102 @@
+"""Runs one line through the routes that a live request takes, and records it exactly once."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from gateway.accounts.directory import Directory
+from gateway.accounts.ledger import Entry
+from gateway.batches import lines
+from gateway.batches.lines import Line
+from gateway.batches.records import Lease
+from gateway.errors import APIError
+from gateway.models.catalog import Catalog
+from gateway.operations.visit import Observer, Visit, Visits, visit_of
+
+# Between tries of a line that failed through no fault of its own.
+_RETRY_SECONDS = (1, 5)
+
+
+@dataclass
+class Desk:
+    """What all the lines of all batches share."""
+
+    routes: ASGIApp
+    observers: Sequence[Observer]
+    directory: Directory
+    catalog: Catalog
+
+
+@dataclass
+class Attempt:
+    desk: Desk
+    lease: Lease
+    line: Line
+    is_last: bool
+    # Set if the batch is cancelled. A line that is stopped otherwise is billed at its next run.
+    abandoned: asyncio.Event
+    is_settled: bool = False
+    _body: list[bytes] = field(default_factory=list)
+    _is_answered: bool = False
+    _visit: Visit | None = None
+    _failure: APIError | None = None
+
+    async def run(self) -> None:
+        path, _, body = self.line.data.partition(b" ")
+        scope: Scope = {"type": "http", "method": "POST", "path": path.decode(), "headers": []}
+        # From this version on, a reply does not listen for its client to go.
+        scope["asgi"] = {"spec_version": "2.4"}
+
+        async def receive() -> Message:
+            return {"type": "http.request", "body": body}
+
+        await Visits(self._enter, self.desk.observers)(scope, receive, self._keep)
+        if self._failure:
+            raise self._failure
+        if not self.is_settled:
+            await self._record()
+
+    async def _enter(self, scope: Scope, receive: Receive, send: Send) -> None:
+        visit = self._visit = visit_of(scope)
+        visit.account = self.desk.directory.account_of(self.lease.key_id)
+        visit.body_bytes, visit.recorder = len(self.line.data), self._record
+        await self.desk.routes(scope, receive, send)
+
+    async def _keep(self, message: Message) -> None:
+        if message["type"] == "http.response.body":
+            self._body.append(message.get("body", b""))
+            self._is_answered = not message.get("more_body")
+
+    async def _record(self, *entries: Entry) -> None:
+        visit, bookkeeper = self._visit, self.desk.directory.bookkeeper
+        assert visit is not None
+        if self._is_answered and (self.is_last or not self._may_pass(visit)):
+            result = self.line.answered(visit.status, visit.id, b"".join(self._body))
+            claim = partial(lines.finish, batch_id=self.lease.batch_id, result=result)
+            self.is_settled = True
+            try:
+                await bookkeeper.record_with(claim, *entries)
+            except APIError as error:
+                self._failure = error
+        elif entries and self.abandoned.is_set():
+            await bookkeeper.record(*entries)
+
+    def _may_pass(self, visit: Visit) -> bool:
+        model = self.desk.catalog.residents.get(visit.base_model or "")
+        is_transient = visit.status >= 500 or (
+            visit.status == 429 and visit.error != "insufficient_quota"
+        )
+        return is_transient and not (model and model.state == "failed")
+
+
+async def run_line(desk: Desk, lease: Lease, line: Line, abandoned: asyncio.Event) -> None:
+    """Raises APIError if the store fails, and the line is then still waiting."""
+    for pause in (*_RETRY_SECONDS, None):
+        attempt = Attempt(desk, lease, line, pause is None, abandoned)
+        await attempt.run()
+        if attempt.is_settled:
+            return
+        await asyncio.sleep(pause or 0)

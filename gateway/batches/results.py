@@ -1,0 +1,73 @@
+"""Turns a batch's rows into its two files, and ends it."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+
+from gateway.accounts.store import Store
+from gateway.batches import lines, records
+from gateway.batches.records import Lease
+from gateway.errors import APIError
+from gateway.stored import files
+from schemas.batches import Batch, BatchStatus, RequestCounts
+from schemas.common import TokenUsage
+
+
+def conclude(store: Store, lease: Lease, batch: Batch, seconds: int) -> None:
+    """The files appear in the transaction that ends the batch."""
+    with store.reading() as connection:
+        counts = lines.counts(connection, batch.id)
+    unfinished = counts.total - counts.completed - counts.failed
+    status: BatchStatus = (
+        "cancelled" if batch.cancelling_at else "expired" if unfinished else "completed"
+    )
+    sums = Counter[str]()
+    wanted = {
+        "output": (counts.completed, _outputs(store, batch, sums)),
+        "error": (counts.failed + unfinished, _errors(store, batch, status)),
+    }
+    made = {
+        kind: files.write_hidden(
+            store, lease.key_id, f"{batch.id}_{kind}.jsonl", "batch_output", data
+        )
+        for kind, (count, data) in wanted.items()
+        if count
+    }
+    expiry = batch.output_expires_after
+    with store.writing() as connection:
+        current = records.renew(connection, lease)
+        for file in made.values():
+            files.publish(connection, file, expiry.seconds if expiry else seconds)
+        ids = {f"{kind}_file_id": file.id for kind, file in made.items()}
+        counts = RequestCounts(
+            total=counts.total, completed=counts.completed, failed=counts.failed + unfinished
+        )
+        records.move(connection, current, status, **ids, request_counts=counts, usage=_total(sums))
+
+
+def _outputs(store: Store, batch: Batch, sums: Counter[str]) -> Iterator[bytes]:
+    for line in lines.in_order(store, batch.id):
+        if line.state == "ok":
+            usage = TokenUsage.of(json.loads(line.data)["response"]["body"].get("usage") or {})
+            sums.update(
+                input=usage.input_tokens,
+                output=usage.output_tokens,
+                cached=usage.input_tokens_details.cached_tokens,
+                reasoning=usage.output_tokens_details.reasoning_tokens,
+            )
+            yield line.data + b"\n"
+
+
+def _errors(store: Store, batch: Batch, status: BatchStatus) -> Iterator[bytes]:
+    not_run = APIError(f"The batch was {status} before this line finished.", code=f"batch_{status}")
+    for line in lines.in_order(store, batch.id):
+        if line.state != "ok":
+            yield (line if line.state == "failed" else line.refused(not_run)).data + b"\n"
+
+
+def _total(sums: Counter[str]) -> TokenUsage:
+    usage = TokenUsage(input_tokens=sums["input"], output_tokens=sums["output"])
+    usage.total_tokens = usage.input_tokens + usage.output_tokens
+    usage.input_tokens_details.cached_tokens = sums["cached"]
+    usage.output_tokens_details.reasoning_tokens = sums["reasoning"]
+    return usage

@@ -1,0 +1,63 @@
+"""Finds the batches that no one is running, and runs them."""
+
+import asyncio
+import logging
+from contextlib import suppress
+
+from gateway.accounts.store import StoreError
+from gateway.batches import records
+from gateway.batches.records import Lease, LeaseLostError
+from gateway.batches.requests import Desk
+from gateway.batches.run import Run
+from gateway.errors import APIError
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 1.0
+
+
+class Runner:
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
+        self._runs: dict[Lease, Run] = {}
+        self._news = asyncio.Event()
+
+    def wake(self) -> None:
+        self._news.set()
+        for run in self._runs.values():
+            run.wake()
+
+    async def run(self) -> None:
+        """Until it is cancelled, which leaves its batches for the next runner."""
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                self._news.clear()
+                for lease in await self._claim():
+                    self._runs[lease] = Run(self._desk, lease)
+                    tasks.create_task(self._see_through(lease))
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._news.wait(), _POLL_SECONDS)
+
+    async def _claim(self) -> list[Lease]:
+        directory, held = self._desk.directory, list(self._runs)
+        # The ledger reports a store that cannot be used.
+        with suppress(APIError):
+            directory.bookkeeper.check_writable()
+            if await directory.read(records.unclaimed, held):
+                # Another gateway may have made its key a moment ago.
+                await directory.refresh()
+                return await directory.write(records.claim, held)
+        return []
+
+    async def _see_through(self, lease: Lease) -> None:
+        try:
+            await self._runs[lease].run()
+        except* (LeaseLostError, APIError, StoreError):
+            log.warning("%s was interrupted, and will go on", lease.batch_id)
+        except* Exception:
+            log.exception("%s failed, and will be tried again", lease.batch_id)
+            await asyncio.sleep(records.LEASE_SECONDS)
+        finally:
+            with suppress(APIError):
+                await self._desk.directory.write(records.give_up, lease)
+            del self._runs[lease]

@@ -1,0 +1,134 @@
+"""/v1/responses"""
+
+import time
+from collections.abc import AsyncIterator
+from typing import Annotated
+
+from fastapi import Query, Response
+from pydantic import BaseModel
+
+from gateway.call import Call, CurrentCall
+from gateway.chat.starting import start_chat
+from gateway.errors import APIError, quoted, renaming
+from gateway.overflow import fit_chat
+from gateway.responses.as_chat import NAMES, chat_fields
+from gateway.responses.history import read_history
+from gateway.responses.writer import ResponseWriter
+from gateway.routes.base import new_router
+from gateway.stored import responses
+from gateway.stored.ids import new_id
+from gateway.stored.responses import Stored
+from gateway.streaming import Steps, event_stream
+from schemas.chat import ChatChunk, ChatRequest
+from schemas.common import Deleted, Page, PageQuery
+from schemas.response_items import Item
+from schemas.responses import InputTokens, ModelResponse, ResponseOptions, ResponseRequest
+
+router = new_router("any key")
+
+
+@router.post("/v1/responses", response_model=ModelResponse)
+async def create_response(body: ResponseRequest, call: CurrentCall) -> Response:
+    """With `stream`, the reply is OpenAI's server-sent events."""
+    items = await read_history(call, body)
+    with renaming(NAMES):
+        chunks, headers = await _start(call, body, items)
+    options = {name: getattr(body, name) for name in ResponseOptions.model_fields}
+    options["store"] = body.store and call.settings.store_responses
+    own = {"id": new_id("resp_"), "created_at": int(time.time()), "model": body.model}
+    writer = ResponseWriter(response := ModelResponse(**options, **own))
+    call.work.reply_id = response.id
+    steps = _events(call, writer, chunks, items)
+    if body.stream:
+        return event_stream(steps, call, headers, writer)
+    async for _ in steps:
+        pass
+    return Response(response.model_dump_json(by_alias=True), 200, headers, "application/json")
+
+
+@router.post("/v1/responses/input_tokens")
+async def count_input_tokens(body: ResponseRequest, call: CurrentCall) -> InputTokens:
+    items = await read_history(call, body)
+    with renaming(NAMES):
+        chat = await _as_chat(call, body, items)
+        await call.admit(body.model, "generate")
+        _, tokens, _ = await fit_chat(call, chat, truncate=body.truncation == "auto")
+    return InputTokens(input_tokens=len(tokens))
+
+
+@router.get("/v1/responses/{response_id}")
+async def retrieve_response(
+    response_id: str, call: CurrentCall, stream: bool = False
+) -> ModelResponse:
+    if stream:
+        message = "`stream` is not supported here, as no response runs in the background."
+        raise APIError(message, param="stream", code="unsupported_parameter")
+    return (await _find(call, response_id)).response
+
+
+@router.delete("/v1/responses/{response_id}")
+async def delete_response(response_id: str, call: CurrentCall) -> Deleted:
+    if not await call.directory.write(responses.remove, call.account.key.id, response_id):
+        raise _not_found(response_id)
+    return Deleted(id=response_id, object="response.deleted")
+
+
+@router.get("/v1/responses/{response_id}/input_items")
+async def list_input_items(
+    response_id: str, page: Annotated[PageQuery, Query()], call: CurrentCall
+) -> Page[Item]:
+    """Those of earlier responses too."""
+    items = (await _find(call, response_id)).input[:: 1 if page.order == "asc" else -1]
+    ends = {item.id: at for at, item in enumerate(items, 1)} | {None: 0}
+    if page.after not in ends:
+        raise APIError("`after` is not one of this response's input items.", param="after")
+    return Page[Item].of(items[ends[page.after] :], page.limit)
+
+
+async def _as_chat(call: Call, body: ResponseRequest, items: list[Item]) -> ChatRequest:
+    return await call.prepare(
+        lambda: ChatRequest.model_validate(chat_fields(body, items)),
+        is_simple=not body.previous_response_id,
+    )
+
+
+async def _start(
+    call: Call, body: ResponseRequest, items: list[Item]
+) -> tuple[Steps, dict[str, str]]:
+    chat = await _as_chat(call, body, items)
+    reply, headers = await start_chat(call, chat, truncate=body.truncation == "auto")
+    return reply.chunks(call.settings.heartbeat_seconds, include_usage=True), headers
+
+
+async def _events(
+    call: Call, writer: ResponseWriter, steps: Steps, items: list[Item]
+) -> AsyncIterator[list[BaseModel]]:
+    yield writer.take_events()
+    spoke_at = time.monotonic()
+    async for chunks in steps:
+        for chunk in chunks:
+            assert isinstance(chunk, ChatChunk)
+            writer.read(chunk)
+        events = writer.take_events()
+        if not events and time.monotonic() - spoke_at >= call.settings.heartbeat_seconds / 2:
+            writer.beat()
+            events = writer.take_events()
+        if events:
+            spoke_at = time.monotonic()
+            yield events
+    writer.finish()
+    if writer.response.store:
+        stored, seconds = Stored(writer.response, items), call.settings.retention_seconds
+        await call.directory.write(responses.save, call.account.key.id, stored, seconds)
+    yield writer.last_events()
+
+
+async def _find(call: Call, id_: str) -> Stored:
+    if (found := await call.directory.read(responses.find, call.account.key.id, id_)) is None:
+        raise _not_found(id_)
+    return found
+
+
+def _not_found(id_: str) -> APIError:
+    message = f"There is no stored response {quoted(id_)} for this key; it may have expired."
+    return APIError(message, status=404, code="response_not_found")

@@ -1,0 +1,50 @@
+"""Stored responses. Each has all of its history, so that deleting one breaks no other."""
+
+import time
+from typing import NamedTuple
+
+from pydantic import TypeAdapter
+from sqlalchemy import ColumnElement, Connection, delete, insert, select
+
+from gateway.accounts.tables import responses
+from schemas.response_items import Item
+from schemas.responses import ModelResponse
+
+_items = TypeAdapter(list[Item])
+
+
+class Stored(NamedTuple):
+    response: ModelResponse
+    input: list[Item]
+
+
+def save(connection: Connection, key_id: str, stored: Stored, seconds: int) -> None:
+    response = stored.response
+    data = {
+        "body": response.model_dump_json(by_alias=True).encode(),
+        "input": _items.dump_json(stored.input),
+    }
+    row = {"id": response.id, "key_id": key_id, "expires_at": int(time.time()) + seconds}
+    connection.execute(insert(responses).values(**row, **data))
+
+
+def find(connection: Connection, key_id: str, id_: str) -> Stored | None:
+    row = connection.execute(select(responses).where(_visible(key_id, id_))).first()
+    if row is None:
+        return None
+    return Stored(ModelResponse.model_validate_json(row.body), _items.validate_json(row.input))
+
+
+def remove(connection: Connection, key_id: str, id_: str) -> bool:
+    return bool(connection.execute(delete(responses).where(_visible(key_id, id_))).rowcount)
+
+
+def remove_some_expired(connection: Connection) -> bool:
+    """False once there are none."""
+    expired = select(responses.c.id).where(responses.c.expires_at <= time.time()).limit(100)
+    return bool(connection.execute(delete(responses).where(responses.c.id.in_(expired))).rowcount)
+
+
+def _visible(key_id: str, id_: str) -> ColumnElement[bool]:
+    own = (responses.c.id == id_) & (responses.c.key_id == key_id)
+    return own & (responses.c.expires_at > time.time())

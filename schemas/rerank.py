@@ -1,0 +1,46 @@
+"""POST /v1/rerank, in the shape that Cohere and Jina share."""
+
+from typing import Annotated
+
+from pydantic import BaseModel, Field
+
+from schemas.common import Items, Omitted, RequestModel, UserFields, expecting
+
+MAX_DOCUMENTS = 10_000
+
+
+class Document(BaseModel):
+    text: str
+
+
+class RerankRequest(RequestModel, UserFields):
+    model: str | None = Field(None, description="Default: the first reranker.")
+    query: str
+    documents: Items[
+        Annotated[str | Document, expecting("a string, or an object with a `text`")]
+    ] = Field([], max_length=MAX_DOCUMENTS)
+    top_n: int | None = Field(None, ge=1)
+    return_documents: bool = True
+    max_tokens_per_doc: int | None = Field(None, ge=1)
+
+    @property
+    def texts(self) -> list[str]:
+        return [each if isinstance(each, str) else each.text for each in self.documents]
+
+
+class Ranked(BaseModel):
+    index: int
+    relevance_score: float
+    document: Omitted[Document] = None
+
+
+class RerankUsage(BaseModel):
+    prompt_tokens: int
+    total_tokens: int
+
+
+class Ranking(BaseModel):
+    id: str
+    model: str
+    usage: RerankUsage
+    results: list[Ranked] = Field(description="The most relevant first.")
