@@ -35,6 +35,8 @@ def choose(spec: ModelSpec, path: Path) -> tuple[str, str]:
         return "llama", "a quantisation is named"
     if (spec.device, spec.dtype) != ("auto", "auto"):
         return "torch", "`device` or `dtype` is set"
+    if spec.tensor_parallel > 1:
+        return "torch", "`tensor_parallel` is set"
     if obstacle := _conversion_obstacle(path):
         if not is_installed():
             raise LoadError(f"{obstacle}. Or install the torch backend: {INSTALL_COMMAND}")

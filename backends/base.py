@@ -303,6 +303,8 @@ class Event:
     texts: list[str] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     load: Load | None = None
+    # The error is that its worker died, so another could still do the job.
+    lost: bool = False
 
 
 class Listener(Protocol):

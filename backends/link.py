@@ -88,6 +88,8 @@ class LocalLink:
         status = await self._process.wait()
         if status == wire.STUCK:
             return "hung in a step for longer than `step_timeout`"
+        if status == wire.RANK_LOST:
+            return "lost one of its ranks"
         if status == -signal.SIGKILL:
             return "was killed, perhaps for lack of memory"
         return f"crashed ({signal.strsignal(-status)})" if status < 0 else f"exited ({status})"

@@ -26,7 +26,9 @@ def load_engines(spec: ModelSpec, home: Path) -> list[Engine]:
             engines.append(_add_draft_model(engine, spec.draft, home))
     elif spec.draft:
         raise LoadError("`draft_model` is for models that generate and are not recurrent or hybrid")
-    memory = psutil.Process().memory_info().rss + sum(each.info.memory_bytes for each in engines)
+    processes = [psutil.Process(), *psutil.Process().children()]
+    memory = sum(each.memory_info().rss for each in processes)
+    memory += sum(each.info.memory_bytes for each in engines)
     engine.info = replace(engine.info, memory_bytes=memory)
     return engines
 

@@ -42,6 +42,10 @@ class ModelSpec(BaseModel):
     threads: int | None = Field(None, ge=1, le=512)
     step_timeout: float = Field(300, gt=0, le=86_400)
     gpu_layers: int = Field(-1, ge=-1, le=4096)
+    split_mode: Annotated[Literal["layer", "row", "none"], AnyCase] = "layer"
+    tensor_split: list[Annotated[float, Field(ge=0, allow_inf_nan=False)]] = []
+    main_gpu: int = Field(0, ge=0, le=255)
+    tensor_parallel: int = Field(1, ge=1, le=256)
     flash_attention: bool | None = None
     kv_cache: Annotated[KVCache, AnyCase] = "auto"
     lookup: bool = True

@@ -12,6 +12,8 @@ HEADER = struct.Struct("<I")
 PULSE_SECONDS = 1.0
 # The exit status of a worker that has given up on a step.
 STUCK = 70
+# And of one that has lost another rank of its model.
+RANK_LOST = 71
 
 
 _REQUEST_DECODERS = {kind.__name__: msgspec.msgpack.Decoder(kind) for kind in get_args(Request)}

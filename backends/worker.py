@@ -167,6 +167,6 @@ class Worker:
         deadline.reschedule(0)
 
     def _fail_jobs(self, cause: str) -> None:
-        jobs, self._jobs = self._jobs, {}
+        jobs, self._jobs, lost = self._jobs, {}, self.state != "stopped"
         for number, job in jobs.items():
-            job.listener(Event(number, done=True, error=cause, usage=job.usage))
+            job.listener(Event(number, done=True, error=cause, usage=job.usage, lost=lost))

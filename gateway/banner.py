@@ -22,6 +22,8 @@ def banner(base_url: str, models: Collection[Resident], *, has_key: bool) -> str
 
 
 def _describe(model: Resident) -> str:
+    if model.upstream:
+        return f"{model.settings.source} (at {model.settings.base_url})"
     if (info := model.info) is None or model.served is None:
         state = "failed to load" if model.failure else "loads on first use"
         return f"{model.settings.source} ({state})"

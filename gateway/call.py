@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Annotated, TypeVar
@@ -15,6 +15,7 @@ from backends.base import Delta, Embed, Event, Generate, Score, Task, Usage
 from backends.errors import BackendError
 from gateway.accounts.directory import Directory
 from gateway.accounts.ledger import IN_BATCH, Entry
+from gateway.accounts.ticket import Ticket
 from gateway.errors import APIError, unavailable
 from gateway.job import Job
 from gateway.models.catalog import Catalog, Target
@@ -43,6 +44,12 @@ class Call:
         self.directory: Directory = request.app.state.directory
         self._bookkeeper = self.directory.bookkeeper
         self._in_batch = self.visit.recorder is not None
+        self._id = self.visit.id + (f"-{self.visit.rows + 1}" if self.visit.rows else "")
+        self.ticket = Ticket(
+            self.account, self.directory.shared_limits, self._id, not self._in_batch
+        )
+        # Runs first when the handler has ended, and may bring `work.usage` up to date.
+        self.on_close: Callable[[], Awaitable[None]] | None = None
         self._outcome: Outcome | None = None
         self._target: Target
         self._held = ExitStack()
@@ -60,19 +67,34 @@ class Call:
     ) -> ServedModel:
         """Pass the key's limits and take a place in the queue, before any work is spent."""
         allowed = self.account.key.models
-        self._target = target = self.catalog.find(name, allowed, task)
-        self.visit.asked_model, self.visit.model = name, target.id
-        self.visit.base_model = target.resident.name
+        target = self.catalog.find(name, allowed, task)
+        if target.resident.upstream:
+            message = (
+                f"Another server runs the model {target.id!r}, and this route is not passed on."
+            )
+            raise APIError(message, param="model", code="unsupported_parameter")
         self.catalog.check_task(target, task, allowed)
-        self._bookkeeper.check_writable()
-        if self._in_batch:
-            self.account.check_funds()
-        else:
-            self._take_a_place(target)
-        self._is_admitted, self._user, self.visit.cleanup = True, user, self._close
+        await self.enter(name, target, user)
         await self._load(target)
         self.catalog.check_task(target, task, allowed)
         return self.model
+
+    async def enter(self, name: str | None, target: Target, user: str) -> None:
+        """The part of `admit` that a model on another server has too."""
+        visit, queue, owner = self.visit, target.resident.queue, self.account.key.id
+        self._target, self._user, is_new = target, user, not visit.admissions
+        visit.asked_model, visit.model, visit.base_model = name, target.id, target.resident.name
+        self._bookkeeper.check_writable()
+        self.ticket.check(is_new=is_new)
+        if not self._in_batch:
+            if not queue.enter(owner):
+                state = f"The model {target.id!r} has {queue.total} requests, all that it queues"
+                raise unavailable(f"{state}. Try again shortly.", "queue_full")
+            self._held.callback(queue.leave, owner)
+        self._held.callback(self.ticket.leave)
+        self._is_admitted, visit.cleanup = True, self.close
+        visit.admissions += 1
+        await self.ticket.enter(is_new=is_new)
 
     async def prepare(self, work: Callable[[], T], *, is_simple: bool) -> T:
         """On a thread, unless the request is so small and simple that the thread costs more."""
@@ -97,7 +119,7 @@ class Call:
             request = await self._within_budget(request)
         else:
             tokens = sum(map(len, request.inputs))
-            await self.reserve(tokens, tokens, tokens)
+            await self.ticket.reserve(tokens, tokens, tokens)
         if not isinstance(request, Score):
             request = replace(request, background=self._in_batch)
         self._bookkeeper.check_writable()
@@ -105,12 +127,6 @@ class Call:
         self._job = Job(self.model.backend, self._count)
         await self._job.submit(request)
         self.visit.work = self.work
-
-    async def reserve(self, prompt: int, least: int, most: int) -> int:
-        """See `Account.reserve`."""
-        granted = await self.account.reserve(None if self._in_batch else prompt, least, most)
-        self._held.callback(self.account.release, granted)
-        return granted
 
     async def next(self, timeout: float | None = None) -> Event | None:
         """The started request's next event. After the last, `settle` before replying."""
@@ -132,29 +148,24 @@ class Call:
         if not self._in_batch:
             await self._record(self._outcome)
 
-    def _take_a_place(self, target: Target) -> None:
-        queue, owner = target.resident.queue, self.account.key.id
-        self.account.check_entry()
-        if not queue.enter(owner):
-            state = f"The model {target.id!r} has {queue.total} requests, all that it queues"
-            raise unavailable(f"{state}. Try again shortly.", "queue_full")
-        self._held.callback(queue.leave, owner)
-        self.account.enter()
-        self._held.callback(self.account.leave, 0)
-
     async def _record(self, outcome: Outcome) -> None:
         if not self._is_admitted:
             return
         self._is_admitted = False
         self._held.close()
-        if work := self.visit.work:
-            work.outcome = outcome
-            try:
+        work = self.visit.work
+        try:
+            if work:
+                work.outcome = outcome
+                self.visit.rows += 1
                 # This counts the tokens as spent before any request that waits for them can run.
                 await (self.visit.recorder or self._bookkeeper.record)(self._entry(work))
-            except APIError:
-                work.outcome = "failed" if outcome == "ok" else outcome
-                raise
+        except APIError:
+            assert work is not None
+            work.outcome = "failed" if outcome == "ok" else outcome
+            raise
+        finally:
+            self.ticket.end(has_entry=work is not None)
 
     async def _load(self, target: Target) -> None:
         if adapter := target.adapter:
@@ -179,31 +190,32 @@ class Call:
         if request.anchor is None:
             longest = min(longest, context - min(map(len, request.prompts)))
         least, most = prompt + choices * min(1, longest), prompt + choices * longest
-        if (granted := await self.reserve(prompt, least, most)) == most:
+        if (granted := await self.ticket.reserve(prompt, least, most)) == most:
             return request
         return replace(request, max_tokens=(granted - prompt) // choices)
 
     def _count(self, usage: Usage) -> None:
-        if not self._in_batch:
-            self.account.tokens.add(usage.completion_tokens - self.work.usage.completion_tokens)
+        self.ticket.count_written(usage.completion_tokens - self.work.usage.completion_tokens)
         self.work.usage = usage
 
-    async def _close(self) -> None:
+    async def close(self) -> None:
         """The handler has ended. If it has not settled, it failed or its client went."""
         if self.reader is not None:
             self.reader.cancel()
+        if self.on_close and self._is_admitted:
+            await self.on_close()
         if self._job is not None and self._is_admitted:
             await self._job.stop()
             if self.read_leftovers:
                 self.read_leftovers(self._job.unread())
-        self.reader = self.read_leftovers = None
+        self.reader = self.read_leftovers = self.on_close = None
         with suppress(APIError):
             await self._record(self._outcome or ("failed" if self.visit.error else "cancelled"))
 
     def _entry(self, work: Work) -> Entry:
         usage = work.usage
         return Entry(
-            id=self.visit.id,
+            id=self._id,
             ended_at=int(time.time()),
             task=IN_BATCH * self._in_batch + work.task,
             key_id=self.account.key.id,
@@ -219,6 +231,7 @@ class Call:
             prompt_ms=usage.prompt_seconds * 1000,
             generation_ms=usage.generation_seconds * 1000,
             total_ms=self.visit.seconds * 1000,
+            estimated=work.is_estimated,
         )
 
 

@@ -1,6 +1,7 @@
 """The `hearthgate` command. Each subcommand imports what it needs, so that --help is quick."""
 
 import sys
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
@@ -57,6 +58,15 @@ def serve(
     flags = {"host": host, "port": port, "backend": backend, "api_key": api_key, "no_auth": no_auth}
     settings = read_settings(config, models, **flags)
 
+    from backends.pytorch import ranks
+
+    sharded = [model for model in settings.models.values() if model.tensor_parallel > 1]
+    if sharded and ranks.launched_rank() is not None:
+        if len(sharded) > 1 or sharded[0].replicas > 1:
+            raise ConfigError("under torchrun, only one model of one replica can be sharded")
+        if ranks.launched_rank():
+            ranks.keep_following(sharded[0], settings.server.home)
+
     from gateway import server
 
     server.serve(settings)
@@ -72,7 +82,7 @@ def pull(
 
     settings = read_settings(config, models)
     for model in settings.models.values():
-        for spec in filter(None, (model, model.draft)):
+        for spec in () if model.is_upstream else filter(None, (model, model.draft)):
             print(loader_named(spec.backend).fetch(spec, settings.server.home, refresh=True))
 
 
@@ -103,6 +113,24 @@ def backup(
     """Copy the store of keys and usage. The server may be running."""
     with open_store(read_settings(config)) as store:
         store.copy_to(file)
+
+
+@app.command()
+def copy_store(config: Config = None) -> None:
+    """Copy the SQLite store in `home` into the empty PostgreSQL `database`."""
+    from gateway.accounts.store import FILE_NAME, Store
+
+    settings = read_settings(config)
+    if settings.server.database is None:
+        raise ConfigError("set `database`, or HEARTHGATE_DATABASE, to where the store should go")
+    if not (path := settings.server.home / FILE_NAME).exists():
+        raise ConfigError(f"there is no {path} to copy")
+    with closing(Store(settings.server.home)) as source, open_store(settings) as target:
+        from gateway.accounts.postgres import PostgresStore
+
+        assert isinstance(target, PostgresStore)
+        for table, rows in target.take_over(source).items():
+            print(f"{table}: {rows:,}")
 
 
 @app.command()

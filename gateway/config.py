@@ -17,6 +17,7 @@ from backends.files import read_text
 from backends.sources import Source
 from gateway.settings import (
     DEFAULT_MODELS,
+    ClusterSettings,
     Defaults,
     ModelSettings,
     Prices,
@@ -28,7 +29,7 @@ log = logging.getLogger(__name__)
 
 Table = dict[str, Any]
 
-_SECTIONS = ("server", "models")
+_SECTIONS = ("server", "models", "cluster")
 # What pasting from a page or a file manager brings along.
 _TOML_HINTS = {
     r'"[A-Za-z]:\\': "put a Windows path in single quotes",
@@ -50,10 +51,13 @@ def load_settings(file: Path | None = None, models: Sequence[str] = (), **flags:
     chosen = _choose(models, available) if models else available
     for model in chosen.values():
         # The flag and the variable beat a model's own choice; the file's default does not.
-        if server.backend and (model.backend == "auto" or _overridden("backend", flags)):
+        is_forced = _overridden("backend", flags) and not model.is_upstream
+        if server.backend and (model.backend == "auto" or is_forced):
             model.backend = server.backend
     _check_names(chosen)
-    return Settings(server=server, models=chosen)
+    _check_fallbacks(available)
+    cluster = _cluster_settings(path, _table(document, "cluster", path))
+    return Settings(server=server, models=chosen, cluster=cluster)
 
 
 def _read_document(file: Path | None) -> tuple[Path, Table]:
@@ -83,7 +87,7 @@ def _table(parent: Table, key: str, path: Path) -> Table:
     table = parent.get(key, {})
     if not isinstance(table, dict):
         raise ConfigError(
-            f"{path}: `{key}` is misplaced; the sections are [server] and [models.ID]"
+            f"{path}: `{key}` is misplaced; the sections are [server], [models.ID] and [cluster]"
         )
     return table
 
@@ -111,6 +115,15 @@ def _server_settings(path: Path, table: Table, flags: Table) -> ServerSettings:
         raise ConfigError(f"{where}: {_reason(error)}") from error
 
 
+def _cluster_settings(path: Path, table: Table) -> ClusterSettings:
+    for key in table.keys() - ClusterSettings.model_fields.keys():
+        raise ConfigError(f"{path}: [cluster] {_unknown(key, ClusterSettings.model_fields)}")
+    try:
+        return ClusterSettings(**table)
+    except ValidationError as error:
+        raise ConfigError(f"{path}: [cluster] `address`: {_reason(error)}") from error
+
+
 def _model_settings(path: Path, name: str, table: Table) -> ModelSettings:
     for key, inner in table.items():
         if isinstance(inner, dict) and "source" in inner:
@@ -129,10 +142,11 @@ def _model_settings(path: Path, name: str, table: Table) -> ModelSettings:
         reason = (
             _unknown(key, known)
             if problem["type"] == "extra_forbidden"
-            else f"`{key}`: {_reason(error)}"
+            else f"`{key}`: {_reason(error)}".removeprefix("``: ")
         )
         raise ConfigError(f"{path}: [models.{name}] {reason}") from error
-    model.source = _beside(path, model.source)
+    if not model.is_upstream:
+        model.source = _beside(path, model.source)
     model.draft_model = model.draft_model and _beside(path, model.draft_model)
     if model.chat_template is not None and "{" not in model.chat_template:
         model.chat_template = read_text(path.parent / Path(model.chat_template).expanduser())
@@ -172,6 +186,13 @@ def _check_names(models: dict[str, ModelSettings]) -> None:
             taken = alias in model.adapters and alias in owners
             if owners.setdefault(alias, name) != name or taken:
                 raise ConfigError(f"the name {alias!r} is given to both {owners[alias]} and {name}")
+
+
+def _check_fallbacks(models: dict[str, ModelSettings]) -> None:
+    names = {each for id_, m in models.items() for each in (id_, *m.aliases, *m.adapters)}
+    for id_, model in models.items():
+        for name in set(model.fallbacks) - names:
+            raise ConfigError(f"[models.{id_}] `fallbacks` names {name!r}, which is not a model")
 
 
 def _unknown(key: str, known: Iterable[str]) -> str:

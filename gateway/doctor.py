@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
+from contextlib import closing
 from importlib.metadata import version
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -17,8 +18,9 @@ from backends.hardware import usable_cores
 from backends.pytorch.loader import INSTALL_COMMAND, is_installed
 from backends.registry import backend_names
 from backends.sources import Source
-from gateway.accounts.store import FILE_NAME, check_store
+from gateway.accounts.store import FILE_NAME, check_store, connect
 from gateway.config import load_settings
+from gateway.settings import ServerSettings
 
 # Run in a child, because a library built for another CPU ends the process that loads it.
 _LLAMA_PROBE = """
@@ -131,10 +133,10 @@ def _settings(config: Path | None) -> Iterator[Finding]:
         yield Finding("ok", "home", f"{home}, {shutil.disk_usage(existing).free / 1e9:.0f} GB free")
     else:
         yield Finding("FAIL", "home", f"cannot write to {home}; set HEARTHGATE_HOME")
-    yield _store(home / FILE_NAME)
+    yield _database(settings.server) if settings.server.database else _store(home / FILE_NAME)
     for name, model in settings.models.items():
         source = Source.parse(model.source)
-        if source.is_local and not source.path.exists():
+        if source.is_local and not model.is_upstream and not source.path.exists():
             yield Finding("FAIL", name, f"{source.path} does not exist")
 
 
@@ -144,3 +146,11 @@ def _store(path: Path) -> Finding:
     except ConfigError as error:
         return Finding("FAIL", "store", str(error))
     return Finding("ok", "store", f"{path}, format {stored}" if stored else "none yet")
+
+
+def _database(settings: ServerSettings) -> Finding:
+    try:
+        with closing(connect(settings)) as store:
+            return Finding("ok", "store", f"PostgreSQL, {store.name}")
+    except ConfigError as error:
+        return Finding("FAIL", "store", str(error))

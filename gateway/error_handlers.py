@@ -6,7 +6,6 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from backends.errors import BackendError
-from gateway.accounts.bookkeeper import store_unavailable
 from gateway.accounts.store import StoreError
 from gateway.errors import APIError, as_api_error, from_validation, quoted
 
@@ -28,8 +27,6 @@ async def _handle(request: Request, error: Exception) -> Response:
         # FastAPI's locations start with where the value came from: the body or the query.
         problem = error.errors()[0]
         return from_validation({**problem, "loc": problem["loc"][1:]}).response()
-    if isinstance(error, StoreError):
-        error = store_unavailable(error)
     return as_api_error(error).response()
 
 

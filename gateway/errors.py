@@ -9,6 +9,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from backends.errors import BackendError, UnavailableError
+from gateway.accounts.store import StoreError
 from schemas.common import ErrorDetail, ErrorReply
 from schemas.tgi import TGI_PATHS, TGIError
 
@@ -65,6 +66,11 @@ def unavailable(message: str, code: str = "model_unavailable") -> APIError:
     return APIError(message, status=503, code=code, headers={"Retry-After": "1"})
 
 
+def store_unavailable(error: StoreError) -> APIError:
+    message = f"The server cannot use its store of keys and usage: {error.cause}."
+    return unavailable(f"{message} Tell its admin, or try again later.", "store_unavailable")
+
+
 def quoted(text: str) -> str:
     """A user's text, short enough for a message and with nothing unprintable in it."""
     return repr(text if len(text) <= 100 else text[:100] + "…")
@@ -73,6 +79,8 @@ def quoted(text: str) -> str:
 def as_api_error(error: Exception) -> APIError:
     if isinstance(error, APIError):
         return error
+    if isinstance(error, StoreError):
+        return store_unavailable(error)
     if isinstance(error, UnavailableError):
         return unavailable(str(error))
     if isinstance(error, BackendError):

@@ -15,7 +15,7 @@ import uvloop
 from backends.errors import ConfigError
 from gateway.access import is_loopback
 from gateway.accounts.directory import Directory
-from gateway.accounts.store import Store
+from gateway.accounts.store import connect
 from gateway.app import create_service
 from gateway.banner import banner
 from gateway.models.catalog import Catalog
@@ -39,7 +39,7 @@ class _HTTPServer(uvicorn.Server):
 
 def serve(settings: Settings) -> None:
     secret = settings.server.api_key
-    with closing(Store(settings.server.home)) as store:
+    with closing(connect(settings.server)) as store:
         directory = Directory(store, secret.get_secret_value() if secret else None)
         if settings.server.no_auth and not directory.is_open:
             log.warning("`no_auth` is ignored, because this server has keys")
@@ -89,6 +89,8 @@ async def _run(settings: Settings, listener: socket.socket, directory: Directory
     bookkeeping = asyncio.create_task(directory.bookkeeper.run())
     serving = asyncio.create_task(server.serve([listener]))
     watching = asyncio.create_task(watchman.run(server.server_state.connections))
+    shared = directory.shared_limits
+    leasing = asyncio.create_task(shared.keep_leases() if shared else asyncio.sleep(0))
     loading = asyncio.create_task(catalog.start())
     stop = asyncio.create_task(signals.get())
     try:
@@ -105,6 +107,7 @@ async def _run(settings: Settings, listener: socket.socket, directory: Directory
     finally:
         loading.cancel()
         watching.cancel()
+        leasing.cancel()
         server.should_exit = True
         await catalog.close()
         await asyncio.wait([serving], timeout=_FLUSH_SECONDS)

@@ -4,7 +4,7 @@ import math
 import re
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -14,6 +14,7 @@ from pydantic import (
     Field,
     SecretStr,
     field_validator,
+    model_validator,
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
@@ -51,6 +52,7 @@ class ServerSettings(BaseSettings):
     cors_origins: Words = []
     backend: Annotated[str | None, AnyCase] = None
     home: Path = Field(default_factory=default_home)
+    database: SecretStr | None = None
     max_body_mb: int = Field(16, ge=1, le=1024)
     client_timeout_seconds: float = Field(60, gt=0, le=86_400)
     heartbeat_seconds: float = Field(15, gt=0)
@@ -93,6 +95,13 @@ class ServerSettings(BaseSettings):
         if key is not None and not re.fullmatch(r"[!-~]+", key.get_secret_value()):
             raise ValueError("A key must be printable ASCII without spaces, and not empty")
         return key
+
+    @field_validator("database")
+    @classmethod
+    def _is_postgres(cls, url: SecretStr | None) -> SecretStr | None:
+        if url is not None and not re.match(r"postgres(ql)?://", url.get_secret_value()):
+            raise ValueError("It should be a URL such as postgresql://user@host/hearthgate")
+        return url
 
     @field_validator("cors_origins")
     @classmethod
@@ -165,11 +174,39 @@ class ModelSettings(ModelSpec):
     overflow: Annotated[Literal["error", "truncate", "shift"], AnyCase] = "error"
     anchor_tokens: int | None = Field(None, ge=0)
     token_arrays: Annotated[Literal["cl100k_base", "native"], AnyCase] = "cl100k_base"
+    replicas: int = Field(1, ge=1, le=256)
+    routing: Annotated[Literal["prefix", "round_robin"], AnyCase] = "prefix"
+    gpus: float | None = Field(None, ge=0, le=256)
+    fallbacks: Words = []
+    base_url: str | None = Field(None, pattern=r"(?i)^https?://[^\s/@?#]+(/[^\s?#]*)?$")
+    api_key_env: str | None = Field(None, pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
+    upstream_timeout: float = Field(600, gt=0, le=86_400)
+
+    @property
+    def is_upstream(self) -> bool:
+        return self.backend == "openai"
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.is_upstream != bool(self.base_url):
+            raise ValueError('`backend = "openai"` and `base_url` go together')
+        if self.is_upstream and (self.adapters or self.replicas > 1):
+            raise ValueError("An upstream has no `adapters` or `replicas`; see `fallbacks`")
+        if self.tensor_parallel > 1 and (self.adapters or self.draft_model):
+            raise ValueError("`tensor_parallel` does not go with `adapters` or `draft_model`")
+        return self
+
+
+class ClusterSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    address: str | None = Field(None, min_length=1)
 
 
 class Settings(BaseModel):
     server: ServerSettings
     models: dict[str, ModelSettings]
+    cluster: ClusterSettings = ClusterSettings()
 
     @cached_property
     def ids_by_name(self) -> dict[str, str]:

@@ -44,6 +44,7 @@ class ModelStatus(Model):
     idle_seconds: float | None
     cache: CacheStatus | None
     adapters: list[AdapterStatus]
+    replicas: list[str] = Field([], description="The state of each, if it has several.")
 
 
 class ModelStatusList(BaseModel):

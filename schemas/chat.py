@@ -18,7 +18,7 @@ MAX_MESSAGES = 10_000
 # Text parts or tool calls, in one message.
 MAX_PARTS = 10_000
 
-ChatFinishReason = Literal["stop", "length", "tool_calls", "function_call"]
+ChatFinishReason = Literal["stop", "length", "tool_calls", "function_call", "content_filter"]
 
 _TEXT_ONLY = "the models here read and write only text"
 

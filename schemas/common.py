@@ -152,6 +152,7 @@ class TokenUsage(BaseModel):
     output_tokens: int = 0
     output_tokens_details: OutputTokensDetails = OutputTokensDetails()
     total_tokens: int = 0
+    estimated: Omitted[bool] = Field(None, description="True if an upstream reported none.")
 
     @classmethod
     def of(cls, usage: dict[str, Any]) -> Self:

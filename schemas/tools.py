@@ -78,7 +78,7 @@ class ReplyToolCall(BaseModel):
 
 class FunctionDelta(BaseModel):
     name: Omitted[str] = None
-    arguments: str
+    arguments: str = ""
 
 
 class ToolCallDelta(BaseModel):

@@ -8,8 +8,10 @@ from hypothesis import settings
 
 from backends.hub import locate
 from backends.sources import Source
+from tests.support import postgres as postgres_server
 from tests.support import scripted
-from tests.support.server import CHAT_MODEL, EMBEDDING_MODEL, serving
+from tests.support.accounts import ADMIN, Holder
+from tests.support.server import CHAT_MODEL, EMBEDDING_MODEL, RERANKER, serving
 
 
 def _has_gpu():
@@ -32,6 +34,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # Without a GPU, Triton's kernels run in its interpreter. It reads this when first imported.
 os.environ.setdefault("TRITON_INTERPRET", "0" if _has_gpu() else "1")
 os.environ["LANGSMITH_TRACING"] = "false"
+os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
 
 REAL_MODELS = f"""
 [models.chat]
@@ -48,6 +51,10 @@ aliases = ["text-embedding-ada-002"]
 source = "{EMBEDDING_MODEL}"
 overflow = "truncate"
 token_arrays = "native"
+
+[models.rerank]
+source = "{RERANKER}"
+preload = false
 """
 
 
@@ -139,3 +146,41 @@ def taught(home, chat_folder, reference_tokenizer):
     }
     lora.train(model, home / "adapters" / "taught", tokens, 14, 0.02, **options)
     return home / "adapters"
+
+
+SECOND_MODEL = """
+[models.other]
+source = "c/d"
+backend = "scripted"
+aliases = ["big"]
+"""
+
+
+@pytest.fixture(scope="session")
+def team(tmp_path_factory):
+    """Two scripted models behind --api-key. Each test makes keys of its own."""
+    config = scripted.config(model='aliases = ["chat"]') + SECOND_MODEL
+    with serving(tmp_path_factory.mktemp("team"), config, "--api-key", ADMIN) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def admin(team):
+    return Holder(team, ADMIN)
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts a server of the test's own, with its store in `tmp_path`."""
+
+    def started(server="", model=""):
+        config = scripted.config(server, f'aliases = ["chat"]\n{model}')
+        return serving(tmp_path, config, "--api-key", ADMIN)
+
+    return started
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with postgres_server.running() as running:
+        yield running

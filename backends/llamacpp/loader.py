@@ -25,7 +25,9 @@ def fetch(spec: ModelSpec, home: Path, *, refresh: bool = False) -> Path:
 
 
 def load(spec: ModelSpec, home: Path) -> Engine:
-    model = GGUFModel(fetch(spec, home), gpu_layers=spec.gpu_layers)
+    if spec.tensor_parallel > 1:
+        raise LoadError("`tensor_parallel` is for the torch backend; llama has `tensor_split`")
+    model = GGUFModel(fetch(spec, home), gpu_layers=spec.gpu_layers, spec=spec)
     _check_servable(model)
     trained = lib.llama_model_n_ctx_train(model.handle)
     context = spec.context_for(trained, model.conventions.max_input_tokens)

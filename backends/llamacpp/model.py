@@ -5,6 +5,7 @@ import json
 import os
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -17,14 +18,25 @@ from backends.llamacpp.inventory import list_tensors
 from backends.llamacpp.keys import CONVENTIONS_KEY, SAMPLING_KEYS, TOKENIZER_KEY
 from backends.llamacpp.library import lib, take_error
 from backends.llamacpp.tokenizer import GGUFTokenizer
+from backends.spec import ModelSpec
 
 
 class GGUFModel:
-    def __init__(self, path: Path, *, gpu_layers: int = -1, vocab_only: bool = False) -> None:
+    def __init__(
+        self,
+        path: Path,
+        *,
+        gpu_layers: int = -1,
+        vocab_only: bool = False,
+        spec: ModelSpec | None = None,
+    ) -> None:
+        """`spec` says how to divide it among GPUs."""
         check_magic(path)
         params = lib.llama_model_default_params()
         params.n_gpu_layers = gpu_layers
         params.vocab_only = vocab_only
+        if spec:
+            self._shares = _divide(params, spec)
         handle = lib.llama_model_load_from_file(os.fsencode(path), params)
         if not handle:
             raise LoadError(f"cannot load {path}: {take_error()}")
@@ -81,6 +93,17 @@ class GGUFModel:
         if definition and self.metadata(CONVENTIONS_KEY):
             return HFTokenizer(json.loads(definition), self.vocab_size, self.conventions)
         return GGUFTokenizer(self.vocab)
+
+
+def _divide(params: Any, spec: ModelSpec) -> object:
+    """The result must outlive the model, which points to it."""
+    if len(spec.tensor_split) > (most := lib.llama_max_devices()):
+        raise LoadError(f"`tensor_split` can have at most {most} shares")
+    params.split_mode = getattr(lib, f"LLAMA_SPLIT_MODE_{spec.split_mode.upper()}")
+    params.main_gpu = spec.main_gpu
+    shares = (ctypes.c_float * most)(*spec.tensor_split)
+    params.tensor_split = ctypes.cast(shares, ctypes.POINTER(ctypes.c_float))
+    return shares
 
 
 def check_magic(path: Path) -> None:

@@ -93,14 +93,19 @@ def _embedder(spec: ModelSpec, checkpoint: Checkpoint, model: Any, pooling: str)
 
 def _generator(spec: ModelSpec, checkpoint: Checkpoint, model: Any) -> Engine:
     tokenizer, info = _describe(spec, checkpoint, model)
+    # Fused layers and captured graphs know nothing of the sums between ranks.
+    is_whole = spec.tensor_parallel == 1
     most, exact = preparation.context_limits(model.config)
-    layers = preparation.prepare(model, spec.context_for(most, exact), fuse=spec.fast_path)
+    layers = preparation.prepare(
+        model, spec.context_for(most, exact), fuse=is_whole and spec.fast_path
+    )
     most = min(most, preparation.unannounced_window(model.config, layers) or most)
     token_bytes = bytes_per_token(layers, model.dtype, spec.kv_cache)
     limits = _limits(spec, model.device, spec.context_for(most, exact), token_bytes)
     runtime = TorchRuntime(model, layers, limits)
     if model.device.type == "cuda" and spec.fast_path and limits.context >= 16:
-        preparation.choose_path(runtime, model, min(_CHECK_TOKENS, limits.context // 2))
+        length = min(_CHECK_TOKENS, limits.context // 2)
+        preparation.choose_path(runtime, model, length, graphs=is_whole)
     megabytes = limits.cache_tokens * token_bytes / 1e6
     log.info(
         "KV pool: %d tokens, %.0f MB; attention: %s", limits.cache_tokens, megabytes, runtime.path
@@ -119,6 +124,11 @@ def _limits(spec: ModelSpec, device: torch.device, context: int, token_bytes: in
     on_gpu = device.type == "cuda"
     max_running = spec.max_running or (256 if on_gpu else 64)
     free = free_device_bytes(device) or available_memory()
+    if spec.tensor_parallel > 1:
+        # The ranks' pools must be equal.
+        least = torch.tensor(free, device=device)
+        torch.distributed.all_reduce(least, torch.distributed.ReduceOp.MIN)
+        free = int(least) // (1 if on_gpu else spec.tensor_parallel)
     affordable = int(free * (spec.memory_fraction or (0.8 if on_gpu else 0.5))) // token_bytes
     # Main memory has other users, and a CPU could not keep a larger pool busy.
     cache_tokens = spec.cache_tokens or min(affordable, context * (max_running if on_gpu else 4))
@@ -156,10 +166,18 @@ def _describe(spec: ModelSpec, checkpoint: Checkpoint, model: Any) -> tuple[HFTo
     )
     tokenizer = HFTokenizer(json.loads(loaded.backend_tokenizer.to_str()), size, conventions)
     tensors = [
-        TensorInfo(name, tuple(each.shape), _DTYPES.get(each.dtype, str(each.dtype)), each.nbytes)
+        TensorInfo(
+            name,
+            tuple(each.shape),
+            _DTYPES.get(each.dtype, str(each.dtype)),
+            each.numel() * each.itemsize,
+        )
         for name, each in model.named_parameters()
     ]
     size_bytes = sum(tensor.size_bytes for tensor in tensors)
+    held = sum(getattr(each, "_local_tensor", each).nbytes for each in model.parameters())
+    if spec.tensor_parallel > 1:
+        log.info("each rank holds %d of the %d bytes of weights", held, size_bytes)
     return tokenizer, ModelInfo(
         task="generate",
         backend="torch",
@@ -173,6 +191,6 @@ def _describe(spec: ModelSpec, checkpoint: Checkpoint, model: Any) -> tuple[HFTo
         vocabulary=tokenizer.vocabulary,
         chat_template=checkpoint.chat_template,
         sampling_defaults=conventions.sampling_defaults,
-        memory_bytes=0 if model.device.type == "cpu" else size_bytes,
+        memory_bytes=0 if model.device.type == "cpu" else held,
         tensors=tensors,
     )

@@ -41,7 +41,11 @@ def load(spec: ModelSpec, home: Path) -> "Engine":
     folder = fetch(spec, home)
     try:
         with lean_loading():
-            return build(spec, folder)
+            if spec.tensor_parallel == 1:
+                return build(spec, folder)
+            from backends.pytorch.sharding import lead
+
+            return lead(spec, folder, home)
     except (RuntimeError, MemoryError) as error:
         if is_out_of_memory(error):
             raise LoadError(

@@ -108,11 +108,11 @@ def _freeze_rope(model: Any, context: int) -> None:
 
 
 @torch.inference_mode()
-def choose_path(runtime: TorchRuntime, model: Any, length: int) -> Path:
+def choose_path(runtime: TorchRuntime, model: Any, length: int, *, graphs: bool = True) -> Path:
     """The fastest way to run attention that works here and agrees with SDPA."""
     tokens = _probe_tokens(model, length)
     expected = _exercise(runtime, tokens)
-    paths: tuple[Path, ...] = ("graphs", "triton")
+    paths: tuple[Path, ...] = ("graphs", "triton") if graphs else ("triton",)
     for path in paths:
         try:
             runtime.use(path)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import transformers
 from safetensors import SafetensorError
+from transformers.distributed.configuration_utils import DistributedConfig
 
 from backends.errors import LoadError
 from backends.files import read_json
@@ -39,12 +40,15 @@ def load_weights(
     # Its report of missing weights is a table of many lines; ours is below.
     transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    # Straight to the device, so that a large model need not fit in main memory too.
+    place: dict[str, Any] = {"device_map": None if device.type == "cpu" else device}
+    if spec.tensor_parallel > 1:
+        place = {"distributed_config": DistributedConfig(tp_size=spec.tensor_parallel)}
     try:
         model, report = kind.from_pretrained(
             folder,
             dtype=dtype,
-            # Straight to the device, so that a large model need not fit in main memory too.
-            device_map=None if device.type == "cpu" else device,
+            **place,
             attn_implementation=attention,
             use_safetensors=None if spec.allow_pickle else True,
             trust_remote_code=spec.trust_remote_code,

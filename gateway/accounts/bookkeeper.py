@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 
 from sqlalchemy import Connection
 
-from gateway.accounts import keys, ledger, leftovers
+from gateway.accounts import keys, ledger, leftovers, shared_limits
 from gateway.accounts.ledger import Entry, Spending
-from gateway.accounts.store import Store, StoreError, check_version, explained
-from gateway.errors import APIError, unavailable
+from gateway.accounts.store import Store, StoreError
+from gateway.errors import store_unavailable
 from schemas.keys import Key
 
 log = logging.getLogger(__name__)
@@ -31,10 +31,8 @@ class Bookkeeper:
         self._thread = ThreadPoolExecutor(1, "ledger")
         self._open = ExitStack()
         self._connection = self._open.enter_context(store.reading())
-        # A commit then survives the death of the process, though not of the machine, without
-        # waiting for the disk. Changes to keys go through other connections, which do wait.
-        self._connection.exec_driver_sql("PRAGMA synchronous = NORMAL")
-        self._data_version: int | None = None
+        store.prepare_for_ledger(self._connection)
+        self._revision: object = None
         # Entries that are not known to be written, and who waits to hear.
         self._queue: list[Entry] = []
         self._claims: list[tuple[Claim, list[Entry]]] = []
@@ -107,7 +105,7 @@ class Bookkeeper:
                 await self._on_thread(self._write, group, claims, self._failure is not None)
             except StoreError as error:
                 # What the claims would have spent is forgotten at the next reading.
-                self._data_version = None
+                self._revision = None
                 if self._failure is None:
                     log.error("%s; requests are refused until it can be written", error)
                 self._failure = error
@@ -127,31 +125,33 @@ class Bookkeeper:
     ) -> None:
         """An empty group finds a lock before any work is done that could not be recorded."""
         self._store.check_in_place()
-        with self._store.transaction(self._connection):
-            if is_retry or self._version_now() != self._data_version:
-                check_version(self._store.path, self._connection)
+        store = self._store
+        with store.transaction(self._connection, alone=False):
+            if is_retry or store.is_shared or store.revision(self._connection) != self._revision:
+                store.check_version(self._connection)
                 group = ledger.unwritten(self._connection, group) if is_retry else group
             won = [each for claim, entries in claims if claim(self._connection) for each in entries]
             ledger.write(self._connection, group + won)
+            if store.is_shared:
+                shared_limits.settle(self._connection, group + won)
 
-    def _version_now(self) -> int | None:
-        """It changes whenever another connection commits."""
-        return self._connection.exec_driver_sql("PRAGMA data_version").scalar()
-
-    def _read_changes(self) -> tuple[dict[str, Key], Spending] | None:
-        with explained(self._store.path):
-            if (version := self._version_now()) == self._data_version:
-                return None
-            check_version(self._store.path, self._connection)
-            changes = keys.by_digest(self._connection), ledger.read_spending(self._connection)
-        self._data_version = version
+    def _read_changes(self) -> tuple[dict[str, Key] | None, Spending | None]:
+        store, connection = self._store, self._connection
+        with store.explained():
+            if (revision := store.revision(connection)) == self._revision:
+                return None, ledger.read_spending(connection) if store.is_shared else None
+            store.check_version(connection)
+            changes = keys.by_digest(connection), ledger.read_spending(connection)
+        self._revision = revision
         return changes
 
-    def _apply(self, changes: tuple[dict[str, Key], Spending] | None) -> None:
-        if changes is not None:
+    def _apply(self, changes: tuple[dict[str, Key] | None, Spending | None]) -> None:
+        known, spent = changes
+        if spent is not None:
             claimed = [each for _, entries in self._claims for each in entries]
-            self._spent = changes[1] + ledger.spending_of(self._queue + claimed)
-            self._on_keys(changes[0])
+            self._spent = spent + ledger.spending_of(self._queue + claimed)
+        if known is not None:
+            self._on_keys(known)
 
     def _on_thread(self, work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
         return asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
@@ -159,8 +159,3 @@ class Bookkeeper:
 
 def _as_failed(entry: Entry) -> Entry:
     return entry._replace(outcome="failed") if entry.outcome == "ok" else entry
-
-
-def store_unavailable(error: StoreError) -> APIError:
-    message = f"The server cannot use its store of keys and usage: {error.cause}."
-    return unavailable(f"{message} Tell its admin, or try again later.", "store_unavailable")

@@ -9,10 +9,12 @@ from typing import Any, TypeVar
 
 from sqlalchemy import Connection
 
-from gateway.accounts.bookkeeper import Bookkeeper, store_unavailable
+from gateway.accounts.bookkeeper import Bookkeeper
 from gateway.accounts.keys import ANONYMOUS, SERVER_KEY, digest
 from gateway.accounts.limits import Account, unauthorized
+from gateway.accounts.shared_limits import SharedLimits
 from gateway.accounts.store import Store, StoreError
+from gateway.errors import store_unavailable
 from schemas.keys import Key
 
 T = TypeVar("T")
@@ -28,6 +30,7 @@ class Directory:
         self._accounts: dict[str, Account] = {}
         # Threads of their own, so that a long report holds up no prompt and no revocation.
         self._readers, self._writer = ThreadPoolExecutor(2), ThreadPoolExecutor(1)
+        self.shared_limits = SharedLimits(store) if store.is_shared else None
         self.bookkeeper = Bookkeeper(store, self._take_keys)
 
     def identify(self, secret: str) -> Account:

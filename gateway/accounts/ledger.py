@@ -3,11 +3,11 @@
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
+from importlib import import_module
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Table, select
-from sqlalchemy.dialects import sqlite
 
 from gateway.accounts.tables import DAY, DIMENSIONS, TOKEN_COUNTS, daily, requests, spending
 
@@ -83,19 +83,26 @@ def write(connection: Connection, entries: Sequence[Entry]) -> None:
         total[0] += 1
         for at, name in enumerate(TOKEN_COUNTS, 1):
             total[at] += getattr(entry, name)
-    connection.exec_driver_sql(_INSERT, list(entries))
-    connection.exec_driver_sql(_ADD_DAILY, [(*group, *total) for group, total in sums.items()])
-    spent = [(*group, tokens) for group, tokens in spending_of(entries).items()]
-    connection.exec_driver_sql(_ADD_SPENDING, spent)
+    # In order, so that two gateways lock rows in the same one.
+    days = [(*group, *total) for group, total in sorted(sums.items())]
+    spent = [(*group, tokens) for group, tokens in sorted(spending_of(entries).items())]
+    add_rows(connection, requests, entries)
+    add_rows(connection, daily, days)
+    add_rows(connection, spending, spent)
 
 
-def _adding_to(table: Table) -> str:
-    insert = sqlite.insert(table)
-    sums = {c.name: c + insert.excluded[c.name] for c in table.c if not c.primary_key}
-    upsert = insert.on_conflict_do_update(index_elements=table.primary_key, set_=sums)
-    return str(upsert.compile(dialect=sqlite.dialect()))
+def add_rows(connection: Connection, table: Table, rows: Sequence[tuple[Any, ...]]) -> None:
+    """Outside `requests`, a row whose key is there already is added to it."""
+    connection.exec_driver_sql(_statement(connection.dialect.name, table), list(rows))
 
 
-# Compiled once, since every reply waits for these.
-_INSERT = str(requests.insert().compile(dialect=sqlite.dialect()))
-_ADD_DAILY, _ADD_SPENDING = _adding_to(daily), _adding_to(spending)
+@cache
+def _statement(dialect: str, table: Table) -> str:
+    """Compiled once, since every reply waits for these."""
+    module: Any = import_module(f"sqlalchemy.dialects.{dialect}")
+    insert = module.insert(table)
+    if table is not requests:
+        sums = {c.name: c + insert.excluded[c.name] for c in table.c if not c.primary_key}
+        insert = insert.on_conflict_do_update(index_elements=table.primary_key, set_=sums)
+    style = "qmark" if dialect == "sqlite" else "format"
+    return str(insert.compile(dialect=module.dialect(paramstyle=style)))

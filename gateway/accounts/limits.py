@@ -28,7 +28,7 @@ class Account:
         self._spent_in = spent_in
         self.reserved = 0
         # One line for live requests, and one for those of batches.
-        self._turns = asyncio.Lock(), asyncio.Lock()
+        self.turns = asyncio.Lock(), asyncio.Lock()
         self._changed = asyncio.Event()
 
     def update(self, key: Key) -> None:
@@ -64,7 +64,7 @@ class Account:
         That way a budget is never overrun, and nothing is cut or refused before it is spent.
         `prompt` is None for a batch's line, which has no part in the rates.
         """
-        async with self._turns[prompt is None]:
+        async with self.turns[prompt is None]:
             while (granted := self.try_to_reserve(prompt, least, most)) is None:
                 self._changed.clear()
                 await self._changed.wait()
@@ -77,7 +77,7 @@ class Account:
             self._check_token_rate(prompt)
         left = self.budget_left
         # While a live request waits, what comes back is for it.
-        gives_way = prompt is None and self._turns[False].locked()
+        gives_way = prompt is None and self.turns[False].locked()
         if left is not None and self.reserved and (gives_way or most > left - self.reserved):
             return None
         granted = most if left is None else min(most, left)

@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Iterable
 
 MINUTE = 60.0
 # Uses that are closer together than this are kept as one, which bounds the memory.
@@ -9,10 +10,14 @@ _GRAIN_SECONDS = 0.1
 
 
 class Window:
-    def __init__(self) -> None:
+    def __init__(self, uses: Iterable[tuple[float, int]] = ()) -> None:
+        """`uses` has how many seconds ago each was, and its amount, the oldest first."""
+        leaves = time.monotonic() + MINUTE
         # When each use leaves the window, and its amount.
-        self._uses: deque[tuple[float, int]] = deque()
-        self._used = 0
+        self._uses: deque[tuple[float, int]] = deque(
+            (leaves - ago, amount) for ago, amount in uses if amount
+        )
+        self._used = sum(amount for _, amount in self._uses)
 
     @property
     def used(self) -> int:

@@ -4,7 +4,17 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Select, Table, func, literal, select, union_all
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    Connection,
+    Select,
+    Table,
+    func,
+    literal,
+    select,
+    union_all,
+)
 
 from gateway.accounts.tables import DAY, TOKEN_COUNTS, daily, requests
 from gateway.errors import APIError
@@ -29,7 +39,7 @@ def totals(connection: Connection, report: Report) -> list[dict[str, Any]]:
     """In order: a row for each bucket and group that has requests, with `bucket` and COUNTS."""
     parts = union_all(*_parts(report)).subquery()
     groups = [parts.c[name] for name in ("bucket", *report.group_by)]
-    sums = [func.sum(parts.c[name]).label(name) for name in COUNTS]
+    sums = [func.sum(parts.c[name]).cast(BigInteger).label(name) for name in COUNTS]
     query = select(*groups, *sums).group_by(*groups).order_by(*groups)
     most = report.most_rows
     rows = connection.execute(query.limit(most and most + 1)).all()

@@ -1,8 +1,8 @@
-"""The SQLite file: opening it, migrating it, and saying why it cannot be used."""
+"""The store, by default an SQLite file: opening it, migrating it, and saying what is wrong."""
 
 import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -10,13 +10,14 @@ from sqlalchemy import Connection, Engine, NullPool, QueuePool, create_engine, i
 from sqlalchemy.exc import DatabaseError
 
 from backends.errors import ConfigError
+from gateway.settings import ServerSettings
 
 FILE_NAME = "hearthgate.db"
 # How long a write waits for another program's lock.
 PATIENCE_SECONDS = 2.0
 
 _MIGRATIONS = Path(__file__).with_name("migrations")
-_VERSIONS = sorted(path.name[:4] for path in _MIGRATIONS.glob("versions/[0-9]*.py"))
+VERSIONS = sorted(path.name[:4] for path in _MIGRATIONS.glob("versions/[0-9]*.py"))
 _CAUSES = {
     sqlite3.SQLITE_BUSY: "another program has locked it",
     sqlite3.SQLITE_FULL: "the disk is full",
@@ -29,16 +30,20 @@ _CAUSES = {
 
 
 class StoreError(ConfigError):
-    def __init__(self, path: Path, cause: str) -> None:
+    def __init__(self, path: Path | str, cause: str) -> None:
         super().__init__(f"cannot use the store {path}: {cause}")
         # For clients, who need not know the path.
         self.cause = cause
 
 
 class Store:
+    # True if gateways on other machines use it too, and limits have to be kept in it.
+    is_shared = False
+
     def __init__(self, home: Path) -> None:
         """Creates the store, or brings it up to date."""
         self.path = home / FILE_NAME
+        self.name = str(self.path)
         version = check_store(self.path)
         try:
             home.mkdir(parents=True, exist_ok=True)
@@ -50,12 +55,12 @@ class Store:
         self._engine = _engine(self.path, "rw")
         with self.reading() as connection:
             connection.exec_driver_sql("PRAGMA journal_mode = WAL")
-        if version != _VERSIONS[-1]:
+        if version != VERSIONS[-1]:
             self._migrate()
 
     @contextmanager
     def reading(self) -> Iterator[Connection]:
-        with explained(self.path), self._engine.connect() as connection:
+        with self.explained(), self._engine.connect() as connection:
             yield connection
 
     @contextmanager
@@ -64,16 +69,31 @@ class Store:
             yield connection
 
     @contextmanager
-    def transaction(self, connection: Connection) -> Iterator[None]:
-        with explained(self.path):
+    def transaction(self, connection: Connection, *, alone: bool = True) -> Iterator[None]:
+        """`alone` keeps out others that are too, so that nothing read inside can go stale."""
+        with self.explained():
             try:
-                # Taking the lock at once means that nothing read inside can go stale.
-                connection.exec_driver_sql("BEGIN IMMEDIATE")
+                self._begin(connection, alone)
                 yield
                 connection.commit()
             except BaseException:
                 connection.rollback()
                 raise
+
+    def explained(self) -> AbstractContextManager[None]:
+        return explained(self.path)
+
+    def prepare_for_ledger(self, connection: Connection) -> None:
+        """A commit then survives the death of the process, though not of the machine, without
+        waiting for the disk. Changes to keys go through other connections, which do wait."""
+        connection.exec_driver_sql("PRAGMA synchronous = NORMAL")
+
+    def revision(self, connection: Connection) -> object:
+        """It changes whenever another connection may have changed a key."""
+        return connection.exec_driver_sql("PRAGMA data_version").scalar()
+
+    def check_version(self, connection: Connection) -> None:
+        check_version(self.path, connection)
 
     def check_in_place(self) -> None:
         """SQLite would go on writing to a file that no longer has a name."""
@@ -96,6 +116,9 @@ class Store:
     def close(self) -> None:
         self._engine.dispose()
 
+    def _begin(self, connection: Connection, alone: bool) -> None:
+        connection.exec_driver_sql("BEGIN IMMEDIATE")
+
     def _migrate(self) -> None:
         from alembic import command
         from alembic.config import Config
@@ -108,6 +131,17 @@ class Store:
             command.upgrade(config, "head")
 
 
+def connect(settings: ServerSettings) -> Store:
+    if settings.database is None:
+        return Store(settings.home)
+    try:
+        from gateway.accounts.postgres import PostgresStore
+    except ImportError as error:
+        fix = 'make install EXTRAS=postgres, or pip install ".[postgres]"'
+        raise ConfigError(f"`database` needs the postgres extra: {fix}") from error
+    return PostgresStore(settings.home, settings.database.get_secret_value())
+
+
 def check_store(path: Path) -> str | None:
     """The version of the store, if there is one. It is opened read-only, so stays untouched."""
     if not path.exists():
@@ -116,15 +150,19 @@ def check_store(path: Path) -> str | None:
         return check_version(path, connection)
 
 
-def check_version(path: Path, connection: Connection) -> str | None:
+def check_version(path: Path | str, connection: Connection) -> str | None:
     tables = inspect(connection).get_table_names()
     if not tables:
         return None
     if "alembic_version" not in tables:
         raise StoreError(path, "it is another program's database")
+    return known_version(path, connection)
+
+
+def known_version(path: Path | str, connection: Connection) -> str:
     version = connection.exec_driver_sql("SELECT version_num FROM alembic_version").scalar()
-    if version not in _VERSIONS:
-        formats = f"its format is {version}, and this release knows up to {_VERSIONS[-1]}"
+    if version not in VERSIONS:
+        formats = f"its format is {version}, and this release knows up to {VERSIONS[-1]}"
         raise StoreError(path, f"a newer Hearthgate wrote it ({formats}); upgrade Hearthgate")
     return str(version)
 

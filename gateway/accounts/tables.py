@@ -24,6 +24,7 @@ TOKEN_COUNTS = ("prompt_tokens", "cached_tokens", "completion_tokens", "reasonin
 DIMENSIONS = ("task", "key_id", "model", "end_user")
 
 metadata = MetaData()
+_IN_USE = text("revoked_at IS NULL")
 
 # Rows are never deleted: the ledger refers to them, and one is enough to keep the server closed.
 keys = Table(
@@ -40,7 +41,7 @@ keys = Table(
     Column("created_at", BigInteger, nullable=False),
     Column("expires_at", BigInteger),
     Column("revoked_at", BigInteger),
-    Index("keys_in_use", "name", unique=True, sqlite_where=text("revoked_at IS NULL")),
+    Index("keys_in_use", "name", unique=True, sqlite_where=_IN_USE, postgresql_where=_IN_USE),
 )
 
 requests = Table(
@@ -137,4 +138,26 @@ batch_lines = Table(
     Column("data", LargeBinary, nullable=False),
     Index("batch_lines_in_order", "batch_id", "state", "rank", "line"),
     Index("batch_lines_by_name", "batch_id", "custom_id"),
+)
+
+
+# The last two are used only where gateways share the store. A hold is a running request of a key
+# that has limits; a batch's line is not live. A tick is a tenth of a second.
+holds = Table(
+    "holds",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("key_id", Text, nullable=False, index=True),
+    Column("is_live", Boolean, nullable=False),
+    Column("reserved", BigInteger, nullable=False),
+    Column("until", Float, nullable=False),
+)
+
+rates = Table(
+    "rates",
+    metadata,
+    Column("key_id", Text, primary_key=True),
+    Column("tick", BigInteger, primary_key=True),
+    Column("requests", BigInteger, nullable=False),
+    Column("tokens", BigInteger, nullable=False),
 )

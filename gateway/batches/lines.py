@@ -118,4 +118,4 @@ def _page(connection: Connection, query: Select[Any]) -> list[Line]:
     for size in connection.scalars(sizes).all():
         if total < PAGE_BYTES:
             count, total = count + 1, total + size
-    return [Line(*row) for row in connection.execute(query.limit(count))]
+    return [Line._make(row) for row in connection.execute(query.limit(count))]

@@ -33,16 +33,16 @@ def read_settings(config: Path | None, models: list[str] | None = None, **flags:
 
 @contextmanager
 def open_store(settings: "Settings", *, create: bool = False) -> Iterator["Store"]:
-    from gateway.accounts.store import FILE_NAME, Store
+    from gateway.accounts.store import FILE_NAME, connect
     from gateway.errors import APIError
 
-    if not (create or (settings.server.home / FILE_NAME).exists()):
+    if not (create or settings.server.database or (settings.server.home / FILE_NAME).exists()):
         raise ConfigError(
             f"there are no keys or usage in {settings.server.home} yet; if the server has another "
             "home, give its --config or HEARTHGATE_HOME"
         )
     try:
-        with closing(Store(settings.server.home)) as store:
+        with closing(connect(settings.server)) as store:
             yield store
     except APIError as error:
         raise ConfigError(str(error)) from error

@@ -40,9 +40,13 @@ class Target(NamedTuple):
         return self.resident.info.task if self.resident.info else None
 
 
+def _unfitness(target: Target, task: Task) -> tuple[bool, ...]:
+    return target.task != task, bool(target.resident.upstream), bool(target.task)
+
+
 class Catalog:
     def __init__(self, settings: Settings) -> None:
-        self.machine = machine = Machine(settings.server)
+        self.machine = machine = Machine(settings.server, settings.cluster.address)
         self.residents = {
             id_: Resident(id_, each, machine) for id_, each in settings.models.items()
         }
@@ -59,7 +63,7 @@ class Catalog:
     async def start(self) -> None:
         """One at a time, so that progress bars do not overwrite each other."""
         for resident in self.residents.values():
-            if resident.settings.preload:
+            if resident.settings.preload and not resident.upstream:
                 await self._preload(resident)
         failures = [f"model {n!r}: {r.failure}" for n, r in self.residents.items() if r.failure]
         if len(failures) == len(self.residents):
@@ -95,19 +99,21 @@ class Catalog:
     ) -> Target:
         """With no name, the first model for the task, by default to generate, or else the first."""
         if name is None and (targets := self.permitted(allowed)):
-            return min(
-                targets, key=lambda each: (each.task != (task or "generate"), bool(each.task))
-            )
-        id_ = self._id_of(name or "")
-        if id_ in self.adapters and self._allows(allowed, id_):
-            return Target(id_, self.adapters[id_].base, self.adapters[id_])
-        if id_ in self.residents and self._allows(allowed, id_):
-            return Target(id_, self.residents[id_])
+            return min(targets, key=lambda each: _unfitness(each, task or "generate"))
+        if target := self._lookup(name or "", allowed):
+            return target
         offered = ", ".join(each for target in self.permitted(allowed) for each in target.names)
         problem = "does not exist" + ("" if allowed is None else ", or this key may not use it")
         advice = f"Use one of: {offered}" if offered else "None of its models is served here"
         message = f"The model {quoted(name or '')} {problem}. {advice}."
         raise APIError(message, status=404, param="model", code="model_not_found")
+
+    def route(self, name: object, allowed: Collection[str] | None) -> list[Target]:
+        """The model that a request names, then those of its fallbacks that the key may use."""
+        if not isinstance(name, str) or (first := self._lookup(name, allowed)) is None:
+            return []
+        names = [] if first.adapter else first.resident.settings.fallbacks
+        return [first, *filter(None, (self._lookup(each, allowed) for each in names))]
 
     def check_task(
         self, target: Target, task: Task | None, allowed: Collection[str] | None
@@ -129,6 +135,13 @@ class Catalog:
             raise APIError(message, param="lora_name", code="name_in_use")
         if name not in self.adapters and len(self.adapters) >= MAX_ADAPTERS:
             raise APIError(f"{MAX_ADAPTERS} adapters are loaded, which is the most. Unload one.")
+
+    def _lookup(self, name: str, allowed: Collection[str] | None) -> Target | None:
+        if not self._allows(allowed, id_ := self._id_of(name)):
+            return None
+        if id_ in self.adapters:
+            return Target(id_, self.adapters[id_].base, self.adapters[id_])
+        return Target(id_, self.residents[id_]) if id_ in self.residents else None
 
     def _id_of(self, name: str) -> str:
         return name if name in self.adapters else self._ids.get(name, name)

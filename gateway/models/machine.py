@@ -12,8 +12,10 @@ from gateway.settings import ServerSettings
 
 
 class Machine:
-    def __init__(self, settings: ServerSettings) -> None:
+    def __init__(self, settings: ServerSettings, ray_address: str | None = None) -> None:
         self.settings = settings
+        # With one, the models take none of this machine's memory or cores but what Ray gives.
+        self.ray_address = ray_address
         self.residents: list[Resident] = []
         self.is_starting = True
         self._cores = usable_cores()
@@ -36,11 +38,13 @@ class Machine:
 
     def share_cores(self) -> None:
         """Compute threads spin while they wait for each other, so more than the cores is ruin."""
-        if len(self.residents) < 2:
+        if len(self.residents) < 2 or self.ray_address:
             return
         busy = [r for r in self.residents if r.users and r.served and r.served.info.device == "cpu"]
         sharing = [each for each in busy if each.settings.threads is None]
-        cores = self._cores - sum(each.settings.threads or 0 for each in busy)
+        cores = self._cores - sum(
+            (each.settings.threads or 0) * each.settings.replicas for each in busy
+        )
         for at, resident in enumerate(sharing):
             share, left_over = divmod(cores, len(sharing))
             if resident.served:
@@ -49,7 +53,7 @@ class Machine:
     @asynccontextmanager
     async def room_for(self, newcomer: Resident, backend: Backend) -> AsyncIterator[None]:
         """Until a model has been loaded once, the size of its files is all that is known."""
-        if self.settings.memory_budget is None:
+        if self.settings.memory_budget is None or self.ray_address:
             yield
             return
         guess = newcomer.info.memory_bytes if newcomer.info else await backend.fetch()

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING
 
 from backends.base import Backend, ModelInfo
 from backends.errors import LoadError
-from backends.worker import Worker
+from gateway.models.placement import new_backend
 from gateway.models.queue import Queue
 from gateway.models.served import ServedModel
 from gateway.settings import ModelSettings
 
 if TYPE_CHECKING:
     from gateway.models.machine import Machine
+    from gateway.upstreams.client import Upstream
 
 log = logging.getLogger(__name__)
 
@@ -49,9 +50,17 @@ class Resident:
         self._unloading: asyncio.Task[None] | None = None
         self._idle_timer: asyncio.TimerHandle | None = None
         self._holds = 0
+        self.upstream: Upstream | None = None
+        if settings.is_upstream:
+            # Only a server that has one pays for importing an HTTP client.
+            from gateway.upstreams import client
+
+            self.upstream = client.Upstream(name, settings)
 
     @property
     def state(self) -> str:
+        if self.upstream:
+            return "ready"
         if self._unloading or (self.served and self._holds):
             return "unloading"
         if self.served:
@@ -69,6 +78,8 @@ class Resident:
 
     async def acquire(self, *, at_once: bool = False) -> ServedModel:
         """Loads it if need be, or raises LoadError. `at_once` does not let a failure cool."""
+        if self.upstream:
+            raise LoadError("another server runs it")
         while self._holds or self._unloading:
             await self._machine.next_change()
         self.users += 1
@@ -114,6 +125,8 @@ class Resident:
             self._loading.cancel()
             await asyncio.wait([self._loading])
         await self.unload()
+        if self.upstream:
+            await self.upstream.close()
 
     async def _wait_for_load(self, at_once: bool) -> None:
         if self._loading is None and (at_once or time.monotonic() >= self._retry_at):
@@ -129,10 +142,12 @@ class Resident:
             raise self.failure or LoadError("it was unloaded")
 
     async def _load(self) -> None:
-        server = self._machine.settings
-        backend = Worker(self.name, self.settings, server.home, server.log_level, server.log_format)
+        machine, backend = self._machine, None
         log.info("%s: loading %s", self.name, self.settings.source)
         try:
+            backend = await new_backend(
+                self.name, self.settings, machine.settings, machine.ray_address
+            )
             self.served = await self._start(backend)
             self.failure, self._retry_at, self._retry_seconds = None, 0.0, 0.0
         except (LoadError, OSError) as error:
@@ -144,7 +159,7 @@ class Resident:
             if not self._machine.is_starting:
                 log.error("%s: cannot load: %s", self.name, error)
         finally:
-            if self.served is None:
+            if self.served is None and backend:
                 await backend.close()
 
     async def _start(self, backend: Backend) -> ServedModel:

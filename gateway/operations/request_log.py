@@ -30,6 +30,7 @@ def log_visit(visit: Visit) -> None:
     if work := visit.work:
         fields |= {
             "outcome": work.outcome,
+            "estimated": work.is_estimated or None,
             "prompt": work.usage.prompt_tokens,
             "cached": work.usage.cached_tokens,
             "completion": work.usage.completion_tokens,

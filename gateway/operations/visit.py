@@ -28,6 +28,7 @@ class Work:
     usage: Usage = field(default_factory=Usage)
     reasoning_tokens: int = 0
     outcome: Outcome = "ok"
+    is_estimated: bool = False
     # From the request's arrival to the engine's having it.
     lead_seconds: float = 0.0
     reply_id: str | None = None
@@ -61,6 +62,9 @@ class Visit:
     # For an adapter, its base: adapters come and go, so they make no labels.
     base_model: str | None = None
     work: Work | None = None
+    # The models that have admitted it, and the ledger's rows for it: more than one with fallbacks.
+    admissions: int = 0
+    rows: int = 0
     # Set for a batch's line, whose entry is recorded together with its result.
     recorder: "Callable[[Entry], Awaitable[None]] | None" = None
     # Runs when the handler has ended, however it ended, and cannot be cancelled by a hang-up.

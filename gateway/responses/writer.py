@@ -40,7 +40,11 @@ class ResponseWriter(Framing):
         events, self._events = self._events, []
         return events
 
-    def read(self, chunk: ChatChunk) -> None:
+    def read(self, chunk: BaseModel) -> None:
+        if isinstance(chunk, TokenUsage):
+            self.response.usage = chunk
+            return
+        assert isinstance(chunk, ChatChunk)
         for choice in chunk.choices:
             self._read_choice(choice)
         response = self.response
@@ -53,13 +57,15 @@ class ResponseWriter(Framing):
         self._announce("in_progress")
 
     def finish(self) -> None:
-        response, was_cut = self.response, self._finish_reason == "length"
+        response, was_cut = self.response, self._finish_reason in ("length", "content_filter")
         if not response.output:
             self._write(MessageItem, "msg", "")
         self._close("incomplete" if was_cut else "completed")
         if was_cut:
             response.status = "incomplete"
-            response.incomplete_details = Incomplete(reason="max_output_tokens")
+            response.incomplete_details = Incomplete(
+                reason="max_output_tokens" if self._finish_reason == "length" else "content_filter"
+            )
         else:
             response.status, response.completed_at = "completed", int(time.time())
 
@@ -87,13 +93,16 @@ class ResponseWriter(Framing):
             self._write(ReasoningItem, "rs", delta.reasoning_content)
         if delta.content:
             self._write(
-                MessageItem, "msg", delta.content, choice.logprobs and choice.logprobs.content
+                MessageItem,
+                "msg",
+                delta.content,
+                choice.logprobs.content if choice.logprobs else None,
             )
         for call in delta.tool_calls or []:
             if name := call.function.name:
                 call_id = call.id or new_id("call_")
                 self._begin(CallItem(id=self._next_id("fc"), call_id=call_id, name=name))
-            if call.function.arguments:
+            if call.function.arguments and isinstance(self._open, CallItem):
                 self._add(call.function.arguments, [])
 
     def _write(

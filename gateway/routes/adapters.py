@@ -69,6 +69,7 @@ def _likely_base(catalog: Catalog, trained_on: str) -> Resident:
         for each in catalog.permitted(None)
         if not each.adapter and each.task in ("generate", None)
     ]
+    able = [each for each in able if not each.resident.upstream]
     named = [each for each in able if each.resident.settings.parsed_source.location == trained_on]
     if len(named or able) != 1:
         choices = ", ".join(each.id for each in able) or "a model that generates"

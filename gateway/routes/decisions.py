@@ -18,11 +18,11 @@ from gateway.decisions.tree import Forest
 from gateway.prompts import tokenize
 from gateway.replies import timings
 from gateway.routes.base import new_router
+from schemas.common import InputTokensDetails
 from schemas.decisions import (
     Decision,
     DecisionRequest,
     DecisionUsage,
-    InputTokensDetails,
     PresetList,
 )
 

@@ -32,6 +32,7 @@ async def retrieve_model(model: str, call: CurrentCall) -> Model:
 
 def card(target: Target, name: str) -> Model:
     resident, info = target.resident, target.resident.info
+    own = {"backend": "openai", "context": resident.settings.context} if resident.upstream else {}
     return Model(
         id=name,
         created=(target.adapter or resident).created,
@@ -39,5 +40,5 @@ def card(target: Target, name: str) -> Model:
         parent=resident.name if target.adapter else None,
         state=resident.state,
         bytes=info.size_bytes if info else None,
-        **{field: getattr(info, field, None) for field in _SAME_NAMES},
+        **{field: getattr(info, field, None) for field in _SAME_NAMES} | own,
     )

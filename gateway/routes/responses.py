@@ -2,10 +2,10 @@
 
 import time
 from collections.abc import AsyncIterator
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import Query, Response
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from gateway.call import Call, CurrentCall
 from gateway.chat.starting import start_chat
@@ -19,8 +19,10 @@ from gateway.stored import responses
 from gateway.stored.ids import new_id
 from gateway.stored.responses import Stored
 from gateway.streaming import Steps, event_stream
+from gateway.upstreams.failures import broken
+from gateway.upstreams.relay import Relay
 from schemas.chat import ChatChunk, ChatRequest
-from schemas.common import Deleted, Page, PageQuery
+from schemas.common import Deleted, Page, PageQuery, TokenUsage
 from schemas.response_items import Item
 from schemas.responses import InputTokens, ModelResponse, ResponseOptions, ResponseRequest
 
@@ -95,9 +97,27 @@ async def _as_chat(call: Call, body: ResponseRequest, items: list[Item]) -> Chat
 async def _start(
     call: Call, body: ResponseRequest, items: list[Item]
 ) -> tuple[Steps, dict[str, str]]:
+    if (target := call.catalog.find(body.model, call.account.key.models)).resident.upstream:
+        fields = chat_fields(body, items) | {
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        chunks = await Relay(call, target, "/v1/chat/completions", fields).chunks()
+        return ([_as_chunk(body.model, each)] async for each in chunks), {}
     chat = await _as_chat(call, body, items)
     reply, headers = await start_chat(call, chat, truncate=body.truncation == "auto")
     return reply.chunks(call.settings.heartbeat_seconds, include_usage=True), headers
+
+
+def _as_chunk(model: str, chunk: dict[str, Any]) -> BaseModel:
+    """An upstream's, which may lack what ours always have."""
+    if usage := chunk.get("usage"):
+        return TokenUsage.of(usage)
+    try:
+        own = {"id": "", "created": 0, "model": model}
+        return ChatChunk.model_validate(own | {"choices": chunk.get("choices") or []})
+    except ValidationError as error:
+        raise broken(model, "sent a chunk that is not a chat's") from error
 
 
 async def _events(
@@ -107,7 +127,6 @@ async def _events(
     spoke_at = time.monotonic()
     async for chunks in steps:
         for chunk in chunks:
-            assert isinstance(chunk, ChatChunk)
             writer.read(chunk)
         events = writer.take_events()
         if not events and time.monotonic() - spoke_at >= call.settings.heartbeat_seconds / 2:

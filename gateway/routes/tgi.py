@@ -44,7 +44,7 @@ async def generate_either_way(body: TGIRequest, call: CurrentCall) -> Response:
     response = await _answer(body, call, stream=body.stream)
     if body.stream:
         return response
-    return Response(b"[%b]" % response.body, media_type="application/json")
+    return Response(b"[%b]" % bytes(response.body), media_type="application/json")
 
 
 async def _answer(body: TGIRequest, call: Call, *, stream: bool) -> Response:

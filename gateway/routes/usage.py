@@ -69,7 +69,11 @@ def _report(query: UsageQuery, task: Task, catalog: Catalog) -> Report:
     }
     matches_nothing = query.project_ids or query.api_source == "agents_api"
     filters: dict[str, Collection[str]] = {name: each for name, each in given.items() if each}
-    tasks = {None: [task, IN_BATCH + task], False: [task], True: [IN_BATCH + task]}
+    tasks: dict[bool | None, list[str]] = {
+        None: [task, IN_BATCH + task],
+        False: [task],
+        True: [IN_BATCH + task],
+    }
     filters["task"] = [] if matches_nothing else tasks[query.batch]
     columns = _COLUMNS | {"batch": "task"}
     groups = [column for name, column in columns.items() if name in query.group_by]

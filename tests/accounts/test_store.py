@@ -1,17 +1,22 @@
+import json
 import shutil
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
+from alembic import command as alembic
 from alembic.autogenerate import compare_metadata
+from alembic.config import Config
 from alembic.migration import MigrationContext
+from sqlalchemy import create_engine
 
-from gateway.accounts import tables
+from gateway.accounts import keys, tables
 from gateway.accounts.ledger import Entry
 from gateway.accounts.store import Store
-from tests.support.accounts import connect, ledger, new_key
-from tests.support.server import run, wait_for
+from schemas.keys import NewKey
+from tests.support.accounts import connect, entry, ledger, new_key
+from tests.support.server import ROOT, run, wait_for
 
 COMMANDS = [["serve", "--port", "0"], ["keys", "create", "a"], ["usage"]]
 
@@ -21,6 +26,20 @@ def test_the_migrations_build_the_tables_that_the_code_expects(tmp_path):
         assert compare_metadata(MigrationContext.configure(connection), tables.metadata) == []
         assert connection.exec_driver_sql("PRAGMA journal_mode").scalar() == "wal"
     assert Entry._fields == tuple(tables.requests.c.keys())
+
+
+def test_a_store_of_the_first_format_opens_whole(tmp_path):
+    config = Config()
+    config.set_main_option("script_location", str(ROOT / "gateway" / "accounts" / "migrations"))
+    with create_engine(f"sqlite:///{tmp_path}/hearthgate.db").begin() as connection:
+        config.attributes["connection"] = connection
+        alembic.upgrade(config, "0001")
+        made = keys.create(connection, NewKey(name="ada", budget=7))
+        old = entry(5, key_id=made.id, prompt_tokens=3)
+        connection.exec_driver_sql(f"INSERT INTO requests VALUES ({', '.join('?' * 16)})", old[:16])
+    [listed] = json.loads(run("keys", "list", "--format", "json", home=tmp_path).stdout)
+    assert (listed["id"], listed["budget"]) == (made.id, 7)
+    assert ledger(tmp_path) == [old._asdict()]
 
 
 def test_first_uses_at_once_do_not_race(tmp_path):

@@ -4,8 +4,12 @@ import re
 
 import pytest
 
+from backends.errors import LoadError
 from backends.escaping import Escaper
+from backends.llamacpp import loader
+from backends.llamacpp.library import lib
 from backends.llamacpp.model import GGUFModel
+from backends.spec import ModelSpec
 from tests.support import tiny
 from tests.support.server import serving
 from tests.support.tiny_gguf import write_gguf
@@ -106,3 +110,20 @@ def test_forced_text_is_exact_under_a_tokenizer_that_adds_spaces(served, model):
     pattern = " the é🦔 (a|b)the<s>"
     for choice in chat(served, model=model, guided_regex=pattern, n=3).choices:
         assert re.fullmatch(pattern, choice.message.content)
+
+
+def test_the_settings_for_several_gpus_reach_libllama(tmp_path, monkeypatch):
+    load, seen = lib.llama_model_load_from_file, []
+
+    def watched(path, params):
+        seen.append((params.split_mode, params.main_gpu, params.tensor_split[:3]))
+        return load(path, params)
+
+    monkeypatch.setattr(lib, "llama_model_load_from_file", watched)
+    source = str(write_gguf(tmp_path / "tiny.gguf"))
+    loader.load(
+        ModelSpec(source=source, split_mode="ROW", tensor_split=[3, 1], main_gpu=1), tmp_path
+    )
+    assert seen == [(lib.LLAMA_SPLIT_MODE_ROW, 1, [3, 1, 0])]
+    with pytest.raises(LoadError, match="at most"):
+        loader.load(ModelSpec(source=source, tensor_split=[1] * 99), tmp_path)

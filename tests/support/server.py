@@ -18,6 +18,7 @@ HEARTHGATE = str(Path(sys.executable).with_name("hearthgate"))
 ROOT = Path(__file__).parents[2]
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 # Holds the metadata that registers the scripted backend, as an installed plug-in's would.
 PLUGINS = Path(__file__).with_name("plugins")
 

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from tests.support.server import events
 
 CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
-_OUR_FIELDS = {"timings", "dropped", "reasoning_content"}
+_OUR_FIELDS = {"timings", "dropped", "reasoning_content", "store"}
 
 
 def user(content):

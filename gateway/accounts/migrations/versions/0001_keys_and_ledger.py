@@ -27,7 +27,9 @@ def upgrade() -> None:
         Column("revoked_at", BigInteger),
     )
     in_use = text("revoked_at IS NULL")
-    op.create_index("keys_in_use", "keys", ["name"], unique=True, sqlite_where=in_use)
+    op.create_index(
+        "keys_in_use", "keys", ["name"], unique=True, sqlite_where=in_use, postgresql_where=in_use
+    )
     op.create_table(
         "requests",
         Column("id", Text, primary_key=True),

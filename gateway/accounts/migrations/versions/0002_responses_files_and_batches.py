@@ -1,4 +1,4 @@
-"""Stored responses, files, batches, and the mark of estimated usage."""
+"""Stored responses, files, batches, shared limits, and the mark of estimated usage."""
 
 from alembic import op
 from sqlalchemy import JSON, BigInteger, Boolean, Column, Float, Index, LargeBinary, Text, false
@@ -52,4 +52,19 @@ def upgrade() -> None:
         Column("data", LargeBinary, nullable=False),
         Index("batch_lines_in_order", "batch_id", "state", "rank", "line"),
         Index("batch_lines_by_name", "batch_id", "custom_id"),
+    )
+    op.create_table(
+        "holds",
+        Column("id", Text, primary_key=True),
+        Column("key_id", Text, nullable=False, index=True),
+        Column("is_live", Boolean, nullable=False),
+        Column("reserved", BigInteger, nullable=False),
+        Column("until", Float, nullable=False),
+    )
+    op.create_table(
+        "rates",
+        Column("key_id", Text, primary_key=True),
+        Column("tick", BigInteger, primary_key=True),
+        Column("requests", BigInteger, nullable=False),
+        Column("tokens", BigInteger, nullable=False),
     )

@@ -1,0 +1,1 @@
+"""Several workers for one model, on this machine or on a Ray cluster."""

@@ -1,0 +1,54 @@
+"""Chooses what runs a model: one process, several, or actors on Ray."""
+
+import asyncio
+import os
+import threading
+from functools import partial
+
+from backends.base import Backend
+from backends.errors import LoadError
+from backends.hardware import usable_cores, visible_gpus
+from backends.link import LocalLink
+from backends.replicas.group import Replicas
+from backends.worker import Worker
+from gateway.settings import ModelSettings, ServerSettings
+
+# Two models must not join the cluster at once.
+_joining = threading.Lock()
+
+
+async def new_backend(
+    name: str, model: ModelSettings, server: ServerSettings, ray_address: str | None
+) -> Backend:
+    if ray_address:
+        members = await asyncio.to_thread(_on_ray, name, model, server, ray_address)
+    elif model.replicas > 1:
+        members = await asyncio.to_thread(_on_this_machine, name, model, server)
+    else:
+        return Worker(name, model, server.home, server.log_level, server.log_format)
+    return Replicas(name, members, by_prefix=model.routing == "prefix")
+
+
+def _on_this_machine(name: str, model: ModelSettings, server: ServerSettings) -> list[Worker]:
+    ranks, gpus = model.tensor_parallel, visible_gpus() if model.device == "auto" else []
+    threads = model.threads or max(1, usable_cores() // (model.replicas * ranks))
+    spec, workers = model.model_copy(update={"threads": threads}), []
+    for at in range(model.replicas):
+        own = [gpus[(at * ranks + rank) % len(gpus)] for rank in range(ranks)] if gpus else []
+        environment = os.environ | ({"CUDA_VISIBLE_DEVICES": ",".join(own)} if own else {})
+        spawn = partial(LocalLink.spawn, environment=environment)
+        logging = server.log_level, server.log_format
+        workers.append(Worker(f"{name} #{at + 1}", spec, server.home, *logging, spawn))
+    return workers
+
+
+def _on_ray(name: str, model: ModelSettings, server: ServerSettings, address: str) -> list[Worker]:
+    try:
+        from backends.replicas.on_ray import RayWorker, connect
+    except ImportError as error:
+        fix = 'make install EXTRAS=ray, or pip install ".[ray]"'
+        raise LoadError(f"[cluster] needs the ray extra: {fix}") from error
+    with _joining:
+        connect(address)
+    shared = model, model.gpus, server.home, server.log_level, server.log_format
+    return [RayWorker(f"{name} #{at + 1}", *shared) for at in range(model.replicas)]

@@ -1,0 +1,1 @@
+"""Models that other OpenAI-compatible servers run, behind our keys, limits and ledger."""

@@ -1,0 +1,260 @@
+"""Against a second Hearthgate, and against a mock that fails in each way."""
+
+import json
+import socket
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import openai
+import pytest
+
+from gateway.chat.formats.generic import GENERIC
+from tests.support.accounts import ADMIN, Holder, ledger, new_key
+from tests.support.batches import finished, line, said, submit
+from tests.support.scripted import say
+from tests.support.server import events, run, serving, wait_for
+from tests.support.wire import CHAT, chat_stream, error, joined, user
+
+SECRET = "upstream-secret"
+HELLO = {"index": 0, "delta": {"content": "Hello there"}, "finish_reason": None}
+END = {"index": 0, "delta": {}, "finish_reason": "stop"}
+
+
+def sse(*choices, ending="data: [DONE]\r\n\r\n"):
+    return (
+        ": hi\r\n\r\n"
+        + "".join(f"data:{json.dumps({'choices': [c]})}\r\n\r\n" for c in choices)
+        + ending
+    )
+
+
+# For each prompt: the mock's status and body.
+WAYS = {
+    "bare": (200, json.dumps({"choices": [{"message": {"content": "Hello there"}}]})),
+    "bare stream": (200, sse(HELLO, END)),
+    "cut": (200, sse(HELLO, ending="")),
+    "error event": (200, sse(HELLO, ending='data: {"error": {"message": "it melted"}}\n\n')),
+    "error first": (200, 'data: {"error": "it melted"}\n\n'),
+    "garbage": (200, "<html>"),
+    "redirect": (307, ""),
+    "key": (401, json.dumps({"error": {"message": f"{SECRET} is wrong"}})),
+    "busy": (429, json.dumps({"error": {"message": "slow down", "code": "rate_limit_exceeded"}})),
+    "invalid": (400, json.dumps({"object": "error", "message": f"bad, {SECRET}", "code": 400})),
+    "broken": (500, "Internal Server Error"),
+}
+
+
+class Mock(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.seen.append((dict(self.headers), body))
+        way = body["messages"][0]["content"]
+        if way not in WAYS:
+            time.sleep(2 if way == "silent" else 0)
+            return
+        status, text = WAYS[way]
+        self.send_response(status)
+        for name, value in (("Retry-After", "7"), ("Set-Cookie", "a=b"), ("Location", "/again")):
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture(scope="module")
+def mock():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Mock) as server:
+        server.seen = []
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def upstream(name, url, more=""):
+    fields = f'backend = "openai"\nsource = "script"\nbase_url = "{url}"\n{more}'
+    return f"[models.{name}]\n{fields}\n"
+
+
+@pytest.fixture(scope="module")
+def front(tmp_path_factory, team, mock):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        mocked = f"http://127.0.0.1:{mock.server_port}/v1"
+        config = [
+            upstream("chat", team.base_url, 'api_key_env = "TEAM_KEY"'),
+            upstream("mock", mocked, 'api_key_env = "MOCK_KEY"\nupstream_timeout = 1'),
+            upstream("gone", f"http://127.0.0.1:{closed.getsockname()[1]}/v1"),
+            upstream("safe", mocked, 'fallbacks = ["gone", "local"]'),
+            '[models.local]\nsource = "a/b"\nbackend = "scripted"\nfallbacks = ["mock"]',
+        ]
+        folder, variables = (
+            tmp_path_factory.mktemp("front"),
+            {"TEAM_KEY": ADMIN, "MOCK_KEY": SECRET},
+        )
+        with serving(folder, "".join(config), "--api-key", ADMIN, **variables) as server:
+            yield server
+            assert "Traceback" not in server.log
+            assert SECRET not in server.log
+
+
+@pytest.fixture
+def holder(front):
+    return new_key(front)
+
+
+def ask(holder, model, way, **fields):
+    return holder.http.post(
+        CHAT, json={"model": model, "messages": user(way), "max_tokens": 3} | fields
+    )
+
+
+def rows(front, holder):
+    return ledger(front.folder, key_id=holder.id)
+
+
+def test_replies_pass_through_and_are_billed_as_the_upstream_counts(front, holder):
+    plain = holder.ask("one two", user="ada").json()
+    assert (plain["model"], plain["choices"][0]["message"]["content"]) == ("chat", "one two")
+    for options in ({}, {"stream_options": {"include_usage": True}}):
+        chunks = chat_stream(holder, say("one two"), n=2, **options)
+        assert (joined(chunks), joined(chunks, 1)) == ("one two", "one two")
+        assert [bool(chunk.usage) for chunk in chunks if chunk.usage or not chunk.choices] == [
+            True
+        ] * len(options)
+    billed = [
+        (r["prompt_tokens"], r["completion_tokens"], r["end_user"], r["estimated"])
+        for r in rows(front, holder)
+    ]
+    prompt = plain["usage"]["prompt_tokens"]
+    assert billed == [(prompt, 3, "ada", 0), (prompt, 6, "", 0), (prompt, 6, "", 0)]
+    assert error(holder.ask("x" * 5000), 400)["code"] == "context_length_exceeded"
+    assert (
+        "not passed on"
+        in error(holder.http.post("/tokenize", json={"model": "chat", "prompt": "a"}), 400)[
+            "message"
+        ]
+    )
+
+
+def test_embeddings_reach_it(server, tmp_path):
+    config = upstream("embed", server.base_url).replace('"script"', '"embed"')
+    with serving(tmp_path, config) as front:
+        vectors = [
+            each.client.embeddings.create(model="embed", input="Hi") for each in (front, server)
+        ]
+    assert vectors[0] == vectors[1]
+    assert [(row["task"], row["prompt_tokens"]) for row in ledger(tmp_path)] == [("embed", 3)]
+
+
+def test_responses_and_batches_work_over_it(holder):
+    tools = [{"type": "function", "name": "now"}]
+    made = holder.client.responses.create(
+        model="chat", input=say(GENERIC.spell([("now", {})])), tools=tools
+    )
+    assert ([item.name for item in made.output], made.usage.output_tokens > 0) == (["now"], True)
+    assert holder.client.responses.retrieve(made.id).output == made.output
+    assert said(finished(holder.client, submit(holder.client, [line("a")]))[1]) == [("a", "a")]
+
+
+def test_a_stream_comes_as_it_is_written_and_a_hang_up_stops_the_upstream(front, team, holder):
+    before = len(ledger(team.folder, outcome="cancelled"))
+    with holder.stream("x" * 900, delay=0.1) as stream:
+        while not next(stream).choices[0].delta.content:
+            pass
+    [theirs] = wait_for(lambda: ledger(team.folder, outcome="cancelled")[before:])
+    [ours] = wait_for(lambda: rows(front, holder))
+    assert theirs["completion_tokens"] < 100
+    assert (ours["outcome"], ours["estimated"], ours["completion_tokens"] > 0) == (
+        "cancelled",
+        1,
+        True,
+    )
+
+
+def test_missing_usage_is_estimated_and_marked_and_only_our_key_goes_along(front, holder, mock):
+    usage = ask(holder, "mock", "bare").json()["usage"]
+    assert usage == {
+        "prompt_tokens": 2,
+        "completion_tokens": 2,
+        "total_tokens": 4,
+        "estimated": True,
+    }
+    streamed = ask(
+        holder, "mock", "bare stream", stream=True, stream_options={"include_usage": True}
+    )
+    assert events(streamed.text)[-1]["usage"]["estimated"]
+    assert [(row["completion_tokens"], row["estimated"]) for row in rows(front, holder)] == [
+        (2, 1)
+    ] * 2
+    headers, body = mock.seen[-1]
+    assert (headers["Authorization"], body["model"]) == (f"Bearer {SECRET}", "script")
+    assert "Cookie" not in headers
+    assert holder.secret not in str(mock.seen)
+
+
+@pytest.mark.parametrize(
+    ("way", "status", "cause"),
+    [
+        ("invalid", 400, "bad, [key]"),
+        ("busy", 429, "slow down"),
+        ("broken", 500, "status 500"),
+        ("key", 502, "this gateway's key"),
+        ("redirect", 502, "status 307"),
+        ("garbage", 502, "not a JSON object"),
+        ("hang up", 502, "broke off"),
+        ("silent", 504, "in time"),
+    ],
+)
+def test_errors_keep_their_meaning(holder, way, status, cause):
+    response = ask(holder, "mock", way)
+    assert cause in error(response, status)["message"]
+    assert way != "busy" or response.headers["retry-after"] == "7"
+
+
+@pytest.mark.parametrize(
+    ("way", "cause"), [("cut", "before the reply was whole"), ("error event", "melted")]
+)
+def test_a_stream_that_breaks_ends_in_an_error_and_has_no_fallback(front, holder, way, cause):
+    with pytest.raises(openai.APIError, match=cause):
+        list(holder.client.chat.completions.create(model="safe", messages=user(way), stream=True))
+    assert [(row["model"], row["outcome"]) for row in rows(front, holder)] == [("safe", "failed")]
+
+
+def test_fallbacks_are_tried_before_the_first_byte_and_count_as_one_request(front):
+    holder = new_key(front, rpm=5)
+    for way in ("busy", "broken", "key"):
+        assert ask(holder, "safe", way).json()["model"] == "local"
+    assert events(ask(holder, "safe", "error first", stream=True).text)[0]["model"] == "local"
+    assert error(ask(holder, "safe", "invalid"), 400)
+    assert error(ask(holder, "safe", "bare"), 429)["code"] == "rate_limit_exceeded"
+    assert [row["model"] for row in rows(front, holder) if row["outcome"] == "ok"] == ["local"] * 4
+    limited = new_key(front, models=["safe", "gone"])
+    assert "cannot be reached" in error(ask(limited, "safe", "broken"), 502)["message"]
+
+
+def test_a_local_model_that_fails_falls_back_to_an_upstream(front, mock):
+    messages = [*user("bare"), *user(say("☹"))]
+    assert ask(Holder(front, ADMIN), "local", "", messages=messages).json()["model"] == "mock"
+
+
+def test_a_budget_cuts_the_reply_that_is_asked_for(front, mock):
+    holder = new_key(front, budget=10)
+    ask(holder, "mock", "bare", max_tokens=None)
+    assert mock.seen[-1][1]["max_tokens"] == 8
+    assert holder.usage()["remaining"]["budget"] == 6
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        (upstream("a", "http://localhost:1/v1", 'api_key_env = "NOT_SET"'), "holds no key"),
+        (upstream("a", "http://localhost:1/v1", 'fallbacks = ["b"]'), "not a model"),
+        ('[models.a]\nsource = "x"\nbackend = "openai"', "go together"),
+    ],
+)
+def test_a_wrong_setting_stops_the_start(tmp_path, config, cause):
+    (tmp_path / "config.toml").write_text(config)
+    assert cause in run("serve", "--port", "0", home=tmp_path).stderr.splitlines()[-1]
