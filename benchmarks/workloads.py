@@ -47,7 +47,7 @@ def words(rng: random.Random, count: int) -> str:
     return " ".join(rng.choices(_WORDS, k=count))
 
 
-def _chat(rng: random.Random, tokens: int, system: str | None = None) -> Body:
+def chat(rng: random.Random, tokens: int, system: str | None = None) -> Body:
     question = {"role": "user", "content": f"{words(rng, 8)}. Write a long story about this."}
     return {
         "messages": [{"role": "system", "content": system}, question] if system else [question],
@@ -59,7 +59,7 @@ def _chat(rng: random.Random, tokens: int, system: str | None = None) -> Body:
 
 def _shared_prefix(rng: random.Random) -> list[Body]:
     system = words(rng, 900)
-    return [_chat(rng, 16, system) for _ in range(16)]
+    return [chat(rng, 16, system) for _ in range(16)]
 
 
 def _ticket(rng: random.Random) -> Body:
@@ -81,17 +81,17 @@ def _texts(rng: random.Random) -> Body:
 
 def _conversation(rng: random.Random) -> Body:
     """Ten questions, each sent with the replies to those before it."""
-    turns = [_chat(rng, 16) for _ in range(10)]
+    turns = [chat(rng, 16) for _ in range(10)]
     return turns[0] | {"messages": [turn["messages"][0] for turn in turns]}
 
 
 def _interruption(rng: random.Random) -> list[Body]:
-    return [_chat(rng, 1, words(rng, 4000)), *(_chat(rng, 2000) for _ in range(8))]
+    return [chat(rng, 1, words(rng, 4000)), *(chat(rng, 2000) for _ in range(8))]
 
 
 WORKLOADS = {
-    "single": Workload(1, lambda rng: [_chat(rng, 128) for _ in range(2)]),
-    "concurrent": Workload(16, lambda rng: [_chat(rng, 64) for _ in range(16)]),
+    "single": Workload(1, lambda rng: [chat(rng, 128) for _ in range(2)]),
+    "concurrent": Workload(16, lambda rng: [chat(rng, 64) for _ in range(16)]),
     "shared-prefix": Workload(8, _shared_prefix),
     "json-schema": Workload(1, lambda rng: [_ticket(rng) for _ in range(4)]),
     "embeddings": Workload(4, lambda rng: [_texts(rng) for _ in range(4)], "embeddings"),
@@ -99,5 +99,5 @@ WORKLOADS = {
         8, lambda rng: [_conversation(rng) for _ in range(8)], "conversations"
     ),
     "long-prompt": Workload(9, _interruption, "interruption"),
-    "start": Workload(1, lambda rng: [_chat(rng, 1)], "start"),
+    "start": Workload(1, lambda rng: [chat(rng, 1)], "start"),
 }

@@ -48,11 +48,12 @@ def test_llamaindex_completes_and_chats_through_an_alias(server):
 EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "clients.md").read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize(
-    "number", range(4), ids=["openai", "openai-async", "langchain", "llamaindex"]
-)
+NAMES = ["openai", "openai-async", "agents", "langchain", "langchain-responses", "llamaindex"]
+
+
+@pytest.mark.parametrize("number", range(len(NAMES)), ids=NAMES)
 def test_the_documented_examples_run_and_their_assertions_hold(server, number, tmp_path):
-    assert len(EXAMPLES) == 4
+    assert len(EXAMPLES) == len(NAMES)
     path = tmp_path / "example.py"
     path.write_text(EXAMPLES[number].replace("http://127.0.0.1:8000/v1", server.base_url))
     runpy.run_path(str(path))

@@ -8,14 +8,24 @@ from tests.support import scripted
 from tests.support.accounts import ADMIN
 from tests.support.server import serving
 
-# A made-up model would end most requests at a 404, before the code that matters.
+# Nearly every made-up body has an unknown model or some other fault, and would end before the code
+# that matters. So every other one keeps one made-up field, among fields that are right.
 HOOKS = """
+import itertools
 import schemathesis
+
+RIGHT = {"prompt": "Hi", "input": "Hi", "inputs": "Hi", "max_tokens": 4}
+RIGHT["messages"] = [{"role": "user", "content": "Hi"}]
+turns = itertools.count()
 
 @schemathesis.hook
 def before_call(context, case, kwargs):
-    if isinstance(case.body, dict) and isinstance(case.body.get("model"), str):
-        case.body["model"] = "script"
+    if isinstance(case.body, dict) and case.body and not case.path.startswith("/admin"):
+        turn, fields = next(turns), list(case.body.items())
+        if turn % 2:
+            case.body = RIGHT | dict([fields[turn // 2 % len(fields)]])
+        if case.path != "/v1/files":
+            case.body["model"] = "script"
 """
 
 
@@ -36,5 +46,6 @@ def test_no_request_gets_a_5xx(tmp_path, full):
         )
         print(result.stdout[-6000:])
         assert result.returncode == 0, result.stderr
-        assert server.log.count("outcome=") > 5
+        print(reached := server.log.count("outcome="), "requests reached the model")
+        assert reached > 5
         assert "Traceback" not in server.log

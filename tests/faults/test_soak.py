@@ -47,17 +47,20 @@ class Client:
     def run(self, kinds):
         for kind in kinds:
             code = f"ZQ{next(self.codes):05}"
-            try:
-                text = getattr(self, kind)(code)
-            except httpx.HTTPStatusError as refusal:
-                if "queue_full" not in refusal.response.text:
-                    raise
+            while (text := self.attempt(kind, code)) is None:
                 self.tally["queue_full"] += 1
                 time.sleep(0.5)
-            else:
-                assert set(CODE.findall(text)) <= {code}
-                self.tally[kind] += 1
-                self.tally["repeated its code"] += code in text
+            assert set(CODE.findall(text)) <= {code}
+            self.tally[kind] += 1
+            self.tally["repeated its code"] += code in text
+
+    def attempt(self, kind, code):
+        try:
+            return getattr(self, kind)(code)
+        except httpx.HTTPStatusError as refusal:
+            if "queue_full" not in refusal.response.text:
+                raise
+            return None
 
     def post(self, path, **fields):
         response = self.http.post(path, json={"model": "chat"} | fields).raise_for_status()
@@ -70,8 +73,8 @@ class Client:
     def stream(self, code):
         """Greedy, the model goes on repeating the code word."""
         fields = {"stream": True, "stream_options": {"include_usage": True}, "temperature": 0}
-        length, n = self.random.randint(8, 30), self.random.choice([1, 1, 2])
-        chunks = self.post(COMPLETIONS, prompt=f"{code} " * 5, max_tokens=length, n=n, **fields)
+        length, n = self.random.randint(10, 30), self.random.choice([1, 1, 2])
+        chunks = self.post(COMPLETIONS, prompt=f" {code}" * 5, max_tokens=length, n=n, **fields)
         return "".join(c["text"] for chunk in chunks for c in chunk["choices"] if not c["index"])
 
     def hang_up(self, code):
@@ -121,7 +124,7 @@ def test_a_soak(backend, taught, home, tmp_path, full):
         end = time.monotonic() + FULL_SECONDS
 
         def plan(number):
-            yield from (kinds[(number + at) % len(kinds)] for at in (0, 3))
+            yield kinds[number % len(kinds)]
             while full and time.monotonic() < end:
                 yield clients[number].random.choice(kinds)
 

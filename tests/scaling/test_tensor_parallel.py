@@ -10,11 +10,11 @@ import psutil
 import pytest
 
 from tests.support import tiny
-from tests.support.postgres import free_port
 from tests.support.server import (
     CHAT_MODEL,
     HEARTHGATE,
     environment,
+    free_port,
     has_gone,
     run,
     serving,
@@ -62,7 +62,9 @@ def test_the_logits_are_those_of_one_rank_and_each_has_half(sharded, saved):
     # Two layers, each with a key and a value for one of the two heads.
     assert cache["bytes_per_token"] == 2 * 2 * 16 * 4
     ranks = psutil.Process(sharded.process.pid).children(recursive=True)
-    assert {each.laddr.ip for rank in ranks for each in rank.net_connections()} == {"127.0.0.1"}
+    assert {
+        each.laddr.ip.removeprefix("::ffff:") for rank in ranks for each in rank.net_connections()
+    } == {"127.0.0.1"}
 
 
 def test_forks_and_preemption_change_nothing(sharded, saved):

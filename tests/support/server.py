@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import socket
 import subprocess
 import sys
 import time
@@ -38,6 +39,11 @@ def run(*arguments, home, cwd=None, **variables):
         text=True,
         timeout=300,
     )
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def wait_for(condition, seconds=60):
