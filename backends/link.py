@@ -1,6 +1,7 @@
 """The line to one worker process, from its start to its end."""
 
 import asyncio
+import os
 import signal
 import socket
 import sys
@@ -83,8 +84,9 @@ class LocalLink:
         self._writer.transport.abort()
         with suppress(TimeoutError):
             await asyncio.wait_for(self._process.wait(), 1)
-        with suppress(ProcessLookupError):
-            self._process.kill()
+        # Its group has any other ranks of its model.
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
         status = await self._process.wait()
         if status == wire.STUCK:
             return "hung in a step for longer than `step_timeout`"

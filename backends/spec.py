@@ -65,6 +65,11 @@ class ModelSpec(BaseModel):
         return replace(source, pickles=self.allow_pickle, code=self.trust_remote_code)
 
     @property
+    def devices(self) -> int:
+        """How many GPUs one copy of it is for."""
+        return max(self.tensor_parallel, len(self.tensor_split))
+
+    @property
     def draft(self) -> "ModelSpec | None":
         if self.draft_model is None:
             return None

@@ -24,7 +24,7 @@ _STABLE_SECONDS = 60.0
 _LONGEST_BACKOFF_SECONDS = 30.0
 # A worker has hung when it has missed this many pulses and used no processor time in them, or
 # has missed the second number whatever it does. Native code can hold the GIL for seconds.
-_IDLE_PULSES, _BUSY_PULSES = 4, 30
+_IDLE_PULSES, _BUSY_PULSES = 3, 30
 
 
 @dataclass
@@ -69,6 +69,11 @@ class Worker:
         self._supervisor = asyncio.create_task(self._supervise())
         return info
 
+    def keep_trying(self) -> None:
+        """After a `start` that failed."""
+        self.state, self._backoff = "restarting", 1.0
+        self._supervisor = asyncio.create_task(self._supervise())
+
     async def submit(self, request: Request, listener: Listener) -> int:
         if self.state in ("restarting", "crashing"):
             with suppress(TimeoutError):
@@ -109,6 +114,7 @@ class Worker:
         return greeting
 
     async def _supervise(self) -> None:
+        await self._restart()
         while True:
             started = time.monotonic()
             cause = await self._relay_until_lost()

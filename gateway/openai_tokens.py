@@ -14,7 +14,7 @@ _DOWNLOAD_SECONDS = 30
 
 
 async def decode_cl100k(inputs: list[list[int]]) -> list[str]:
-    encoding = await cl100k()
+    encoding = await _encoding()
     try:
         return await asyncio.to_thread(lambda: [encoding.decode(tokens) for tokens in inputs])
     except (KeyError, OverflowError) as error:
@@ -25,7 +25,7 @@ async def decode_cl100k(inputs: list[list[int]]) -> list[str]:
         ) from error
 
 
-async def cl100k() -> tiktoken.Encoding:
+async def _encoding() -> tiktoken.Encoding:
     try:
         loading = asyncio.to_thread(tiktoken.get_encoding, "cl100k_base")
         return await asyncio.wait_for(loading, _DOWNLOAD_SECONDS)

@@ -79,10 +79,13 @@ class Scheduler:
     def schedule(self, only: Container[Sequence] | None = None) -> Batch:
         batch = Batch(self._runtime.batch_tokens, self._runtime.batch_rows, self._context, only)
         self._fill(batch, self.waiting)
-        if batch.chunks:
+        if self.background or any(each.background for each in self.running):
             share = max(1, self._runtime.max_running // PLACES_PER_BACKGROUND_TOKEN)
-            batch.tokens_left, batch.reserve = min(batch.tokens_left, share), 0
-        self._fill(batch, self.background)
+            # What is kept from the background is still there for drafts.
+            kept = max(0, batch.tokens_left - share) if batch.chunks else 0
+            batch.tokens_left, batch.reserve = batch.tokens_left - kept, 0
+            self._fill(batch, self.background)
+            batch.tokens_left += kept
         return batch
 
     def _fill(self, batch: Batch, queue: Turns) -> None:
@@ -93,7 +96,7 @@ class Scheduler:
             paced = self.pace.tokens_beside_streams
             batch.tokens_left = min(batch.tokens_left, streams + 2 * paced)
             batch.reserve = max(0, batch.tokens_left - streams - paced)
-        elif queue is self.background and (running or queue):
+        elif queue is self.background:
             # A live request that arrives has to wait for the step to end.
             batch.tokens_left = min(
                 batch.tokens_left, len(running) + self.pace.tokens_beside_streams

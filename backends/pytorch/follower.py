@@ -15,9 +15,9 @@ from backends.pytorch.loader import fetch
 from backends.spec import ModelSpec
 
 
-def main(fields: str, home: str, host: str, port: str) -> None:
+def main(fields: str, home: str, host: str, port: str, parent: str) -> None:
     spec, messages = ModelSpec.model_validate_json(fields), queue.SimpleQueue[bytes]()
-    connection = _connect(host, int(port))
+    connection = _connect(host, int(port), int(parent))
     threading.Thread(target=_listen, args=[connection, messages], daemon=True).start()
     from backends.pytorch.sharding import follow
 
@@ -27,9 +27,8 @@ def main(fields: str, home: str, host: str, port: str) -> None:
         sys.exit(f"rank {os.environ['RANK']}: {error}")
 
 
-def _connect(host: str, port: int) -> socket.socket:
+def _connect(host: str, port: int, parent: int) -> socket.socket:
     """Rank 0 may not be listening yet. The loop ends with whoever started this process."""
-    parent = os.getppid()
     while os.getppid() == parent:
         with suppress(OSError):
             connection = socket.create_connection((host, port))

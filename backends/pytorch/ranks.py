@@ -39,7 +39,7 @@ def launched_address() -> tuple[str, int]:
 def follower_command(spec: ModelSpec, home: Path, address: tuple[str, int]) -> list[str]:
     fields = spec.model_dump_json(include=set(ModelSpec.model_fields), exclude_defaults=True)
     program = [sys.executable, "-P", "-m", "backends.pytorch.follower"]
-    return [*program, fields, str(home), address[0], str(address[1])]
+    return [*program, fields, str(home), address[0], str(address[1]), str(os.getpid())]
 
 
 def keep_following(spec: ModelSpec, home: Path) -> NoReturn:

@@ -11,7 +11,6 @@ from itertools import count
 
 from backends.base import (
     Adapter,
-    Backend,
     DropAdapter,
     Event,
     Inspect,
@@ -21,9 +20,9 @@ from backends.base import (
     Request,
     ShareCores,
 )
-from backends.errors import UnavailableError
+from backends.errors import LoadError, UnavailableError
 from backends.replicas.routing import Router, Work
-from backends.worker import RESTART_PATIENCE_SECONDS
+from backends.worker import RESTART_PATIENCE_SECONDS, Worker
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +46,7 @@ class _Job:
 
 
 class Replicas:
-    def __init__(self, name: str, members: Sequence[Backend], *, by_prefix: bool) -> None:
+    def __init__(self, name: str, members: Sequence[Worker], *, by_prefix: bool) -> None:
         self.members = members
         self.restarts = 0
         self._name = name
@@ -67,14 +66,14 @@ class Replicas:
         return await self.members[0].fetch() * len(self.members)
 
     async def start(self) -> ModelInfo:
+        """It fails only if every replica does."""
         starts = [asyncio.create_task(member.start()) for member in self.members]
-        for task in starts:
-            self._tasks.add(task)
-            task.add_done_callback(self._note_start)
-        done, _ = await asyncio.wait(starts, return_when=asyncio.FIRST_COMPLETED)
-        info = done.pop().result()
+        self._tasks.update(starts)
+        info = await _first_success(starts)
+        for member, task in zip(self.members, starts, strict=True):
+            task.add_done_callback(partial(self._after_start, member))
         done, late = await asyncio.wait(starts, timeout=_STRAGGLER_SECONDS)
-        context = min(task.result().context for task in done)
+        context = min(task.result().context for task in done if not task.exception())
         if late:
             log.warning("%s: starting without %d of its replicas", self._name, len(late))
         number = len(self.members)
@@ -103,10 +102,10 @@ class Replicas:
             *self._tasks, *(m.close() for m in self.members), return_exceptions=True
         )
 
-    def _note_start(self, task: asyncio.Task[ModelInfo]) -> None:
-        self._tasks.discard(task)
-        if not task.cancelled() and (error := task.exception()) and self._ready():
+    def _after_start(self, member: Worker, task: asyncio.Task[ModelInfo]) -> None:
+        if not task.cancelled() and (error := task.exception()) and member.state != "stopped":
             log.error("%s: a replica cannot start: %s", self._name, error)
+            member.keep_trying()
 
     def _ready(self) -> list[int]:
         for at, member in enumerate(self.members):
@@ -178,3 +177,10 @@ class Replicas:
 
         for at in ready:
             await self.members[at].submit(request, hear)
+
+
+async def _first_success(starts: list[asyncio.Task[ModelInfo]]) -> ModelInfo:
+    for start in asyncio.as_completed(starts):
+        with suppress(LoadError, OSError):
+            return await start
+    return starts[0].result()

@@ -26,6 +26,8 @@ from backends.worker import Worker
 
 log = logging.getLogger(__name__)
 
+# Long enough for an autoscaler to add a node.
+_PLACEMENT_SECONDS = 300
 _NODE_LOST = "was lost with its Ray actor or node"
 
 
@@ -162,8 +164,8 @@ class RayWorker(Worker):
         self._starts = count()
         if gpus is None:
             has_gpus = spec.device != "cpu" and ray.cluster_resources().get("GPU")
-            gpus = spec.tensor_parallel if has_gpus else 0
-        needs = {"num_cpus": threads * spec.tensor_parallel, "num_gpus": gpus}
+            gpus = spec.devices if has_gpus else 0
+        self._needs = needs = {"num_cpus": threads * spec.tensor_parallel, "num_gpus": gpus}
         actor: Any = ray.remote(Node)
         self._actor = actor.options(max_restarts=-1, scheduling_strategy="SPREAD", **needs).remote()
 
@@ -172,17 +174,28 @@ class RayWorker(Worker):
         ray.kill(self._actor)
 
     async def _open(self, arguments: list[str]) -> Link:
-        """Waits for as long as Ray has nowhere to put the actor."""
+        loop, needs = asyncio.get_running_loop(), f"room for {self._needs}"
+        warning = loop.call_later(
+            10, log.warning, "%s: waiting for Ray to find %s", self._name, needs
+        )
+        try:
+            async with asyncio.timeout(_PLACEMENT_SECONDS):
+                return await self._open_once_placed(arguments)
+        except TimeoutError:
+            raise LoadError(f"Ray has no node with {needs}; lower `threads` or `gpus`") from None
+        except RayError as error:
+            raise LoadError(f"Ray cannot run its worker: {one_line(error)[-400:]}") from error
+        finally:
+            warning.cancel()
+
+    async def _open_once_placed(self, arguments: list[str]) -> Link:
         while True:
-            try:
-                worker = next(self._starts)
+            with suppress(ActorUnavailableError):
+                number = next(self._starts)
                 return RayLink(
-                    self._actor, worker, await self._actor.open.remote(worker, arguments)
+                    self._actor, number, await self._actor.open.remote(number, arguments)
                 )
-            except ActorUnavailableError:
-                await asyncio.sleep(0.5)
-            except RayError as error:
-                raise LoadError(f"Ray cannot run its worker: {one_line(error)[-400:]}") from error
+            await asyncio.sleep(0.5)
 
 
 @cache

@@ -30,6 +30,7 @@ class Directory:
         self._accounts: dict[str, Account] = {}
         # Threads of their own, so that a long report holds up no prompt and no revocation.
         self._readers, self._writer = ThreadPoolExecutor(2), ThreadPoolExecutor(1)
+        self._long_jobs = ThreadPoolExecutor(4)
         self.shared_limits = SharedLimits(store) if store.is_shared else None
         self.bookkeeper = Bookkeeper(store, self._take_keys)
 
@@ -55,6 +56,11 @@ class Directory:
     async def write(self, action: Callable[..., T], *arguments: Any) -> T:
         """As `read`, in a transaction."""
         return await _run(self._writer, self.store.writing, action, *arguments)
+
+    async def in_steps(self, work: Callable[..., T], *arguments: Any) -> T:
+        """For long work that has its own transactions. It takes the store, then the arguments."""
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._long_jobs, work, self.store, *arguments)
 
     async def read(self, query: Callable[..., T], *arguments: Any) -> T:
         """`query` takes a connection, then the arguments."""

@@ -76,10 +76,11 @@ class Account:
         if prompt is not None:
             self._check_token_rate(prompt)
         left = self.budget_left
-        # While a live request waits, what comes back is for it.
-        gives_way = prompt is None and self.turns[False].locked()
-        if left is not None and self.reserved and (gives_way or most > left - self.reserved):
-            return None
+        if left is not None and self.reserved:
+            # A batch holds only half of what is left, and nothing more while a live request waits.
+            share = left if prompt is not None else 0 if self.turns[False].locked() else left // 2
+            if most > share - self.reserved:
+                return None
         granted = most if left is None else min(most, left)
         self.reserved += granted
         self.tokens.add(prompt or 0)

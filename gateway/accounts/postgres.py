@@ -24,8 +24,11 @@ from gateway.accounts.store import (
 
 # Unless the URL says otherwise. A database that has gone silent must not hold requests for long.
 _PATIENCE = {"connect_timeout": 5, "keepalives_idle": 10, "tcp_user_timeout": 15_000}
+# Nor must a gateway that has stalled in a transaction hold the others' locks.
+_TIMEOUTS = "SET idle_in_transaction_session_timeout = '15s'; SET lock_timeout = '30s'"
 # "hearth" in ASCII.
 _WRITERS_LOCK = 0x686561727468
+_CREDENTIALS = ("user", "password")
 _PASSING = ("holds", "rates")
 
 
@@ -37,11 +40,7 @@ class PostgresStore(Store):
         self.path = home / FILE_NAME
         with suppress(OSError):
             home.mkdir(parents=True, exist_ok=True)
-        try:
-            options: dict[str, Any] = _PATIENCE | conninfo_to_dict(url)
-        except psycopg.Error:
-            # The cause would show the password.
-            raise ConfigError("`database` is not a valid PostgreSQL URL") from None
+        options = _PATIENCE | _parse(url)
         self.name = f"{options.get('dbname', '')} at {options.get('host', 'localhost')}".strip()
         self._engine = create_engine(
             "postgresql+psycopg://",
@@ -51,6 +50,7 @@ class PostgresStore(Store):
             pool_pre_ping=True,
             max_overflow=40,
         )
+        event.listen(self._engine, "connect", lambda driver, _: driver.execute(_TIMEOUTS))
         event.listen(self._engine, "before_cursor_execute", _without_nuls, retval=True)
         with self.writing() as connection:
             version = check_version(self.name, connection)
@@ -115,6 +115,15 @@ class PostgresStore(Store):
         connection.exec_driver_sql("BEGIN")
         if alone:
             connection.execute(select(func.pg_advisory_xact_lock(_WRITERS_LOCK)))
+
+
+def _parse(url: str) -> dict[str, Any]:
+    """No error may show any of it: a password's / or @ puts the rest of it in another part."""
+    with suppress(psycopg.Error):
+        parts = conninfo_to_dict(url)
+        if not any("@" in str(value) for name, value in parts.items() if name not in _CREDENTIALS):
+            return parts
+    raise ConfigError("`database` is not a valid URL; in a password, write / as %2F and @ as %40")
 
 
 def _without_nuls(_: Any, __: Any, statement: str, parameters: Any, *___: Any) -> tuple[str, Any]:

@@ -24,6 +24,11 @@ class Window:
         self._forget(time.monotonic())
         return self._used
 
+    @property
+    def total(self) -> int:
+        """As of the last look, which another thread may read."""
+        return self._used
+
     def add(self, amount: int) -> None:
         if amount <= 0:
             return

@@ -114,8 +114,10 @@ class SharedLimits:
                 try:
                     return work(connection, shared, now)
                 finally:
-                    # For the reply's headers.
-                    account.requests, account.tokens = shared.requests, shared.tokens
+                    # For the reply's headers. Only the local count has replies under way.
+                    account.requests = shared.requests
+                    if shared.tokens.total >= account.tokens.total:
+                        account.tokens = shared.tokens
 
         return self._thread_of(account).submit(locked)
 

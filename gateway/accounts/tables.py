@@ -114,12 +114,14 @@ file_parts = Table(
 )
 
 # `details` is the API's batch object. `runner` works on it until `lease_until`, unless renewed.
+# From `stops_at` on it has expired or is cancelled, and only has to be wound up.
 batches = Table(
     "batches",
     metadata,
     Column("id", Text, primary_key=True),
     Column("key_id", Text, nullable=False, index=True),
     Column("is_open", Boolean, nullable=False, index=True),
+    Column("stops_at", Float),
     Column("runner", Text),
     Column("lease_until", Float, nullable=False),
     Column("details", JSON, nullable=False),

@@ -14,6 +14,8 @@ class Ticket:
         self._shared = shared if has_limits else None
         self._account, self._id, self._is_live = account, id_, is_live
         self._is_running, self._reserved = False, 0
+        # Its prompt is in the key's rate, perhaps from a model that then failed.
+        self.is_rated = False
 
     def check(self, *, is_new: bool) -> None:
         """A request that goes on to a fallback is not new, and is not counted again."""
@@ -32,7 +34,8 @@ class Ticket:
 
     async def reserve(self, prompt: int, least: int, most: int) -> int:
         """See `Account.reserve`."""
-        rated = prompt if self._is_live else None
+        rated = (0 if self.is_rated else prompt) if self._is_live else None
+        self.is_rated = True
         if self._shared:
             return await self._shared.reserve(self._account, self._id, rated, least, most)
         self._reserved = await self._account.reserve(rated, least, most)

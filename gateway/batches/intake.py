@@ -21,7 +21,6 @@ from schemas.batches import Batch, BatchLine
 MAX_LINES = 1_000_000
 # What a prompt is made of, in about the order that templates write it.
 _PROMPT_FIELDS = (
-    "model",
     "tools",
     "instructions",
     "response_format",
@@ -108,4 +107,5 @@ def _check(request: BatchLine, endpoint: str) -> str:
 def _rank(body: dict[str, Any]) -> str:
     """Checksums of ever longer starts of its prompt, so that common starts sort together."""
     text = to_json([body.get(name) for name in _PROMPT_FIELDS])
-    return "".join(f"{zlib.crc32(text[: 2**power]) & 0xFFFF:04x}" for power in range(6, 18))
+    starts = [to_json(body.get("model")), *(text[: 2**power] for power in range(6, 18))]
+    return "".join(f"{zlib.crc32(each) & 0xFFFF:04x}" for each in starts)

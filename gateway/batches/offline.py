@@ -95,7 +95,8 @@ async def _follow(directory: Directory, batch: Batch) -> Batch:
     counts = batch.request_counts
     with tqdm(unit=" lines", initial=counts.completed + counts.failed, disable=None) as bar:
         while batch.status not in ("completed", "failed"):
-            await asyncio.sleep(0.25)
+            # Counting takes longer as there are more lines.
+            await asyncio.sleep(max(0.25, counts.total / 50_000))
             directory.bookkeeper.check_writable()
             batch = await directory.read(records.find, _OWNER, batch.id)
             counts = batch.request_counts

@@ -18,7 +18,7 @@ from schemas.common import Page, PageQuery
 LEASE_SECONDS = 6
 MAX_OPEN_BATCHES = 1000
 # That one runner works on at once.
-_MOST_RUNS, _MOST_RUNS_PER_KEY = 16, 2
+_MOST_RUNS, _MOST_RUNS_PER_KEY, _MOST_WOUND_UP = 16, 2, 4
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 _ENDED = ("completed", "failed", "expired", "cancelled")
 
@@ -48,7 +48,9 @@ def create(connection: Connection, key_id: str, batch: Batch) -> Batch:
             f"A key can have {MAX_OPEN_BATCHES} unfinished batches. Wait, or cancel some."
         )
     row = {"id": batch.id, "key_id": key_id, "is_open": True, "lease_until": 0}
-    connection.execute(insert(batches).values(**row, details=batch.model_dump()))
+    connection.execute(
+        insert(batches).values(**row, stops_at=batch.expires_at, details=batch.model_dump())
+    )
     return batch
 
 
@@ -71,6 +73,7 @@ def cancel(connection: Connection, key_id: str, id_: str) -> Batch:
         return batch
     if batch.status in _ENDED:
         raise APIError(f"The batch is {batch.status}, and cannot be cancelled.", code="batch_ended")
+    connection.execute(update(batches).where(batches.c.id == id_).values(stops_at=0))
     return move(connection, batch, "cancelling")
 
 
@@ -83,13 +86,16 @@ def move(connection: Connection, batch: Batch, status: BatchStatus, **fields: An
 
 def unclaimed(connection: Connection, held: list[Lease]) -> list[Lease]:
     """The oldest that a runner has room for. A key with many holds up no other."""
-    free = select(batches.c.id, batches.c.key_id).where(
+    free = select(batches.c.id, batches.c.key_id, batches.c.stops_at <= time.time()).where(
         batches.c.is_open, batches.c.lease_until < time.time()
     )
     runs, leases = Counter(lease.key_id for lease in held), list[Lease]()
     running = {lease.batch_id for lease in held}
-    for id_, key_id in connection.execute(free.order_by(batches.c.id)):
-        if runs.total() < _MOST_RUNS and runs[key_id] < _MOST_RUNS_PER_KEY and id_ not in running:
+    for id_, key_id, has_stopped in connection.execute(free.order_by(batches.c.id)):
+        # One that only has to be wound up need not wait for others to run to their end.
+        extra = _MOST_WOUND_UP if has_stopped else 0
+        has_room = runs.total() < _MOST_RUNS + extra and runs[key_id] < _MOST_RUNS_PER_KEY + extra
+        if has_room and id_ not in running:
             runs[key_id] += 1
             leases.append(Lease(id_, key_id, new_id("")))
     return leases

@@ -14,10 +14,12 @@ from gateway.batches.lines import Line
 from gateway.batches.records import Lease
 from gateway.errors import APIError
 from gateway.models.catalog import Catalog
+from gateway.models.resident import NoRoomError
 from gateway.operations.visit import Observer, Visit, Visits, visit_of
 
-# Between tries of a line that failed through no fault of its own.
-_RETRY_SECONDS = (1, 5)
+# Of a line that meets a failure. One that is told to wait does so for as long as its batch lasts.
+MOST_TRIES = 4
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1, 60
 
 
 @dataclass
@@ -39,6 +41,7 @@ class Attempt:
     # Set if the batch is cancelled. A line that is stopped otherwise is billed at its next run.
     abandoned: asyncio.Event
     is_settled: bool = False
+    must_wait: bool = False
     _body: list[bytes] = field(default_factory=list)
     _is_answered: bool = False
     _visit: Visit | None = None
@@ -73,7 +76,7 @@ class Attempt:
     async def _record(self, *entries: Entry) -> None:
         visit, bookkeeper = self._visit, self.desk.directory.bookkeeper
         assert visit is not None
-        if self._is_answered and (self.is_last or not self._may_pass(visit)):
+        if self._is_answered and self._is_final(visit):
             result = self.line.answered(visit.status, visit.id, b"".join(self._body))
             claim = partial(lines.finish, batch_id=self.lease.batch_id, result=result)
             self.is_settled = True
@@ -84,19 +87,23 @@ class Attempt:
         elif entries and self.abandoned.is_set():
             await bookkeeper.record(*entries)
 
-    def _may_pass(self, visit: Visit) -> bool:
+    def _is_final(self, visit: Visit) -> bool:
         model = self.desk.catalog.residents.get(visit.base_model or "")
-        is_transient = visit.status >= 500 or (
-            visit.status == 429 and visit.error != "insufficient_quota"
-        )
-        return is_transient and not (model and model.state == "failed")
+        cannot_load = model and model.failure and not isinstance(model.failure, NoRoomError)
+        if cannot_load or visit.error == "insufficient_quota":
+            return True
+        self.must_wait = visit.status in (429, 503)
+        return not self.must_wait and (self.is_last or visit.status < 500)
 
 
 async def run_line(desk: Desk, lease: Lease, line: Line, abandoned: asyncio.Event) -> None:
     """Raises APIError if the store fails, and the line is then still waiting."""
-    for pause in (*_RETRY_SECONDS, None):
-        attempt = Attempt(desk, lease, line, pause is None, abandoned)
+    failures, pause = 0, _FIRST_PAUSE_SECONDS
+    while True:
+        attempt = Attempt(desk, lease, line, failures + 1 == MOST_TRIES, abandoned)
         await attempt.run()
         if attempt.is_settled:
             return
-        await asyncio.sleep(pause or 0)
+        failures += not attempt.must_wait
+        await asyncio.sleep(pause)
+        pause = min(3 * pause, _LONGEST_PAUSE_SECONDS)

@@ -3,13 +3,14 @@
 import json
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import ExitStack
 
 from gateway.accounts.store import Store
 from gateway.batches import lines, records
 from gateway.batches.records import Lease
 from gateway.errors import APIError
 from gateway.stored import files
-from schemas.batches import Batch, BatchStatus, RequestCounts
+from schemas.batches import Batch, BatchStatus
 from schemas.common import TokenUsage
 
 
@@ -26,23 +27,22 @@ def conclude(store: Store, lease: Lease, batch: Batch, seconds: int) -> None:
         "output": (counts.completed, _outputs(store, batch, sums)),
         "error": (counts.failed + unfinished, _errors(store, batch, status)),
     }
-    made = {
-        kind: files.write_hidden(
-            store, lease.key_id, f"{batch.id}_{kind}.jsonl", "batch_output", data
-        )
-        for kind, (count, data) in wanted.items()
-        if count
-    }
-    expiry = batch.output_expires_after
-    with store.writing() as connection:
-        current = records.renew(connection, lease)
-        for file in made.values():
-            files.publish(connection, file, expiry.seconds if expiry else seconds)
-        ids = {f"{kind}_file_id": file.id for kind, file in made.items()}
-        counts = RequestCounts(
-            total=counts.total, completed=counts.completed, failed=counts.failed + unfinished
-        )
-        records.move(connection, current, status, **ids, request_counts=counts, usage=_total(sums))
+    counts.failed += unfinished
+    expiry, made = batch.output_expires_after, {}
+    with ExitStack() as stack:
+        for kind, (count, data) in wanted.items():
+            if count:
+                name = f"{batch.id}_{kind}.jsonl"
+                made[kind] = files.write_hidden(store, lease.key_id, name, "batch_output", data)
+                stack.enter_context(files.discarded_on_failure(store, made[kind].id))
+        with store.writing() as connection:
+            current = records.renew(connection, lease)
+            for file in made.values():
+                files.publish(connection, file, expiry.seconds if expiry else seconds)
+            ids = {f"{kind}_file_id": file.id for kind, file in made.items()}
+            records.move(
+                connection, current, status, **ids, request_counts=counts, usage=_total(sums)
+            )
 
 
 def _outputs(store: Store, batch: Batch, sums: Counter[str]) -> Iterator[bytes]:

@@ -39,12 +39,12 @@ class Run:
             renewing.cancel()
 
     async def _work(self) -> None:
-        store, lease = self._directory.store, self._lease
+        lease = self._lease
         batch = await self._renew()
         if not batch.in_progress_at:
             try:
                 longest = self._settings.max_body_mb * 2**20
-                await asyncio.to_thread(take_in, store, lease, batch, longest)
+                await self._directory.in_steps(take_in, lease, batch, longest)
             except APIError as error:
                 await self._directory.write(_fail, lease, error)
                 return
@@ -57,7 +57,7 @@ class Run:
         # Results that were on their way to the store get there first.
         await self._directory.bookkeeper.record_with(lambda _: True)
         batch = await self._directory.write(_advance, lease, "finalizing")
-        await asyncio.to_thread(conclude, store, lease, batch, self._settings.retention_seconds)
+        await self._directory.in_steps(conclude, lease, batch, self._settings.retention_seconds)
 
     async def _run_lines(self) -> None:
         # The size of each line that runs.

@@ -52,8 +52,9 @@ class Runner:
     async def _see_through(self, lease: Lease) -> None:
         try:
             await self._runs[lease].run()
-        except* (LeaseLostError, APIError, StoreError):
-            log.warning("%s was interrupted, and will go on", lease.batch_id)
+        except* (LeaseLostError, APIError, StoreError) as errors:
+            log.warning("%s was interrupted, and will go on: %r", lease.batch_id, errors.exceptions)
+            await asyncio.sleep(records.LEASE_SECONDS)
         except* Exception:
             log.exception("%s failed, and will be tried again", lease.batch_id)
             await asyncio.sleep(records.LEASE_SECONDS)

@@ -1,6 +1,7 @@
 """Chooses what runs a model: one process, several, or actors on Ray."""
 
 import asyncio
+import math
 import os
 import threading
 from functools import partial
@@ -13,6 +14,8 @@ from backends.replicas.group import Replicas
 from backends.worker import Worker
 from gateway.settings import ModelSettings, ServerSettings
 
+# Of a GPU's free memory, for the KV pools of all the replicas on it.
+_POOLS_SHARE = 0.6
 # Two models must not join the cluster at once.
 _joining = threading.Lock()
 
@@ -30,11 +33,13 @@ async def new_backend(
 
 
 def _on_this_machine(name: str, model: ModelSettings, server: ServerSettings) -> list[Worker]:
-    ranks, gpus = model.tensor_parallel, visible_gpus() if model.device == "auto" else []
-    threads = model.threads or max(1, usable_cores() // (model.replicas * ranks))
-    spec, workers = model.model_copy(update={"threads": threads}), []
+    gpus, each = visible_gpus() if model.device in ("auto", "cuda") else [], model.devices
+    cores = usable_cores() // (model.replicas * model.tensor_parallel)
+    spec, workers = model.model_copy(update={"threads": model.threads or max(1, cores)}), []
+    if gpus and (sharers := math.ceil(model.replicas * each / len(gpus))) > 1:
+        spec.memory_fraction = model.memory_fraction or _POOLS_SHARE / sharers
     for at in range(model.replicas):
-        own = [gpus[(at * ranks + rank) % len(gpus)] for rank in range(ranks)] if gpus else []
+        own = [gpus[(at * each + offset) % len(gpus)] for offset in range(each)] if gpus else []
         environment = os.environ | ({"CUDA_VISIBLE_DEVICES": ",".join(own)} if own else {})
         spawn = partial(LocalLink.spawn, environment=environment)
         logging = server.log_level, server.log_format

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from backends.base import Backend, ModelInfo
 from backends.errors import LoadError
+from backends.replicas.group import Replicas
 from gateway.models.placement import new_backend
 from gateway.models.queue import Queue
 from gateway.models.served import ServedModel
@@ -66,6 +67,12 @@ class Resident:
         if self.served:
             return self.served.backend.state
         return "loading" if self._loading else "failed" if self.failure else "unloaded"
+
+    @property
+    def replicas(self) -> list[str]:
+        """The state of each, if it has several."""
+        backend = self.served and self.served.backend
+        return [each.state for each in backend.members] if isinstance(backend, Replicas) else []
 
     @property
     def places(self) -> int:
@@ -151,7 +158,9 @@ class Resident:
             self.served = await self._start(backend)
             self.failure, self._retry_at, self._retry_seconds = None, 0.0, 0.0
         except (LoadError, OSError) as error:
-            self.failure = LoadError(str(error))
+            self.failure = (NoRoomError if isinstance(error, NoRoomError) else LoadError)(
+                str(error)
+            )
             if not isinstance(error, NoRoomError):
                 longer = max(_FIRST_RETRY_SECONDS, 2 * self._retry_seconds)
                 self._retry_seconds = min(longer, _LAST_RETRY_SECONDS)

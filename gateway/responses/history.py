@@ -19,6 +19,8 @@ from schemas.response_items import (
 )
 from schemas.responses import ResponseRequest
 
+_KEPT_BYTES = 2**22
+
 
 async def read_history(call: Call, body: ResponseRequest) -> list[Item]:
     if not (body.previous_response_id or any(i.type == "item_reference" for i in body.input)):
@@ -41,6 +43,7 @@ def _with_stored(
                 message, param="previous_response_id", code="previous_response_not_found"
             )
         items = [*found.input, *found.response.output]
+        items = _recent(items) if body.truncation == "auto" else items
     outputs: dict[str, Item] = {}
     size = sum(len(item.model_dump_json()) for item in items)
     for sent in body.input:
@@ -53,10 +56,22 @@ def _with_stored(
     return items
 
 
+def _recent(items: list[Item]) -> list[Item]:
+    """Without the turns that no context could hold, so that a conversation can go on for ever."""
+    size, start = 0, len(items)
+    for at, item in reversed(list(enumerate(items))):
+        size += len(item.model_dump_json(exclude={"content": {"__all__": {"logprobs"}}}))
+        if start < len(items) and (size > _KEPT_BYTES or len(items) - at > MAX_MESSAGES // 2):
+            roles = ("system", "developer")
+            return [*(i for i in items[:start] if getattr(i, "role", "") in roles), *items[start:]]
+        start = at if getattr(item, "role", "") == "user" else start
+    return items
+
+
 def _referred(connection: Connection, key_id: str, sent: SentItem, known: dict[str, Item]) -> Item:
     id_ = sent.id or ""
-    if id_ not in known and (found := responses.find(connection, key_id, response_of(id_))):
-        known |= {item.id: item for item in found.response.output}
+    if id_ not in known and (found := responses.find_alone(connection, key_id, response_of(id_))):
+        known |= {item.id: item for item in found.output}
     if id_ not in known:
         raise APIError(f"There is no stored item {quoted(id_)}.", status=404, param="input")
     return known[id_]

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from backends.errors import BackendError
 from gateway.errors import APIError
 from gateway.responses.history import item_id
 from gateway.stored.ids import new_id
@@ -14,6 +15,7 @@ from schemas.chat import ChatChunk, ChunkChoice, TokenLogprob
 from schemas.common import TokenUsage
 from schemas.response_items import CallItem, MessageItem, ReasoningItem, Status, Text
 from schemas.responses import Failure, Incomplete, ModelResponse, ResponseEvent
+from schemas.tools import ToolCallDelta
 
 _EVENT_STEMS = {
     "message": "output_text",
@@ -32,6 +34,7 @@ class ResponseWriter(Framing):
         self._open: MessageItem | ReasoningItem | CallItem | None = None
         self._texts: list[str] = []
         self._logprobs: list[TokenLogprob] = []
+        self._call_index = -1
         self._finish_reason: str | None = None
         self._announce("created")
         self._announce("in_progress")
@@ -99,11 +102,23 @@ class ResponseWriter(Framing):
                 choice.logprobs.content if choice.logprobs else None,
             )
         for call in delta.tool_calls or []:
-            if name := call.function.name:
-                call_id = call.id or new_id("call_")
-                self._begin(CallItem(id=self._next_id("fc"), call_id=call_id, name=name))
-            if call.function.arguments and isinstance(self._open, CallItem):
-                self._add(call.function.arguments, [])
+            self._read_call(call)
+
+    def _read_call(self, call: ToolCallDelta) -> None:
+        """Some upstreams repeat a call's name in each delta, and some give every call index 0."""
+        item, name = self._open, call.function.name
+        goes_on = (
+            isinstance(item, CallItem)
+            and call.index == self._call_index
+            and call.id in (None, "", item.call_id)
+        )
+        if not goes_on:
+            if not name:
+                raise BackendError("the model's tool calls came mixed with each other or with text")
+            self._call_index, call_id = call.index, call.id or new_id("call_")
+            self._begin(CallItem(id=self._next_id("fc"), call_id=call_id, name=name))
+        if call.function.arguments:
+            self._add(call.function.arguments, [])
 
     def _write(
         self,

@@ -106,7 +106,7 @@ async def _status(catalog: Catalog, resident: Resident) -> ModelStatus:
         queued_requests=resident.queue.total - active,
         idle_seconds=round(time.monotonic() - resident.last_used, 1) if is_idle else None,
         cache=cache if cache and cache.capacity_tokens else None,
-        replicas=[each.state for each in getattr(served and served.backend, "members", [])],
+        replicas=resident.replicas,
         adapters=[
             AdapterStatus(name=name, path=each.spec.path, scale=each.spec.scale)
             for name, each in catalog.adapters.items()

@@ -1,6 +1,5 @@
 """/v1/files"""
 
-import asyncio
 from functools import partial
 from typing import Annotated
 
@@ -41,8 +40,8 @@ async def upload_file(request: Request, call: CurrentCall) -> File:
         seconds = _lifetime(form) or call.settings.retention_seconds
         await directory.read(files.check_room, key_id, upload.size or 0)
         name, data = upload.filename or "", iter(partial(upload.file.read, files.PART_BYTES), b"")
-        hidden = await asyncio.to_thread(
-            files.write_hidden, directory.store, key_id, name[:_LONGEST_NAME], "batch", data
+        hidden = await directory.in_steps(
+            files.write_hidden, key_id, name[:_LONGEST_NAME], "batch", data
         )
     finally:
         await form.close()
@@ -71,7 +70,7 @@ async def download_file(file_id: str, call: CurrentCall) -> Response:
 @router.delete("/v1/files/{file_id}")
 async def delete_file(file_id: str, call: CurrentCall) -> Deleted:
     await call.directory.write(files.hide, call.account.key.id, file_id)
-    await sweep(call.directory)
+    await sweep(call.directory, files.remove_some_expired)
     return Deleted(id=file_id, object="file")
 
 

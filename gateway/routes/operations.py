@@ -18,7 +18,8 @@ async def health(catalog: CurrentCatalog, directory: CurrentDirectory) -> Health
     """200 only when the server can answer and the ledger can be written. Needs no key."""
     catalog.check_health()
     directory.bookkeeper.check_writable()
-    return Health()
+    is_whole = all(state == "ready" for r in catalog.residents.values() for state in r.replicas)
+    return Health(status="ok" if is_whole else "degraded")
 
 
 @router.get("/metrics", response_class=PlainTextResponse)

@@ -1,5 +1,6 @@
 """/v1/responses"""
 
+import logging
 import time
 from collections.abc import AsyncIterator
 from typing import Annotated, Any
@@ -25,6 +26,8 @@ from schemas.chat import ChatChunk, ChatRequest
 from schemas.common import Deleted, Page, PageQuery, TokenUsage
 from schemas.response_items import Item
 from schemas.responses import InputTokens, ModelResponse, ResponseOptions, ResponseRequest
+
+log = logging.getLogger(__name__)
 
 router = new_router("any key")
 
@@ -65,7 +68,10 @@ async def retrieve_response(
     if stream:
         message = "`stream` is not supported here, as no response runs in the background."
         raise APIError(message, param="stream", code="unsupported_parameter")
-    return (await _find(call, response_id)).response
+    found = await call.directory.read(responses.find_alone, call.account.key.id, response_id)
+    if found is None:
+        raise _not_found(response_id)
+    return found
 
 
 @router.delete("/v1/responses/{response_id}")
@@ -138,7 +144,12 @@ async def _events(
     writer.finish()
     if writer.response.store:
         stored, seconds = Stored(writer.response, items), call.settings.retention_seconds
-        await call.directory.write(responses.save, call.account.key.id, stored, seconds)
+        try:
+            await call.directory.write(responses.save, call.account.key.id, stored, seconds)
+        except APIError as error:
+            # It is billed, so the caller gets it.
+            log.error("cannot store a response: %s", error)
+            writer.response.store = False
     yield writer.last_events()
 
 

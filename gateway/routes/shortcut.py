@@ -57,7 +57,9 @@ class Shortcut:
         name = fields.get("model") if isinstance(fields, dict) else None
         targets = call.catalog.route(name, call.account.key.models)
         target = targets[0] if targets else None
-        for following in targets[1:]:
+        for following in (
+            targets[1:] if targets[1:] and _suits_any_model(scope["path"], fields) else []
+        ):
             try:
                 return await self._attempt(scope["path"], call, target, fields)
             except (APIError, BackendError) as failure:
@@ -67,7 +69,9 @@ class Shortcut:
                 ):
                     raise
                 await _abandon(call, error)
-            call, target, fields = Call(Request(scope)), following, fields | {"model": following.id}
+            is_rated, call = call.ticket.is_rated, Call(Request(scope))
+            call.ticket.is_rated = is_rated
+            target, fields = following, fields | {"model": following.id}
         return await self._attempt(scope["path"], call, target, fields)
 
     async def _attempt(self, path: str, call: Call, target: Target | None, fields: Any) -> Response:
@@ -80,6 +84,15 @@ class Shortcut:
         if isinstance(reply, Response):
             return reply
         return Response(reply.model_dump_json(), media_type="application/json")
+
+
+def _suits_any_model(path: str, fields: dict[str, Any]) -> bool:
+    """Token ids mean something else to another model."""
+    prompt = fields.get("prompt")
+    has_ids = isinstance(prompt, list) and not all(isinstance(each, str) for each in prompt[:1])
+    return not (
+        has_ids or "token" in path or fields.get("logit_bias") or fields.get("stop_token_ids")
+    )
 
 
 async def _abandon(call: Call, error: APIError) -> None:

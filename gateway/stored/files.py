@@ -3,11 +3,12 @@
 import io
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, delete, func, insert, select, update
 
-from gateway.accounts.store import Store
+from gateway.accounts.store import Store, StoreError
 from gateway.accounts.tables import DAY, file_parts, files
 from gateway.errors import APIError, quoted
 from gateway.stored.ids import new_id
@@ -16,24 +17,40 @@ from schemas.batches import File, FileQuery
 from schemas.common import Page
 
 PART_BYTES = 2**20
+# Between two of many writes. SQLite gives its lock to whoever asks first, and the ledger, while it
+# waits, asks only now and then.
+PAUSE_SECONDS = 0.02
 # Of one key, when it uploads.
 MAX_FILES, MAX_BYTES = 10_000, 10**10
 
 
 def write_hidden(store: Store, key_id: str, name: str, purpose: str, data: Iterable[bytes]) -> File:
-    """No one sees it before `publish`, and if that never comes it is deleted after a day."""
-    now = int(time.time())
-    row = {"id": new_id("file-"), "filename": name, "purpose": purpose, "created_at": now}
+    """No one sees it before `publish`, and if that never comes it is deleted."""
+    now, id_ = int(time.time()), new_id("file-")
+    row = {"id": id_, "filename": name, "purpose": purpose, "created_at": now}
     with store.writing() as connection:
         connection.execute(insert(files).values(**row, key_id=key_id, expires_at=now + DAY))
     size = 0
-    for number, part in enumerate(_in_parts(data)):
-        size += len(part)
-        with store.writing() as connection:
-            connection.execute(
-                insert(file_parts).values(file_id=row["id"], number=number, data=part)
-            )
+    with discarded_on_failure(store, id_):
+        for number, part in enumerate(_in_parts(data)):
+            size += len(part)
+            time.sleep(PAUSE_SECONDS if number else 0)
+            with store.writing() as connection:
+                connection.execute(insert(file_parts).values(file_id=id_, number=number, data=part))
     return File.model_validate(row | {"bytes": size, "expires_at": None})
+
+
+@contextmanager
+def discarded_on_failure(store: Store, id_: str) -> Iterator[None]:
+    """At once, since it may be what has filled the disk."""
+    try:
+        yield
+    except Exception:
+        with suppress(StoreError), store.writing() as connection:
+            unpublished = files.c.id == id_, files.c.bytes.is_(None)
+            if connection.execute(delete(files).where(*unpublished)).rowcount:
+                connection.execute(delete(file_parts).where(file_parts.c.file_id == id_))
+        raise
 
 
 def publish(connection: Connection, file: File, seconds: int) -> File:

@@ -1,7 +1,7 @@
 """Stored responses. Each has all of its history, so that deleting one breaks no other."""
 
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
 from sqlalchemy import ColumnElement, Connection, delete, insert, select
@@ -11,6 +11,8 @@ from schemas.response_items import Item
 from schemas.responses import ModelResponse
 
 _items = TypeAdapter(list[Item])
+# Those of earlier turns would be most of what is stored.
+_LOGPROBS: Any = {"__all__": {"content": {"__all__": {"logprobs"}}}}
 
 
 class Stored(NamedTuple):
@@ -22,7 +24,7 @@ def save(connection: Connection, key_id: str, stored: Stored, seconds: int) -> N
     response = stored.response
     data = {
         "body": response.model_dump_json(by_alias=True).encode(),
-        "input": _items.dump_json(stored.input),
+        "input": _items.dump_json(stored.input, exclude=_LOGPROBS),
     }
     row = {"id": response.id, "key_id": key_id, "expires_at": int(time.time()) + seconds}
     connection.execute(insert(responses).values(**row, **data))
@@ -33,6 +35,12 @@ def find(connection: Connection, key_id: str, id_: str) -> Stored | None:
     if row is None:
         return None
     return Stored(ModelResponse.model_validate_json(row.body), _items.validate_json(row.input))
+
+
+def find_alone(connection: Connection, key_id: str, id_: str) -> ModelResponse | None:
+    """Without its history, which can be far larger."""
+    body = connection.scalar(select(responses.c.body).where(_visible(key_id, id_)))
+    return None if body is None else ModelResponse.model_validate_json(body)
 
 
 def remove(connection: Connection, key_id: str, id_: str) -> bool:

@@ -1,32 +1,49 @@
 """Counts tokens with tiktoken, for a model whose own tokenizer is on another server."""
 
 import asyncio
+import logging
+import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future
+from functools import cache
 from typing import Any
 
-from gateway.errors import APIError
-from gateway.openai_tokens import cl100k
+import tiktoken
+
+from backends.logs import one_line
+
+log = logging.getLogger(__name__)
 
 # tiktoken's time grows with the square of a word's length.
 _PIECE_CHARACTERS = 2000
 _CHARACTERS_PER_TOKEN = 4
-_RETRY_SECONDS = 600
+_PATIENCE_SECONDS = 5
 # Of an image or a sound, which is not text whatever its encoding.
 _NOT_TEXT = ("image_url", "input_audio", "file", "logprobs", "id", "type")
 
-_unavailable_until = 0.0
+
+@cache
+def _vocabulary() -> "tuple[Future[tiktoken.Encoding], float]":
+    """And until when to wait for it. It has a thread of its own, since a download can hang."""
+    loading = Future[tiktoken.Encoding]()
+
+    def load() -> None:
+        try:
+            loading.set_result(tiktoken.get_encoding("cl100k_base"))
+        except (OSError, ValueError) as error:
+            log.warning("estimating tokens by length, without cl100k_base: %s", one_line(error))
+
+    threading.Thread(target=load, daemon=True).start()
+    return loading, time.monotonic() + _PATIENCE_SECONDS
 
 
 async def estimate(value: Any) -> int:
     """The tokens of all the text in some JSON. Without tiktoken's vocabulary, by its length."""
-    global _unavailable_until
-    encode = None
-    if time.monotonic() >= _unavailable_until:
-        try:
-            encode = (await cl100k()).encode_ordinary
-        except APIError:
-            _unavailable_until = time.monotonic() + _RETRY_SECONDS
+    loading, deadline = _vocabulary()
+    while not loading.done() and time.monotonic() < deadline:
+        await asyncio.sleep(0.05)
+    encode = loading.result().encode_ordinary if loading.done() else None
 
     def count(leaf: str | int) -> int:
         if isinstance(leaf, int):

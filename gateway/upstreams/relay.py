@@ -1,14 +1,13 @@
 """Passes one request on to an upstream, and accounts for it."""
 
-from collections.abc import AsyncIterator
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from pydantic import RootModel, ValidationError
 from starlette.responses import Response
 
 from backends.base import Task, Usage
-from backends.spec import DEFAULT_CONTEXT
 from gateway.call import Call
 from gateway.errors import APIError, renaming
 from gateway.models.catalog import Target
@@ -30,6 +29,9 @@ TASKS: dict[str, Task] = {
     "/v2/rerank": "rerank",
 }
 _PROMPT_FIELDS = ("messages", "tools", "prompt", "suffix", "input", "query", "documents")
+_LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "n_predict")
+# For a key with a budget, which has to know the most that a reply can cost.
+_USUAL_REPLY_TOKENS = 4096
 # More would not fit the ledger's sums, and cannot be true.
 _MOST_TOKENS = 2**40
 
@@ -56,7 +58,8 @@ class Relay:
         if self._streams:
             chunks = await self.chunks()
             return event_stream(([Event(each)] async for each in chunks), self._call, {})
-        body = await self._upstream.whole(await self._send())
+        with self._unbilled_if_it_fails():
+            body = await self._upstream.whole(await self._send())
         self._note(body)
         await self._count()
         await self._call.settle()
@@ -68,9 +71,10 @@ class Relay:
         """Returns once the first has come, so that a failure up to then can go to a fallback."""
         options = self._fields.get("stream_options") or {}
         self._fields["stream_options"] = options | {"include_usage": True}
-        events = self._upstream.events(await self._send())
-        if (first := await anext(events, None)) is None:
-            raise broken(self._upstream.name, "sent no stream")
+        with self._unbilled_if_it_fails():
+            events = self._upstream.events(await self._send())
+            if (first := await anext(events, None)) is None:
+                raise broken(self._upstream.name, "sent no stream")
         return self._pass_through(first, events)
 
     async def _send(self) -> "ClientResponse":
@@ -79,27 +83,43 @@ class Relay:
         await self._keep_within_limits()
         call.work = call.visit.work = Work(self._task, None, lead_seconds=call.visit.seconds)
         call.on_close = self._close
-        try:
-            self._response = await self._upstream.post(self._path, self._fields)
-        except APIError:
-            # As with a request that we refuse ourselves, nothing is billed.
-            call.visit.work = None
-            raise
+        self._response = await self._upstream.post(self._path, self._fields)
         return self._response
 
+    @contextmanager
+    def _unbilled_if_it_fails(self) -> Iterator[None]:
+        """As with a request that we refuse ourselves: the caller has had nothing."""
+        try:
+            yield
+        except APIError:
+            self._call.visit.work = None
+            if self._response is not None:
+                self._response.close()
+            raise
+
     async def _keep_within_limits(self) -> None:
-        key, asked = self._call.account.key, self._asked
+        key, asked, settings = self._call.account.key, self._asked, self._target.resident.settings
         if key.budget is None and not key.tpm:
             return
         prompt, given = await self._prompt(), self._fields.get("prompt")
         is_many = isinstance(given, list) and given and not isinstance(given[0], int)
         choices = asked.n * (len(given or []) if is_many else 1) if self._task == "generate" else 0
-        context = self._target.resident.settings.context or DEFAULT_CONTEXT
-        most = prompt + choices * (asked.max_completion_tokens or asked.max_tokens or context)
-        granted = await self._call.ticket.reserve(prompt, prompt + choices, most)
-        if granted < most:
-            names = self._fields.keys() & {"max_tokens", "max_completion_tokens"} or {"max_tokens"}
-            self._fields |= dict.fromkeys(names, (granted - prompt) // choices)
+        longest = asked.max_completion_tokens or asked.max_tokens or self._usual_limit(prompt)
+        granted = await self._call.ticket.reserve(
+            prompt, prompt + choices, prompt + choices * longest
+        )
+        if choices and key.budget is not None:
+            # OpenAI has dropped the older name for some chat models, and Ollama lacks the newer.
+            is_newer = "messages" in self._fields and "openai.com" in (settings.base_url or "")
+            usual = "max_completion_tokens" if is_newer else "max_tokens"
+            names = [name for name in _LIMIT_FIELDS if self._fields.pop(name, None) is not None]
+            self._fields |= dict.fromkeys(names or [usual], (granted - prompt) // choices)
+
+    def _usual_limit(self, prompt: int) -> int:
+        """Some servers refuse a limit beyond their context, and `prompt` is only a guess."""
+        settings = self._target.resident.settings
+        room = settings.context and max(1, settings.context - prompt * 5 // 4 - 64)
+        return settings.defaults.max_tokens or room or _USUAL_REPLY_TOKENS
 
     async def _pass_through(self, first: Json, rest: AsyncIterator[Json]) -> AsyncIterator[Json]:
         """From the last `finish_reason` on, chunks wait for the ledger."""

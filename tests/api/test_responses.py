@@ -202,6 +202,20 @@ def test_a_stored_response_is_its_keys_alone_and_survives_a_restart(start, tmp_p
         assert [item.content[0].text for item in items] == [each["content"] for each in history]
 
 
+def test_a_conversation_that_truncates_sheds_its_old_turns_from_the_store(script):
+    old = [
+        each
+        for _ in range(5)
+        for each in (*user("x" * 10**6), {"role": "assistant", "content": "y"})
+    ]
+    turns = [{"role": "system", "content": "Stay."}, *old, *user(say("a"))]
+    first = create(script, input=turns, truncation="auto", top_logprobs=1)
+    second = create(script, input=say("b"), previous_response_id=first.id, truncation="auto")
+    items = script.client.responses.input_items.list(second.id, order="asc").data
+    assert [item.role for item in items] == ["system", *["user", "assistant"] * 5, "user"]
+    assert items[-2].content[0].logprobs is None
+
+
 def test_responses_expire_and_a_setting_stores_none(start, tmp_path):
     with start("retention_days = 0.00002") as server:
         holder = new_key(server)

@@ -148,12 +148,17 @@ def test_a_batch_spends_the_budget_but_not_the_rates_and_shows_as_batch_usage(te
 def test_live_requests_pass_a_batch_and_a_cancelled_or_expired_one_loses_no_line(start):
     with start(model="max_running = 2\nmax_queue = 0") as server:
         holder = new_key(server)
-        lines = [line("quick", "a"), *(line(str(n), "x" * 900, 0.05) for n in range(30))]
-        batch = submit(holder.client, lines[1:])
+        lines = [line(str(n), "x" * 900, 0.05) for n in range(30)]
+        batch, _, queued = (submit(holder.client, lines) for _ in range(3))
         wait_for(lambda: holder.client.batches.retrieve(batch.id).status == "in_progress")
         assert holder.ask("live").json()["choices"][0]["message"]["content"] == "live"
+        # A key runs two at a time, and the third need not wait for them to be cancelled.
+        assert (
+            finished(holder.client, holder.client.batches.cancel(queued.id))[0].status
+            == "cancelled"
+        )
         assert holder.client.batches.cancel(batch.id).status == "cancelling"
-        expiring = submit(holder.client, lines[1:], window="1s")
+        expiring = submit(holder.client, lines, window="1s")
         for each, status in ((batch, "cancelled"), (expiring, "expired")):
             ended, results, errors = finished(holder.client, each)
             assert (ended.status, results) == (status, [])
@@ -202,7 +207,7 @@ def test_after_a_killed_worker_and_a_killed_gateway_no_line_is_lost_or_billed_tw
 def test_memory_does_not_grow_with_the_lines(start, full):
     with start() as server:
         client, gateway, peaks = new_key(server).client, psutil.Process(server.process.pid), []
-        for count in (5000, 50_000) if full else (150, 600):
+        for count in (5000, 50_000) if full else (400, 1000):
             # In the quick form a few large lines stand for many.
             padding = "" if full else "x" * 100_000
             batch = submit(client, [line(str(n), "a", padding=padding) for n in range(count)])

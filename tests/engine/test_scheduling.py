@@ -246,3 +246,12 @@ def test_a_live_request_takes_a_place_from_the_background_and_most_of_each_step(
     # The one that gave way went on from where it was.
     assert computed(runtime) == 6 * 49 + 11
     assert_idle(engine, runtime)
+
+
+@pytest.mark.parametrize("background", [0, 1])
+def test_the_share_of_the_background_leaves_room_for_drafts(background):
+    engine, _ = make(batch_tokens=64)
+    engine.add(0, greedy([1]), 0.0)
+    if background:
+        engine.add(1, greedy([2] * 100, background=True), 0.0)
+    assert engine.scheduler.schedule().tokens_left == 63 - background

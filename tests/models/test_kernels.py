@@ -92,3 +92,15 @@ def test_without_them_ggml_still_loads(tmp_path, monkeypatch, variable, value, c
     said = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert said.startswith("cpu ")
     assert cause in said
+
+
+def test_one_sequences_infinite_values_do_not_reach_its_neighbour(tmp_path):
+    shape = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32}
+    model, _ = tiny.save_model(tmp_path / "model", "llama", **shape)
+    model.model.embed_tokens.weight.data[9] = float("nan")
+    model.save_pretrained(tmp_path / "model", max_shard_size="200KB")
+    runtime = loader.load(
+        ModelSpec(source=str(tmp_path / "model"), quantize="f32"), tmp_path
+    ).runtime
+    logits = runtime.forward([Chunk(0, 0, [9], 1), Chunk(1, 0, TOKENS[:4], 1)])
+    assert np.isfinite(logits).all(axis=1).tolist() == [False, True]

@@ -70,6 +70,9 @@ def test_migrations_do_not_race_and_build_the_tables(postgres, tmp_path):
     assert [result.returncode for result in results] == [0] * 4, results
     with closing(PostgresStore(tmp_path, url)) as store, store.reading() as connection:
         assert compare_metadata(MigrationContext.configure(connection), tables.metadata) == []
+        assert (
+            connection.exec_driver_sql("SHOW idle_in_transaction_session_timeout").scalar() == "15s"
+        )
     query(url, "UPDATE alembic_version SET version_num = '9999'")
     assert "newer Hearthgate" in run("keys", "list", home=tmp_path, HEARTHGATE_DATABASE=url).stderr
 
@@ -78,6 +81,11 @@ def test_a_database_that_is_not_there_is_named_without_its_password(url, tmp_pat
     wrong = url.replace("test@", "test:hunter22@") + "x"
     [message] = run("usage", home=tmp_path, HEARTHGATE_DATABASE=wrong).stderr.splitlines()
     assert ("does not exist" in message, "hunter22" in message) == (True, False)
+    for password in ("hun/ter22", "hun@ter22"):
+        said = run(
+            "usage", home=tmp_path, HEARTHGATE_DATABASE=wrong.replace("hunter22", password)
+        ).stderr
+        assert ("%40" in said, "ter22" in said) == (True, False)
 
 
 def test_a_revocation_reaches_both_and_frees_the_name(pair):

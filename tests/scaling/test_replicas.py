@@ -80,6 +80,13 @@ def test_one_replica_is_enough_for_health(twins):
     (twins.folder / "refuse-to-load").touch()
     twins.workers[0].kill()
     wait_for(lambda: "told not to load" in twins.log)
-    assert twins.http.get("/health").is_success
+    assert twins.http.get("/health").raise_for_status().json() == {"status": "degraded"}
     assert [chat(twins, say(n)).choices[0].message.content for n in "abc"] == list("abc")
     (twins.folder / "refuse-to-load").unlink()
+
+
+def test_a_replica_that_fails_to_start_joins_later(tmp_path):
+    (tmp_path / "refuse-once").touch()
+    with serving(tmp_path, scripted.config(model='aliases = ["chat"]\nreplicas = 2')) as server:
+        wait_for(lambda: status(server)["replicas"] == ["ready"] * 2)
+        assert "a replica cannot start" in server.log

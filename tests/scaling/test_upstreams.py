@@ -230,9 +230,15 @@ def test_fallbacks_are_tried_before_the_first_byte_and_count_as_one_request(fron
     assert events(ask(holder, "safe", "error first", stream=True).text)[0]["model"] == "local"
     assert error(ask(holder, "safe", "invalid"), 400)
     assert error(ask(holder, "safe", "bare"), 429)["code"] == "rate_limit_exceeded"
-    assert [row["model"] for row in rows(front, holder) if row["outcome"] == "ok"] == ["local"] * 4
+    assert [row["model"] for row in rows(front, holder)] == ["local"] * 4
     limited = new_key(front, models=["safe", "gone"])
     assert "cannot be reached" in error(ask(limited, "safe", "broken"), 502)["message"]
+
+
+def test_a_fallback_does_not_count_the_prompt_again_and_is_not_for_token_ids(front, monkeypatch):
+    monkeypatch.setitem(WAYS, prompt := "word " * 60, WAYS["broken"])
+    assert ask(new_key(front, tpm=100), "safe", prompt).json()["model"] == "local"
+    error(ask(new_key(front), "safe", prompt, logit_bias={"5": 1}), 500)
 
 
 def test_a_local_model_that_fails_falls_back_to_an_upstream(front, mock):
@@ -240,11 +246,40 @@ def test_a_local_model_that_fails_falls_back_to_an_upstream(front, mock):
     assert ask(Holder(front, ADMIN), "local", "", messages=messages).json()["model"] == "mock"
 
 
+def test_a_batch_waits_for_an_upstream_that_is_busy(holder, mock, monkeypatch):
+    monkeypatch.setitem(WAYS, "later", WAYS["busy"])
+    before = len(mock.seen)
+    batch = submit(holder.client, [line("a", model="mock", messages=user("later"))])
+    wait_for(lambda: len(mock.seen) > before)
+    time.sleep(0.2)
+    monkeypatch.setitem(WAYS, "later", WAYS["bare"])
+    assert said(finished(holder.client, batch)[1]) == [("a", "Hello there")]
+
+
+def test_a_call_whose_name_is_repeated_is_one_call(holder, monkeypatch):
+    calls = [{"index": 0, "function": {"name": "f", "arguments": part}} for part in "{}"]
+    deltas = [HELLO | {"delta": {"tool_calls": [call]}} for call in calls]
+    monkeypatch.setitem(WAYS, "repeats", (200, sse(*deltas, END)))
+    made = holder.client.responses.create(model="mock", input="repeats")
+    assert ([(item.name, item.arguments) for item in made.output], made.usage.estimated) == (
+        [("f", "{}")],
+        True,
+    )
+
+
 def test_a_budget_cuts_the_reply_that_is_asked_for(front, mock):
     holder = new_key(front, budget=10)
     ask(holder, "mock", "bare", max_tokens=None)
     assert mock.seen[-1][1]["max_tokens"] == 8
     assert holder.usage()["remaining"]["budget"] == 6
+    rich = new_key(front, budget=9000)
+    ask(rich, "mock", "bare", max_tokens=None)
+    ask(rich, "mock", "bare", max_tokens=10**5, max_completion_tokens=1, n_predict=-1)
+    limits = [{k: v for k, v in body.items() if isinstance(v, int)} for _, body in mock.seen[-2:]]
+    assert limits == [
+        {"max_tokens": 4096},
+        dict.fromkeys(("max_tokens", "max_completion_tokens", "n_predict"), 1),
+    ]
 
 
 @pytest.mark.parametrize(

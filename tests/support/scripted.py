@@ -8,6 +8,7 @@ import os
 import re
 import time
 import zlib
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
@@ -176,6 +177,9 @@ def fetch(spec, home, *, refresh=False):
 def load(spec, home):
     if (home / "refuse-to-load").exists() or (home / f"refuse-{spec.parsed_source.name}").exists():
         raise BackendError("told not to load")
+    with suppress(FileNotFoundError):
+        (home / "refuse-once").unlink()
+        raise BackendError("told not to load, once")
     while (home / "hold-loading").exists():
         time.sleep(0.05)
     context = spec.context or 4096

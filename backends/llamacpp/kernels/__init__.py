@@ -71,6 +71,11 @@ def _built() -> Path:
         raise OSError("they are for Linux on a processor with AVX2")
     if package.version not in CHECKED_RELEASES or "LLAMA_CPP_LIB_PATH" in os.environ:
         raise OSError(f"they are for llama-cpp-python {' and '.join(CHECKED_RELEASES)}")
+    if (
+        b"libggml-cpu.so"
+        not in Path(str(package.locate_file("llama_cpp/lib/libggml.so"))).read_bytes()
+    ):
+        raise OSError("they are not for a build that picks its CPU backend as it starts")
     digest = hashlib.sha256(repr((package.version, _FLAGS, *map(Path.read_bytes, _FILES))).encode())
     target = platformdirs.user_cache_path("hearthgate") / f"kernels-{digest.hexdigest()[:16]}.so"
     if not target.exists():

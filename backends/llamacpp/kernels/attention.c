@@ -169,7 +169,13 @@ static void attend_block(const Tensor *node, int slice, int head, int first, int
     }
     for (int r = 0; r < count; r++) {
         float share = rows[r].total == 0 ? 0 : 1 / rows[r].total;
-        for (int at = 0; at < node->ne[0]; at++) rows[r].output[at] *= share;
+        __m256 sum = {0};
+        for (float *at = rows[r].output; at < rows[r].output + node->ne[0]; at += 8) {
+            _mm256_storeu_ps(at, _mm256_loadu_ps(at) * share);
+            sum += _mm256_loadu_ps(at);
+        }
+        // A weight of 0 does not hide an infinite value that only a neighbour can see.
+        if (count > 1 && !isfinite(sum_of(sum))) attend_block(node, slice, head, first + r, 1);
     }
 }
 

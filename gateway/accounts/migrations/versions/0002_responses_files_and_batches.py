@@ -38,6 +38,7 @@ def upgrade() -> None:
         Column("id", Text, primary_key=True),
         Column("key_id", Text, nullable=False, index=True),
         Column("is_open", Boolean, nullable=False, index=True),
+        Column("stops_at", Float),
         Column("runner", Text),
         Column("lease_until", Float, nullable=False),
         Column("details", JSON, nullable=False),
