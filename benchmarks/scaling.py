@@ -8,8 +8,10 @@ import asyncio
 import json
 import os
 import random
+import shlex
 import statistics
 import subprocess
+import sys
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -20,7 +22,7 @@ from openai import AsyncOpenAI, OpenAI
 
 from benchmarks.client import measure
 from benchmarks.gateway import ROOT, latencies
-from benchmarks.peers import OURS, ours_with, program
+from benchmarks.peers import OURS, Peer, ours_with, program
 from benchmarks.servers import Server, running
 from benchmarks.workloads import WORKLOADS, Body, Workload, chat, words
 
@@ -77,20 +79,24 @@ def routing(stack: ExitStack, model: str, rounds: int) -> None:
 
 
 def upstream(stack: ExitStack, model: str, rounds: int) -> None:
-    """Behind it is a Hearthgate whose backend answers at once."""
+    """Behind it is a server with one fixed reply, or a Hearthgate whose backend answers at once."""
     plugins = ROOT / "tests" / "support" / "plugins"
     os.environ["PYTHONPATH"] = os.pathsep.join(map(str, (plugins, ROOT)))
-    back = start(stack, "instant", source="a/b", backend="instant")
-    front = start(stack, "instant", source="instant", backend="openai", base_url=back.base_url)
-    pairs = [
-        [statistics.median(asyncio.run(latencies(each, "any", 1))) * 1e3 for each in (back, front)]
-        for _ in range(rounds)
-    ]
-    direct, added = (
-        statistics.median(a for a, _ in pairs),
-        statistics.median(b - a for a, b in pairs),
-    )
-    print(f"the median request: {direct:.2f} ms direct, and {added:.2f} ms more through a gateway")
+    fixed = Peer(shlex.join([sys.executable, "-m", "benchmarks.fixed_reply", "{port}"]))
+    backs = {
+        "a fixed reply": stack.enter_context(running("fixed", fixed, "")),
+        "a Hearthgate": start(stack, "instant", source="a/b", backend="instant"),
+    }
+    for name, back in backs.items():
+        front = start(stack, "instant", source="instant", backend="openai", base_url=back.base_url)
+        pairs = [(_median_ms(back), _median_ms(front)) for _ in range(rounds)]
+        direct = statistics.median(alone for alone, _ in pairs)
+        added = statistics.median(through - alone for alone, through in pairs)
+        print(f"from {name}: {direct:.2f} ms direct, and {added:.2f} ms more through a gateway")
+
+
+def _median_ms(server: Server) -> float:
+    return statistics.median(asyncio.run(latencies(server, "any", 1))) * 1e3
 
 
 def batch(stack: ExitStack, model: str, rounds: int) -> None:

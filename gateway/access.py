@@ -2,6 +2,7 @@
 
 import ipaddress
 from collections.abc import Callable
+from functools import lru_cache
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -91,6 +92,7 @@ def _is_from_this_machine(scope: Scope, headers: Headers, settings: ServerSettin
     )
 
 
+@lru_cache(maxsize=16)
 def is_loopback(address: str) -> bool:
     try:
         return ipaddress.ip_address(address).is_loopback

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Table, select
 
+from gateway.accounts.store import sqlite_of
 from gateway.accounts.tables import DAY, DIMENSIONS, TOKEN_COUNTS, daily, requests, spending
 
 # Tokens by period and key id.
@@ -93,7 +94,11 @@ def write(connection: Connection, entries: Sequence[Entry]) -> None:
 
 def add_rows(connection: Connection, table: Table, rows: Sequence[tuple[Any, ...]]) -> None:
     """Outside `requests`, a row whose key is there already is added to it."""
-    connection.exec_driver_sql(_statement(connection.dialect.name, table), list(rows))
+    statement = _statement(connection.dialect.name, table)
+    if connection.dialect.name == "sqlite":
+        sqlite_of(connection).executemany(statement, rows)
+    else:
+        connection.exec_driver_sql(statement, list(rows))
 
 
 @cache

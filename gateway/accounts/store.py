@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import cast
 
 from sqlalchemy import Connection, Engine, NullPool, QueuePool, create_engine, inspect
 from sqlalchemy.exc import DatabaseError
@@ -90,7 +91,7 @@ class Store:
 
     def revision(self, connection: Connection) -> object:
         """It changes whenever another connection may have changed a key."""
-        return connection.exec_driver_sql("PRAGMA data_version").scalar()
+        return sqlite_of(connection).execute("PRAGMA data_version").fetchone()
 
     def check_version(self, connection: Connection) -> None:
         check_version(self.path, connection)
@@ -129,6 +130,11 @@ class Store:
         with self.writing() as connection:
             config.attributes["connection"] = connection
             command.upgrade(config, "head")
+
+
+def sqlite_of(connection: Connection) -> sqlite3.Connection:
+    """For what every reply waits for: SQLAlchemy takes longer over a statement than SQLite does."""
+    return cast(sqlite3.Connection, connection.connection.driver_connection)
 
 
 def connect(settings: ServerSettings) -> Store:
@@ -171,9 +177,10 @@ def known_version(path: Path | str, connection: Connection) -> str:
 def explained(path: Path) -> Iterator[None]:
     try:
         yield
-    except DatabaseError as error:
-        code = getattr(error.orig, "sqlite_errorcode", 0) & 0xFF
-        raise StoreError(path, _CAUSES.get(code, str(error.orig))) from error
+    except (DatabaseError, sqlite3.DatabaseError) as error:
+        cause = getattr(error, "orig", error)
+        code = getattr(cause, "sqlite_errorcode", 0) & 0xFF
+        raise StoreError(path, _CAUSES.get(code, str(cause))) from error
 
 
 def _engine(path: Path, mode: str) -> Engine:
