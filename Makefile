@@ -10,8 +10,9 @@ serve: install
 # EXTRAS=torch adds the torch backend.
 install: $(VENV)/.installed$(EXTRAS)
 
+# The tests start hundreds of processes, which should not each compile the source.
 test: $(VENV)/.installed-dev
-	$(VENV)/bin/pytest -n 2 --dist loadgroup $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(VENV)/bin/pytest -n 3 --dist loadgroup $(ARGS)
 
 # The fault tests at full size and with their time limits: about 50 minutes.
 faults: $(VENV)/.installed-dev

@@ -1,5 +1,7 @@
 """Puts the routes and the middleware together."""
 
+from collections.abc import Callable, Coroutine
+from functools import partial
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
@@ -42,6 +44,7 @@ from gateway.routes import (
 )
 from gateway.routes.shortcut import Shortcut
 from gateway.settings import ServerSettings
+from gateway.stored.expiry import keep_sweeping
 from schemas.chat import ChatChunk
 
 _MODEL_ROUTES = (chat, completions, responses, decisions, embeddings, rerank, tgi, tokenizer)
@@ -75,6 +78,7 @@ class _API(FastAPI):
 class Service(NamedTuple):
     app: ASGIApp
     batches: Runner
+    sweep: Callable[[], Coroutine[None, None, None]]
 
 
 def create_app(settings: ServerSettings, catalog: Catalog, directory: Directory) -> ASGIApp:
@@ -90,7 +94,8 @@ def create_service(settings: ServerSettings, catalog: Catalog, directory: Direct
     observers = [metrics.observe, log_visit, *_tracing(settings.otlp_endpoint)]
     routes = Shortcut(api, [each.router for each in _MODEL_ROUTES])
     api.state.batches = runner = Runner(Desk(routes, observers, directory, catalog))
-    return Service(Visits(_guarded(routes, settings, directory), observers), runner)
+    app = Visits(_guarded(routes, settings, directory), observers)
+    return Service(app, runner, partial(keep_sweeping, directory))
 
 
 def _guarded(app: ASGIApp, settings: ServerSettings, directory: Directory) -> ASGIApp:

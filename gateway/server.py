@@ -6,22 +6,25 @@ import gc
 import logging
 import signal
 import socket
-from collections.abc import Coroutine, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import AsyncIterator, Coroutine, Iterator
+from contextlib import asynccontextmanager, closing, contextmanager
+from typing import TYPE_CHECKING
 
 import uvicorn
 import uvloop
+from starlette.types import ASGIApp
 
 from backends.errors import ConfigError
 from gateway.access import is_loopback
 from gateway.accounts.directory import Directory
 from gateway.accounts.store import connect
-from gateway.app import create_service
 from gateway.banner import banner
 from gateway.models.catalog import Catalog
 from gateway.protocol import Watchman
 from gateway.settings import ServerSettings, Settings
-from gateway.stored.expiry import keep_sweeping
+
+if TYPE_CHECKING:
+    from gateway.app import Service
 
 log = logging.getLogger(__name__)
 
@@ -71,10 +74,51 @@ async def _run(settings: Settings, listener: socket.socket, directory: Directory
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
-    catalog, watchman = Catalog(settings), Watchman(settings.server.client_timeout_seconds)
-    service = create_service(settings.server, catalog, directory)
+    catalog = Catalog(settings)
+    bookkeeping = asyncio.create_task(directory.bookkeeper.run())
+    loading, stop = asyncio.create_task(catalog.start()), asyncio.create_task(signals.get())
+    try:
+        # The first model loads meanwhile.
+        service = await asyncio.to_thread(_build, settings.server, catalog, directory)
+        async with _serving(service.app, listener, settings.server, directory) as (server, serving):
+            try:
+                await asyncio.wait([loading, stop], return_when=asyncio.FIRST_COMPLETED)
+                if loading.done():
+                    loading.result()
+                    _announce(_base_url(listener), catalog, directory)
+                    await _work_until(stop, service.batches.run(), service.sweep())
+                    server.should_exit = True
+                    await _drain(serving, signals, catalog, settings.server.shutdown_seconds)
+            finally:
+                # While clients are connected, so that their requests end with an error.
+                loading.cancel()
+                await catalog.close()
+    finally:
+        loading.cancel()
+        await catalog.close()
+        directory.bookkeeper.stop()
+        await bookkeeping
+
+
+def _build(settings: ServerSettings, catalog: Catalog, directory: Directory) -> "Service":
+    from gateway.app import create_service
+
+    return create_service(settings, catalog, directory)
+
+
+def _announce(base_url: str, catalog: Catalog, directory: Directory) -> None:
+    # What is loaded by now lives for good, and would only lengthen each collection.
+    gc.freeze()
+    print(banner(base_url, catalog.residents.values(), has_key=not directory.is_open), flush=True)
+
+
+@asynccontextmanager
+async def _serving(
+    app: ASGIApp, listener: socket.socket, settings: ServerSettings, directory: Directory
+) -> AsyncIterator[tuple[uvicorn.Server, asyncio.Task[None]]]:
+    watchman = Watchman(settings.client_timeout_seconds)
     config = uvicorn.Config(
-        service.app,
+        app,
         http=watchman.protocol(),
         ws="none",
         lifespan="off",
@@ -85,38 +129,21 @@ async def _run(settings: Settings, listener: socket.socket, directory: Directory
         timeout_keep_alive=75,
     )
     server = _HTTPServer(config)
-    base_url = _base_url(listener)
-    bookkeeping = asyncio.create_task(directory.bookkeeper.run())
     serving = asyncio.create_task(server.serve([listener]))
-    watching = asyncio.create_task(watchman.run(server.server_state.connections))
-    shared = directory.shared_limits
-    leasing = asyncio.create_task(shared.keep_leases() if shared else asyncio.sleep(0))
-    loading = asyncio.create_task(catalog.start())
-    stop = asyncio.create_task(signals.get())
+    chores = [asyncio.create_task(watchman.run(server.server_state.connections))]
+    if directory.shared_limits:
+        chores.append(asyncio.create_task(directory.shared_limits.keep_leases()))
     try:
-        await asyncio.wait([loading, stop], return_when=asyncio.FIRST_COMPLETED)
-        if loading.done():
-            loading.result()
-            # What is loaded by now lives for good, and would only lengthen each collection.
-            gc.freeze()
-            has_key = not directory.is_open
-            print(banner(base_url, catalog.residents.values(), has_key=has_key), flush=True)
-            await _work_until(stop, service.batches.run(), keep_sweeping(directory))
-            server.should_exit = True
-            await _drain(serving, signals, catalog, settings.server.shutdown_seconds)
+        yield server, serving
     finally:
-        loading.cancel()
-        watching.cancel()
-        leasing.cancel()
+        for chore in chores:
+            chore.cancel()
         server.should_exit = True
-        await catalog.close()
         await asyncio.wait([serving], timeout=_FLUSH_SECONDS)
         # Clients that do not read are cut off, and any rows of theirs recorded.
         for connection in list(server.server_state.connections):
             connection.transport.abort()
         await asyncio.gather(*server.server_state.tasks, return_exceptions=True)
-        directory.bookkeeper.stop()
-        await bookkeeping
 
 
 async def _work_until(stop: asyncio.Task[None], *chores: Coroutine[None, None, None]) -> None:

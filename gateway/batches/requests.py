@@ -61,6 +61,8 @@ class Attempt:
             raise self._failure
         if not self.is_settled:
             await self._record()
+        # They refer to each other, and would keep the line until a collection.
+        self._visit = None
 
     async def _enter(self, scope: Scope, receive: Receive, send: Send) -> None:
         visit = self._visit = visit_of(scope)

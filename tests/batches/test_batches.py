@@ -207,7 +207,7 @@ def test_after_a_killed_worker_and_a_killed_gateway_no_line_is_lost_or_billed_tw
 def test_memory_does_not_grow_with_the_lines(start, full):
     with start() as server:
         client, gateway, peaks = new_key(server).client, psutil.Process(server.process.pid), []
-        for count in (5000, 50_000) if full else (400, 1000):
+        for count in (5000, 50_000) if full else (300, 1200):
             # In the quick form a few large lines stand for many.
             padding = "" if full else "x" * 100_000
             batch = submit(client, [line(str(n), "a", padding=padding) for n in range(count)])
@@ -218,4 +218,5 @@ def test_memory_does_not_grow_with_the_lines(start, full):
             assert batch.request_counts.completed == count
             peaks.append(peak / 1e6)
     print(peaks)
-    assert peaks[1] < peaks[0] + 25
+    # The larger quick batch has 90 MB more, and the allocator keeps some of what is freed.
+    assert peaks[1] < peaks[0] + (25 if full else 45)
