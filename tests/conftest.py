@@ -10,7 +10,7 @@ from backends.hub import locate
 from backends.sources import Source
 from tests.support import postgres as postgres_server
 from tests.support import scripted
-from tests.support.accounts import ADMIN, Holder
+from tests.support.accounts import ADMIN, Holder, serving_a_team
 from tests.support.server import CHAT_MODEL, EMBEDDING_MODEL, RERANKER, serving
 
 
@@ -148,23 +148,13 @@ def taught(home, chat_folder, reference_tokenizer):
     return home / "adapters"
 
 
-SECOND_MODEL = """
-[models.other]
-source = "c/d"
-backend = "scripted"
-aliases = ["big"]
-"""
-
-
 @pytest.fixture(scope="session")
 def team(tmp_path_factory):
-    """Two scripted models behind --api-key. Each test makes keys of its own."""
-    config = scripted.config(model='aliases = ["chat"]') + SECOND_MODEL
-    with serving(tmp_path_factory.mktemp("team"), config, "--api-key", ADMIN) as server:
+    with serving_a_team(tmp_path_factory.mktemp("team")) as server:
         yield server
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
 def admin(team):
     return Holder(team, ADMIN)
 

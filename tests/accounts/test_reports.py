@@ -13,10 +13,11 @@ from openai.types.admin.organization import UsageCompletionsResponse
 
 from gateway.accounts import ledger
 from gateway.accounts.reports import Report, totals
-from gateway.accounts.store import Store
+from gateway.accounts.store import Store, connect
 from gateway.accounts.tables import DAY
+from gateway.settings import ServerSettings
 from tests.support import scripted
-from tests.support.accounts import ADMIN, Holder, entry, new_key
+from tests.support.accounts import ADMIN, Holder, database_of, entry, new_key
 from tests.support.server import CHAT_MODEL, EMBEDDING_MODEL, run, serving
 from tests.support.wire import chat, complete, embed, error
 
@@ -41,7 +42,7 @@ CHATS = [each for each in ENTRIES if each.task == "generate"]
 
 @pytest.fixture(scope="module")
 def history(team):
-    store = Store(team.folder)
+    store = connect(ServerSettings(home=team.folder, database=database_of(team.folder) or None))
     for group in (ENTRIES[:100], ENTRIES[100:]):
         with store.writing() as connection:
             ledger.write(connection, group)

@@ -15,7 +15,7 @@ from gateway.accounts import keys, tables
 from gateway.accounts.ledger import Entry
 from gateway.accounts.store import Store
 from schemas.keys import NewKey
-from tests.support.accounts import connect, entry, ledger, new_key
+from tests.support.accounts import connect, database_of, entry, ledger, new_key
 from tests.support.server import ROOT, run, wait_for
 
 COMMANDS = [["serve", "--port", "0"], ["keys", "create", "a"], ["usage"]]
@@ -80,6 +80,9 @@ def test_a_server_stops_writing_to_a_store_that_a_newer_release_has_migrated(sta
 
 def test_a_backup_of_a_running_server_is_a_whole_store(team, tmp_path):
     holder, backup = new_key(team), tmp_path / "copy.db"
+    if database_of(team.folder):
+        assert "pg_dump" in run("backup", backup, home=team.folder).stderr
+        return
     holder.ask()
     assert "HEARTHGATE_HOME" in run("backup", backup, home=tmp_path).stderr
     assert run("backup", backup, home=team.folder).returncode == 0

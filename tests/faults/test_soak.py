@@ -16,7 +16,7 @@ from tests.support.lora import PROMPT, SECRET
 from tests.support.server import CHAT_MODEL, events, serving, wait_for
 from tests.support.wire import CHAT, COMPLETIONS, user
 
-CLIENTS, FULL_SECONDS, CACHE = 8, 1200, 320
+CLIENTS, FULL_SECONDS, CACHE = 8, 1200, 256
 # Each request has a code word of its own, which no other request's reply may hold.
 CODE = re.compile(r"ZQ\d{5}")
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
@@ -73,7 +73,7 @@ class Client:
     def stream(self, code):
         """Greedy, the model goes on repeating the code word."""
         fields = {"stream": True, "stream_options": {"include_usage": True}, "temperature": 0}
-        length, n = self.random.randint(10, 30), self.random.choice([1, 1, 2])
+        length, n = self.random.randint(10, 50), self.random.choice([1, 2, 3])
         chunks = self.post(COMPLETIONS, prompt=f" {code}" * 5, max_tokens=length, n=n, **fields)
         return "".join(c["text"] for chunk in chunks for c in chunk["choices"] if not c["index"])
 
@@ -136,11 +136,14 @@ def test_a_soak(backend, taught, home, tmp_path, full):
         for run in runs:
             run.result()
         check_the_end(server, clients, processes)
+        metrics = Holder(server, ADMIN).http.get("/metrics").text
     tally = sum((client.tally for client in clients), Counter())
+    tally["preemptions"] = int(re.search(r"preemptions_total{.*} (\d+)", metrics)[1])
     settled, last = memory[len(memory) // 4], memory[-1]
     print(f"\n{backend}: {dict(tally)}; MB after a quarter {settled}, and at the end {last}")
     assert tally["repeated its code"]
     if full:
+        assert tally["preemptions"] > 20
         assert all(after < before * 1.05 + 10 for before, after in zip(settled, last, strict=True))
 
 
@@ -154,7 +157,6 @@ def check_the_end(server, clients, processes):
     [model] = admin.get("/admin/models").json()["data"]
     assert (model["active_requests"], model["queued_requests"]) == (0, 0)
     assert model["cache"]["running_tokens"] == 0
-    print(*re.findall(r"hearthgate_preemptions_total{.*", admin.get("/metrics").text))
     # A whole context fits only if the cache is free or can be given up.
     fields = {"model": "chat", "prompt": [100] * 250, "max_tokens": 6, "ignore_eos": True}
     assert admin.post(COMPLETIONS, json=fields).json()["usage"]["completion_tokens"] == 6

@@ -1,17 +1,33 @@
 """Keys and the ledger of a running server."""
 
 import sqlite3
+import tomllib
 from contextlib import closing
 from itertools import count
 
 import httpx
 
 from gateway.accounts.ledger import Entry
+from tests.support import scripted
+from tests.support.postgres import query
 from tests.support.scripted import say
+from tests.support.server import serving
 from tests.support.wire import CHAT, user
 
 ADMIN = "root-secret"
 _numbers = count()
+
+
+def serving_a_team(folder, database=None):
+    """Two scripted models behind --api-key. Each test makes keys of its own."""
+    config = scripted.config(f'database = "{database}"' if database else "", 'aliases = ["chat"]')
+    config += '[models.other]\nsource = "c/d"\nbackend = "scripted"\naliases = ["big"]'
+    return serving(folder, config, "--api-key", ADMIN)
+
+
+def database_of(home):
+    config = home / "config.toml"
+    return config.exists() and tomllib.loads(config.read_text()).get("server", {}).get("database")
 
 
 def bearer(secret):
@@ -57,8 +73,11 @@ def connect(home):
 
 
 def ledger(home, **wanted):
-    with connect(home) as connection:
-        rows = list(map(dict, connection.execute("SELECT * FROM requests ORDER BY rowid")))
+    if url := database_of(home):
+        rows = [Entry(*row)._asdict() for row in query(url, "SELECT * FROM requests ORDER BY id")]
+    else:
+        with connect(home) as connection:
+            rows = list(map(dict, connection.execute("SELECT * FROM requests ORDER BY rowid")))
     return [row for row in rows if wanted.items() <= row.items()]
 
 
