@@ -4,6 +4,7 @@ torch sends float32 products to MKL, which on AMD processors takes twice as long
 for up to a few dozen rows. So on x86 they go to oneDNN, which torch also ships.
 """
 
+import os
 import platform
 from functools import partial
 from itertools import accumulate, pairwise
@@ -14,6 +15,11 @@ from torch.nn import functional
 
 # The number of rows that oneDNN lays a matrix out for. It serves any other number too.
 _TYPICAL_ROWS = 16
+
+# oneDNN and torch each keep the code for 1,024 shapes of product, which comes to 700 MB as steps
+# of every size go by. They read these at the first product.
+for _name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_name, "128")
 
 
 def _suits_onednn(weight: Tensor) -> bool:
