@@ -6,14 +6,14 @@ import sys
 
 import numpy as np
 import pytest
+from gguf import GGML_QUANT_SIZES, quants
 from gguf import GGMLQuantizationType as Type
-from gguf import quants
 
 from backends.engine.runtime import Chunk
 from backends.llamacpp import loader
 from backends.llamacpp.library import kernels
 from backends.spec import ModelSpec
-from tests.support import tiny
+from tests.support import ggml, tiny
 
 pytestmark = pytest.mark.skipif(
     kernels.obstacle is not None and "compile" not in kernels.obstacle, reason=str(kernels.obstacle)
@@ -75,6 +75,33 @@ def test_products_are_those_of_the_dequantised_values(tokens, rows, width, threa
     expected = quants.dequantize(inputs, Type.Q8_0) @ quants.dequantize(weights, Type.Q8_0).T
     np.testing.assert_allclose(output[:, :rows], expected, atol=1e-3)
     assert (output[:, rows:] == 7).all()
+
+
+def k_weights(kind, rows, width, random):
+    """Random blocks, but that the first two rows have every bit clear or set: the largest sums."""
+    size = GGML_QUANT_SIZES[kind][1]
+    blocks = random.integers(0, 256, (rows, width // 256, size), np.uint8)
+    blocks[0], blocks[1] = 0, 255
+    scales = blocks[..., :4] if kind == Type.Q4_K else blocks[..., -2:]
+    scales.view(np.float16)[:] = random.normal(size=scales.view(np.float16).shape) / 100
+    return blocks.reshape(rows, -1)
+
+
+@pytest.mark.parametrize("kind", [Type.Q4_K, Type.Q6_K])
+@pytest.mark.parametrize("tokens", [1, 2, 3, 4, 7, 32, 45])
+@pytest.mark.parametrize(("rows", "width", "threads"), [(16, 256, 3), (80, 768, 2), (24, 512, 2)])
+def test_so_are_those_of_k_quants(kind, tokens, rows, width, threads):
+    random = np.random.default_rng(tokens)
+    weights = k_weights(kind, rows, width, random)
+    # Each block spans the range of a byte, so quantising it loses nothing.
+    inputs = random.integers(-127, 128, (tokens, width // 256, 256)).astype(np.float32)
+    inputs[..., 0], inputs[-1, 0], inputs[0, -1] = 127, -127, 127
+    inputs = (inputs * random.random((tokens, width // 256, 1), np.float32)).reshape(tokens, -1)
+    inputs[1:2, :256] = 0
+    expected = inputs.astype(float) @ quants.dequantize(weights, kind).T
+    repacked = kind == Type.Q4_K
+    products = ggml.multiply(weights, kind, inputs, threads, repacked)
+    np.testing.assert_allclose(products, expected, atol=1e-5 * np.abs(expected).max())
 
 
 @pytest.mark.parametrize(

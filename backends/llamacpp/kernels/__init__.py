@@ -1,4 +1,4 @@
-"""Builds this folder's AVX2 kernels, once, and puts two of them in the place of ggml's.
+"""Builds this folder's AVX2 kernels, once, and puts them in the place of ggml's.
 
 Linux binds a library's calls to the first definition that was loaded, so ours are loaded before
 ggml is. Wherever that cannot be done, ggml's own run.
@@ -21,9 +21,14 @@ from backends.logs import one_line
 
 log = logging.getLogger(__name__)
 
-# They rely on two of ggml's inner functions, which any release may change.
+# They rely on ggml's inner functions, which any release may change.
 CHECKED_RELEASES = ("0.3.38",)
-_REPLACED = ("ggml_compute_forward_flash_attn_ext", "llamafile_sgemm")
+_STOCK = (
+    "ggml_barrier",
+    "ggml_compute_forward_flash_attn_ext",
+    "ggml_cpu_extra_compute_forward",
+    "llamafile_sgemm",
+)
 _FILES = sorted(Path(__file__).parent.glob("*.[ch]"))
 _FEATURES = ("avx2", "fma", "f16c")
 _FLAGS = ("-O2", "-ffp-contract=fast", "-shared", "-fPIC", *(f"-m{each}" for each in _FEATURES))
@@ -51,7 +56,7 @@ class Kernels:
 
     def fall_back_on(self, libllama: ctypes.CDLL) -> None:
         """A lookup through libllama's handle finds ggml's definition, and not ours."""
-        for name in _REPLACED:
+        for name in _STOCK:
             # A build that lacks one never calls it.
             if self._library and hasattr(libllama, name):
                 stock = ctypes.cast(getattr(libllama, name), ctypes.c_void_p)

@@ -8,8 +8,6 @@
 
 enum { TILE = 64, GROUP = 3, BLOCK = 48, HALF_MINUS_INFINITY = 0xFC00 };
 
-typedef struct ggml_tensor Tensor;
-
 void (*stock_ggml_compute_forward_flash_attn_ext)(const Thread *, Tensor *);
 
 // One head of one token, with its softmax so far.
@@ -29,12 +27,6 @@ typedef struct {
 
 INLINE __m256 widen(const uint16_t *halves) {
     return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)halves));
-}
-
-INLINE float largest_of(__m256 v) {
-    __m128 half = _mm_max_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
-    half = _mm_max_ps(half, _mm_movehl_ps(half, half));
-    return half[0] > half[1] ? half[0] : half[1];
 }
 
 // A bit for each column that the mask leaves open.

@@ -29,24 +29,6 @@ INLINE __m256i widened(const int8_t *values) {
     return _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)values));
 }
 
-// Lane j of result i is lane i of vector j.
-INLINE void transpose(const __m256i *in, __m256i *out) {
-    __m256i twos[8], fours[8];
-    EACH(i, 4) {
-        twos[2 * i] = _mm256_unpacklo_epi32(in[2 * i], in[2 * i + 1]);
-        twos[2 * i + 1] = _mm256_unpackhi_epi32(in[2 * i], in[2 * i + 1]);
-    }
-    EACH(i, 4) {
-        int from = i / 2 * 4 + i % 2;
-        fours[2 * i] = _mm256_unpacklo_epi64(twos[from], twos[from + 2]);
-        fours[2 * i + 1] = _mm256_unpackhi_epi64(twos[from], twos[from + 2]);
-    }
-    EACH(i, 4) {
-        out[i] = _mm256_permute2x128_si256(fours[i], fours[i + 4], 0x20);
-        out[i + 4] = _mm256_permute2x128_si256(fours[i], fours[i + 4], 0x31);
-    }
-}
-
 // Lanes beyond the last token repeat it, and their results are dropped.
 static void lay_out(Lanes *lanes, const Block *tokens, int64_t step, int count, int depth) {
     for (int b = 0; b < depth; b++) {
@@ -154,9 +136,8 @@ bool llamafile_sgemm(const Thread *thread, int64_t rows, int64_t tokens, int64_t
     bool is_covered = a_type == GGML_TYPE_Q8_0 && b_type == GGML_TYPE_Q8_0 && c_type == GGML_TYPE_F32;
     if (!hearthgate_switch || !is_covered || rows % ROWS)
         return stock_llamafile_sgemm(thread, rows, tokens, blocks, a, a_step, b, b_step, c, c_step, a_type, b_type, c_type);
-    int64_t first = rows / ROWS * thread->number / thread->count * ROWS;
-    int64_t end = rows / ROWS * (thread->number + 1) / thread->count * ROWS;
-    Product share = {(const Block *)a + first * a_step, b, (float *)c + first, a_step, b_step, c_step};
-    (tokens > FEW_TOKENS ? multiply_batch : multiply_few)(share, end - first, tokens, blocks);
+    int64_t first = share(thread, rows / ROWS, 0) * ROWS, end = share(thread, rows / ROWS, 1) * ROWS;
+    Product own = {(const Block *)a + first * a_step, b, (float *)c + first, a_step, b_step, c_step};
+    (tokens > FEW_TOKENS ? multiply_batch : multiply_few)(own, end - first, tokens, blocks);
     return true;
 }

@@ -11,12 +11,42 @@
 #define EACH(i, n) _Pragma("GCC unroll 4") for (int i = 0; i < (n); i++)
 
 // The start of ggml_compute_params, which is in no public header.
-typedef struct { int number, count; } Thread;
+typedef struct { int number, count; size_t scratch_bytes; void *scratch, *pool; } Thread;
+typedef struct ggml_tensor Tensor;
 
 // While it is 0, ggml's kernels do everything.
 __attribute__((weak)) int hearthgate_switch = 1;
 
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
+// Where a thread's share of `total` starts, or with `is_end`, where the next one's does.
+INLINE int64_t share(const Thread *thread, int64_t total, int is_end) {
+    return total * (thread->number + is_end) / thread->count;
+}
+
+// Lane j of result i is lane i of vector j.
+INLINE void transpose(const __m256i *in, __m256i *out) {
+    __m256i twos[8], fours[8];
+    EACH(i, 4) {
+        twos[2 * i] = _mm256_unpacklo_epi32(in[2 * i], in[2 * i + 1]);
+        twos[2 * i + 1] = _mm256_unpackhi_epi32(in[2 * i], in[2 * i + 1]);
+    }
+    EACH(i, 4) {
+        int from = i / 2 * 4 + i % 2;
+        fours[2 * i] = _mm256_unpacklo_epi64(twos[from], twos[from + 2]);
+        fours[2 * i + 1] = _mm256_unpackhi_epi64(twos[from], twos[from + 2]);
+    }
+    EACH(i, 4) {
+        out[i] = _mm256_permute2x128_si256(fours[i], fours[i + 4], 0x20);
+        out[i + 4] = _mm256_permute2x128_si256(fours[i], fours[i + 4], 0x31);
+    }
+}
+
+INLINE float largest_of(__m256 v) {
+    __m128 half = _mm_max_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
+    half = _mm_max_ps(half, _mm_movehl_ps(half, half));
+    return half[0] > half[1] ? half[0] : half[1];
+}
 
 INLINE __m128 four_sums(const __m256 *v) {
     __m256 pairs = _mm256_hadd_ps(_mm256_hadd_ps(v[0], v[1]), _mm256_hadd_ps(v[2], v[3]));
