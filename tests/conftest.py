@@ -139,6 +139,8 @@ def taught(home, chat_folder, reference_tokenizer):
     from tests.support import lora
 
     model = transformers.AutoModelForCausalLM.from_pretrained(chat_folder, dtype="float32")
+    # peft records this as the adapter's base.
+    model.name_or_path = CHAT_MODEL
     tokens = reference_tokenizer.encode(lora.PROMPT + lora.SECRET)
     options = {
         "layers_to_transform": [26, 27, 28, 29],

@@ -24,6 +24,9 @@ def test_the_key_guards_every_route_but_health(guarded):
         response = guarded.http.request(method, path)
         if path == "/health":
             assert response.json() == {"status": "ok"}
+        elif path in ("/", "/generate", "/generate_stream"):
+            assert response.status_code == 401
+            assert set(response.json()) == {"error", "error_type"}
         else:
             assert error(response, 401)["code"] == "invalid_api_key"
 
