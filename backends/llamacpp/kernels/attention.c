@@ -25,10 +25,6 @@ typedef struct {
     const uint16_t *keys[TILE + 8], *values[TILE + 8];
 } Keys;
 
-INLINE __m256 widen(const uint16_t *halves) {
-    return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)halves));
-}
-
 // A bit for each column that the mask leaves open.
 INLINE uint64_t open_columns(const uint16_t *mask, int width) {
     uint64_t hidden = width < TILE ? ~0ull << width : 0;

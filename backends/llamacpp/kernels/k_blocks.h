@@ -58,8 +58,6 @@ INLINE void unpack_part(const uint8_t *part, __m256i *scales, __m256i *offsets) 
     *offsets = _mm256_shuffle_epi8(bytes, twice | _mm256_set1_epi16(8));
 }
 
-INLINE __m256 halves(const uint16_t *at) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)at)); }
-
 static void unpack_q4(Lanes *lanes, const Q4 *block) {
     for (int turn = 0; turn < 16; turn++) {
         const __m128i *twos = (const __m128i *)(block->nibbles + 64 * turn);
@@ -70,7 +68,7 @@ static void unpack_q4(Lanes *lanes, const Q4 *block) {
         EACH(i, 2) EACH(h, 2) lanes->quads[turn / 4 * 16 + h * 8 + turn % 4 * 2 + i] = bits(quads[i], 4 * h, 15);
     }
     for (int part = 0; part < 8; part++) unpack_part(block->parts[part], lanes->scales + part, lanes->offsets + part);
-    lanes->scale = halves(block->scale), lanes->offset_scale = halves(block->offset_scale);
+    lanes->scale = widen(block->scale), lanes->offset_scale = widen(block->offset_scale);
 }
 
 INLINE void columns(__m256i *out, const uint8_t *first, size_t step) {
@@ -100,5 +98,5 @@ static void unpack_q6(Lanes *lanes, const Q6 *block, int64_t blocks) {
         lanes->scales[2 * i] = _mm256_shufflehi_epi16(_mm256_shufflelo_epi16(lanes->offsets[i], 0xA0), 0xA0);
         lanes->scales[2 * i + 1] = _mm256_shufflehi_epi16(_mm256_shufflelo_epi16(lanes->offsets[i], 0xF5), 0xF5);
     }
-    lanes->scale = halves(scale), lanes->offset_scale = lanes->scale * 32;
+    lanes->scale = widen(scale), lanes->offset_scale = lanes->scale * 32;
 }

@@ -87,8 +87,8 @@ static __m256 dot_q4(const Q4 *block, const Token *token, int64_t step, int64_t 
                 offset = add_products(offset, offsets, _mm256_set1_epi32(token->sums[2 * quarter + h]));
             }
         }
-        __m256 whole = _mm256_cvtepi32_ps(sum) * halves(block->scale);
-        total += (whole - _mm256_cvtepi32_ps(offset) * halves(block->offset_scale)) * token->scale;
+        __m256 whole = _mm256_cvtepi32_ps(sum) * widen(block->scale);
+        total += (whole - _mm256_cvtepi32_ps(offset) * widen(block->offset_scale)) * token->scale;
     }
     return total;
 }

@@ -24,6 +24,10 @@ INLINE int64_t share(const Thread *thread, int64_t total, int is_end) {
     return total * (thread->number + is_end) / thread->count;
 }
 
+INLINE __m256 widen(const uint16_t *halves) {
+    return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)halves));
+}
+
 // Lane j of result i is lane i of vector j.
 INLINE void transpose(const __m256i *in, __m256i *out) {
     __m256i twos[8], fours[8];
