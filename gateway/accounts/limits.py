@@ -77,14 +77,17 @@ class Account:
             self._check_token_rate(prompt)
         left = self.budget_left
         if left is not None and self.reserved:
-            # A batch holds only half of what is left, and nothing more while a live request waits.
-            share = left if prompt is not None else 0 if self.turns[False].locked() else left // 2
+            share = self._share_of_batches(left) if prompt is None else left
             if most > share - self.reserved:
                 return None
         granted = most if left is None else min(most, left)
         self.reserved += granted
         self.tokens.add(prompt or 0)
         return granted
+
+    def _share_of_batches(self, left: int) -> int:
+        """They hold only half of what is left, and nothing more while a live request waits."""
+        return 0 if self.turns[False].locked() else left // 2
 
     def leave(self, reserved: int) -> None:
         self.running -= 1

@@ -2,8 +2,8 @@
 
 import logging
 import time
-from collections.abc import AsyncIterator
-from typing import Annotated, Any
+from collections.abc import AsyncIterator, Callable
+from typing import Annotated, Any, TypeVar
 
 from fastapi import Query, Response
 from pydantic import BaseModel, ValidationError
@@ -28,6 +28,8 @@ from schemas.response_items import Item
 from schemas.responses import InputTokens, ModelResponse, ResponseOptions, ResponseRequest
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 router = new_router("any key")
 
@@ -68,10 +70,7 @@ async def retrieve_response(
     if stream:
         message = "`stream` is not supported here, as no response runs in the background."
         raise APIError(message, param="stream", code="unsupported_parameter")
-    found = await call.directory.read(responses.find_alone, call.account.key.id, response_id)
-    if found is None:
-        raise _not_found(response_id)
-    return found
+    return await _find(call, responses.find_alone, response_id)
 
 
 @router.delete("/v1/responses/{response_id}")
@@ -86,7 +85,8 @@ async def list_input_items(
     response_id: str, page: Annotated[PageQuery, Query()], call: CurrentCall
 ) -> Page[Item]:
     """Those of earlier responses too."""
-    items = (await _find(call, response_id)).input[:: 1 if page.order == "asc" else -1]
+    stored = await _find(call, responses.find, response_id)
+    items = stored.input[:: 1 if page.order == "asc" else -1]
     ends = {item.id: at for at, item in enumerate(items, 1)} | {None: 0}
     if page.after not in ends:
         raise APIError("`after` is not one of this response's input items.", param="after")
@@ -153,8 +153,8 @@ async def _events(
     yield writer.last_events()
 
 
-async def _find(call: Call, id_: str) -> Stored:
-    if (found := await call.directory.read(responses.find, call.account.key.id, id_)) is None:
+async def _find(call: Call, query: Callable[..., T | None], id_: str) -> T:
+    if (found := await call.directory.read(query, call.account.key.id, id_)) is None:
         raise _not_found(id_)
     return found
 
