@@ -52,6 +52,9 @@ def test_the_sdk_with_a_real_model(server):
     ask = {"model": "chat", "input": "What is the capital of France?", "temperature": 0}
     reply = server.client.responses.create(**ask, max_output_tokens=100)
     assert "Paris" in reply.output_text
+    # Left to itself, the model may talk on until the limit.
+    sentence = server.client.responses.create(**ask, max_output_tokens=30, extra_body={"stop": "."})
+    assert ("Paris" in sentence.output_text, sentence.status) == (True, "completed")
     assert reply.usage.input_tokens == count(server, input=ask["input"])
     with server.client.responses.stream(**ask, max_output_tokens=100) as events:
         deltas = [each.delta for each in events if each.type == "response.output_text.delta"]
