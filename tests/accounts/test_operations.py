@@ -6,19 +6,10 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
-from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.accounts import new_key
+from tests.support.metrics import scrape
 from tests.support.server import wait_for
-
-
-def scrape(server):
-    families = text_string_to_metric_families(server.http.get("/metrics").text)
-    return {
-        (sample.name.removeprefix("hearthgate_"), *sample.labels.values()): sample.value
-        for family in families
-        for sample in family.samples
-    }
 
 
 def test_metrics_follow_requests_the_cache_and_the_worker(start):

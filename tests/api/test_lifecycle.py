@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from tests.support import scripted
+from tests.support.metrics import scrape, wait_until_written
 from tests.support.scripted import say
 from tests.support.server import has_gone, serving, wait_for
 from tests.support.wire import CHAT, chat, error, joined, refused, user
@@ -55,9 +56,12 @@ def test_hanging_up_on_streams_stops_them_and_counts_their_tokens(narrow):
 
 def test_hanging_up_on_plain_requests_stops_them_too(narrow):
     running = start_plain(narrow, ENDLESS)
-    time.sleep(1.5)
+    wait_until_written(narrow, ENDLESS)
     queued = start_plain(narrow, ENDLESS)
-    time.sleep(0.5)
+    wait_for(lambda: scrape(narrow)["requests_queued", "script"])
+    # It is counted before its prompt is read, and the worker has read that by its next step.
+    held = scrape(narrow)["cache_running_tokens", "script"]
+    wait_for(lambda: scrape(narrow)["cache_running_tokens", "script"] > held)
     for number, connection in enumerate((queued, running), 1):
         connection.close()
         wait_for(lambda: narrow.log.count("outcome=cancelled") == number)  # noqa: B023

@@ -9,8 +9,8 @@ from openai.types import Batch, FileObject
 
 from tests.support.accounts import Holder, connect, ledger, new_key
 from tests.support.batches import finished, line, progress, said, submit
+from tests.support.metrics import wait_until_written
 from tests.support.scripted import say
-from tests.support.server import wait_for
 from tests.support.wire import COMPLETIONS, EMBEDDINGS, error, strictly, user
 
 
@@ -146,11 +146,13 @@ def test_a_batch_spends_the_budget_but_not_the_rates_and_shows_as_batch_usage(te
 
 
 def test_live_requests_pass_a_batch_and_a_cancelled_or_expired_one_loses_no_line(start):
-    with start(model="max_running = 2\nmax_queue = 0") as server:
+    with start("public_metrics = true", "max_running = 2\nmax_queue = 0") as server:
         holder = new_key(server)
         lines = [line(str(n), "x" * 900, 0.05) for n in range(30)]
-        batch, _, queued = (submit(holder.client, lines) for _ in range(3))
-        wait_for(lambda: holder.client.batches.retrieve(batch.id).status == "in_progress")
+        batch = submit(holder.client, lines)
+        # Otherwise the next batch could take both places, and this one have nothing to bill.
+        wait_until_written(server, say("x" * 900, 0.05))
+        _, queued = (submit(holder.client, lines) for _ in range(2))
         assert holder.ask("live").json()["choices"][0]["message"]["content"] == "live"
         # A key runs two at a time, and the third need not wait for them to be cancelled.
         assert (

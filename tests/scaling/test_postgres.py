@@ -96,7 +96,7 @@ def test_a_revocation_reaches_both_and_frees_the_name(pair):
     assert new_key(pair[1], name="ada").ask().is_success
 
 
-def test_rates_and_concurrency_hold_across_both(pair):
+def test_rates_and_concurrency_hold_across_both(pair, url):
     holders = on_both(pair, rpm=5)
     with ThreadPoolExecutor(8) as threads:
         replies = list(threads.map(lambda at: holders[at % 2].ask(), range(16)))
@@ -109,7 +109,8 @@ def test_rates_and_concurrency_hold_across_both(pair):
         assert holder.ask().is_success
         error(holder.ask(logit_bias={"9999": 1}), 400)
         wait_for(lambda: holder.http.post("/tokenize", json={"prompt": "a"}).is_success)  # noqa: B023
-        time.sleep(0.2)
+        # A request that reaches no ledger gives up its place just after its reply.
+        wait_for(lambda: not query(url, f"SELECT 1 FROM holds WHERE key_id = '{first.id}'"))
     with first.stream():
         assert "at once" in error(second.ask(), 429)["message"]
     wait_for(lambda: second.ask().is_success)

@@ -48,12 +48,14 @@ WAYS = {
 class Mock(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.seen.append((dict(self.headers), body))
         way = body["messages"][0]["content"]
-        if way not in WAYS:
+        # Chosen first, so that a test which has seen a request can change the next one's reply.
+        reply = WAYS.get(way)
+        self.server.seen.append((dict(self.headers), body))
+        if reply is None:
             time.sleep(2 if way == "silent" else 0)
             return
-        status, text = WAYS[way]
+        status, text = reply
         self.send_response(status)
         for name, value in (("Retry-After", "7"), ("Set-Cookie", "a=b"), ("Location", "/again")):
             self.send_header(name, value)
@@ -251,9 +253,9 @@ def test_a_batch_waits_for_an_upstream_that_is_busy(holder, mock, monkeypatch):
     before = len(mock.seen)
     batch = submit(holder.client, [line("a", model="mock", messages=user("later"))])
     wait_for(lambda: len(mock.seen) > before)
-    time.sleep(0.2)
     monkeypatch.setitem(WAYS, "later", WAYS["bare"])
     assert said(finished(holder.client, batch)[1]) == [("a", "Hello there")]
+    assert len(mock.seen) >= before + 2
 
 
 def test_a_call_whose_name_is_repeated_is_one_call(holder, monkeypatch):
