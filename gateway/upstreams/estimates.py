@@ -1,49 +1,22 @@
 """Counts tokens with tiktoken, for a model whose own tokenizer is on another server."""
 
 import asyncio
-import logging
-import threading
-import time
 from collections.abc import Iterator
-from concurrent.futures import Future
-from functools import cache
 from typing import Any
 
-import tiktoken
-
-from backends.logs import one_line
-
-log = logging.getLogger(__name__)
+from gateway.openai_tokens import cl100k
 
 # tiktoken's time grows with the square of a word's length.
 _PIECE_CHARACTERS = 2000
 _CHARACTERS_PER_TOKEN = 4
-_PATIENCE_SECONDS = 5
 # Of an image or a sound, which is not text whatever its encoding.
 _NOT_TEXT = ("image_url", "input_audio", "file", "logprobs", "id", "type")
 
 
-@cache
-def _vocabulary() -> "tuple[Future[tiktoken.Encoding], float]":
-    """And until when to wait for it. It has a thread of its own, since a download can hang."""
-    loading = Future[tiktoken.Encoding]()
-
-    def load() -> None:
-        try:
-            loading.set_result(tiktoken.get_encoding("cl100k_base"))
-        except (OSError, ValueError) as error:
-            log.warning("estimating tokens by length, without cl100k_base: %s", one_line(error))
-
-    threading.Thread(target=load, daemon=True).start()
-    return loading, time.monotonic() + _PATIENCE_SECONDS
-
-
 async def estimate(value: Any) -> int:
     """The tokens of all the text in some JSON. Without tiktoken's vocabulary, by its length."""
-    loading, deadline = _vocabulary()
-    while not loading.done() and time.monotonic() < deadline:
-        await asyncio.sleep(0.05)
-    encode = loading.result().encode_ordinary if loading.done() else None
+    encoding = await cl100k.at_hand()
+    encode = encoding.encode_ordinary if encoding else None
 
     def count(leaf: str | int) -> int:
         if isinstance(leaf, int):
