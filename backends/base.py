@@ -111,6 +111,8 @@ class Grammar:
     # Control tokens that it may match by their spelling.
     markers: tuple[str, ...] = ()
     scope: str = ""
+    # Then every process of the model compiles it, and again after a restart.
+    is_warm_up: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,7 +19,7 @@ class Link(Protocol):
     async def receive(self) -> bytes | None:
         """The next message, or None once the process has gone."""
 
-    def cpu_seconds(self) -> float | None:
+    async def cpu_seconds(self) -> float | None:
         """What the process has used so far, if that can be known."""
 
     async def end(self) -> str:
@@ -74,7 +74,7 @@ class LocalLink:
         except (asyncio.IncompleteReadError, OSError):
             return None
 
-    def cpu_seconds(self) -> float | None:
+    async def cpu_seconds(self) -> float | None:
         with suppress(psutil.Error):
             return sum(psutil.Process(self._process.pid).cpu_times()[:2])
         return None

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from backends import wire
-from backends.base import Event, Listener, ModelInfo, Request, Usage
+from backends.base import Event, Grammar, Listener, ModelInfo, Request, Usage
 from backends.errors import LoadError, UnavailableError
 from backends.link import Link, LocalLink
 from backends.spec import ModelSpec
@@ -45,6 +45,7 @@ class Worker:
     ) -> None:
         self.state = "loading"
         self.restarts = 0
+        self.warm_up: Grammar | None = None
         self._name = name
         self._new_link = spawn
         self._backoff = 0.0
@@ -80,6 +81,8 @@ class Worker:
                 await asyncio.wait_for(self._ready.wait(), RESTART_PATIENCE_SECONDS)
         if self.state != "ready" or self._process is None:
             raise UnavailableError(f"The model {self._name!r} is {self.state}. Try again shortly.")
+        if isinstance(request, Grammar) and request.is_warm_up:
+            self.warm_up = request
         job = next(self._numbers)
         self._process.send(wire.Command(job, request))
         self._jobs[job] = _Job(listener)
@@ -102,6 +105,8 @@ class Worker:
         assert isinstance(info, ModelInfo)
         self.state = "ready"
         self._ready.set()
+        if self.warm_up:
+            await self.submit(self.warm_up, lambda _: None)
         return info
 
     async def _spawn(self, mode: str) -> ModelInfo | int:
@@ -152,7 +157,9 @@ class Worker:
         self.state = "restarting"
         self._ready.clear()
         ending = await link.end()
-        ending = "stopped answering" if deadline.expired() else ending
+        if deadline.expired():
+            is_idle = self._missed < _BUSY_PULSES
+            ending = "stopped answering" + (" and used no processor time" if is_idle else "")
         return f"the model's worker process {ending}; it is being restarted"
 
     async def _relay(self, link: Link) -> None:
@@ -167,7 +174,7 @@ class Worker:
         self._missed, idle, used = 0, 0, None
         while self._missed < _BUSY_PULSES and idle < _IDLE_PULSES:
             await asyncio.sleep(wire.PULSE_SECONDS)
-            before, used = used, link.cpu_seconds() if self._missed else None
+            before, used = used, await link.cpu_seconds() if self._missed else None
             idle = idle + 1 if used is not None and used == before else 0
             self._missed += 1
         deadline.reschedule(0)

@@ -1,5 +1,6 @@
 """Compiles grammars with llguidance, away from the step loop, and follows them through a reply."""
 
+import logging
 import threading
 from collections.abc import Sequence
 from functools import cached_property
@@ -11,6 +12,8 @@ from backends.base import Grammar
 from backends.engine.runtime import Tokenizer
 from backends.errors import BackendError
 from backends.escaping import Escaper
+
+log = logging.getLogger(__name__)
 
 CACHED_GRAMMARS = 64
 # llguidance's own limits bound the work of one mask to some milliseconds.
@@ -94,6 +97,7 @@ class Compiler:
         with self._vocabulary_lock:
             if grammar.markers not in self._vocabularies:
                 self._vocabularies[grammar.markers] = _Vocabulary(self._tokenizer, grammar.markers)
+                log.debug("indexed the vocabulary for grammars")
         vocabulary = self._vocabularies[grammar.markers]
         matcher = LLMatcher(vocabulary.guidance, grammar.source, log_level=0, limits=_LIMITS)
         compiled = Compiled(matcher)

@@ -13,6 +13,7 @@ from backends.base import (
     Adapter,
     DropAdapter,
     Event,
+    Grammar,
     Inspect,
     Listener,
     Load,
@@ -83,7 +84,11 @@ class Replicas:
     async def submit(self, request: Request, listener: Listener) -> int:
         await self._wait_for_one()
         number = next(self._numbers)
-        if isinstance(request, Adapter | DropAdapter | ShareCores | Inspect):
+        if isinstance(request, Grammar) and request.is_warm_up:
+            for member in self.members:
+                member.warm_up = request
+            await self._tell_all(number, request, listener)
+        elif isinstance(request, Adapter | DropAdapter | ShareCores | Inspect):
             await self._tell_all(number, request, listener)
         else:
             await self._place(number, _Job(request, listener))

@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 
 # Long enough for an autoscaler to add a node.
 _PLACEMENT_SECONDS = 300
+# Waiting longer would slow the count of a silent node's missed pulses.
+_ANSWER_SECONDS = 0.2
 _NODE_LOST = "was lost with its Ray actor or node"
 
 
@@ -67,6 +69,9 @@ class Node:
         messages = self._workers[worker][1]
         return [await messages.get(), *(messages.get_nowait() for _ in range(messages.qsize()))]
 
+    async def cpu_seconds(self, worker: int) -> float | None:
+        return await self._workers[worker][0].cpu_seconds() if worker in self._workers else None
+
     async def end(self, worker: int) -> str:
         return await self._workers.pop(worker)[0].end() if worker in self._workers else _NODE_LOST
 
@@ -90,7 +95,11 @@ class RayLink:
                 return None
         return self._unread.pop()
 
-    def cpu_seconds(self) -> None:
+    async def cpu_seconds(self) -> float | None:
+        with suppress(RayError, TimeoutError):
+            asked = self._actor.cpu_seconds.remote(self._worker)
+            used: float | None = await asyncio.wait_for(asked, _ANSWER_SECONDS)
+            return used
         return None
 
     async def end(self) -> str:

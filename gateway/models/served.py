@@ -65,7 +65,7 @@ class ServedModel:
         """The first grammar indexes the vocabulary, which would pause every running stream."""
         if self.info.task == "generate":
             with suppress(BackendError):
-                await self.ask(Grammar('start: "a"', self.chat.markers))
+                await self.ask(Grammar('start: "a"', self.chat.markers, is_warm_up=True))
 
     async def load_adapter(self, adapter: Adapter) -> None:
         if adapter.key not in self._adapters:

@@ -9,7 +9,7 @@ import pytest
 from tests.support import cluster, lora, scripted, tiny
 from tests.support.accounts import ledger
 from tests.support.scripted import say
-from tests.support.server import free_port, run, serving, wait_for
+from tests.support.server import free_port, has_gone, run, serving, wait_for
 from tests.support.wire import chat, complete, user
 
 TOKENS = list(range(20, 40))
@@ -72,6 +72,14 @@ def test_a_hang_up_crosses_the_cluster(spread):
             pass
     record = spread.record(stream.response.headers["x-request-id"])
     assert (record["outcome"], 0 < int(record["completion"]) < 100) == ("cancelled", True)
+
+
+def test_a_frozen_worker_is_found_by_its_idleness_and_replaced(spread, ray):
+    [worker] = [each for each in workers_on(ray.nodes[0]) if "scripted" in str(each.cmdline())]
+    worker.suspend()
+    wait_for(lambda: "stopped answering and used no processor" in spread.log)
+    wait_for(lambda: states(spread, "chat") == ["ready"] * 2)
+    assert has_gone(worker)
 
 
 def test_a_node_dies_under_load_and_its_replicas_come_back_with_their_adapters(spread, ray):

@@ -87,6 +87,17 @@ def test_one_replica_is_enough_for_health(twins):
 
 def test_a_replica_that_fails_to_start_joins_later(tmp_path):
     (tmp_path / "refuse-once").touch()
-    with serving(tmp_path, scripted.config(model='aliases = ["chat"]\nreplicas = 2')) as server:
+    config = scripted.config('log_level = "debug"', 'aliases = ["chat"]\nreplicas = 2')
+    with serving(tmp_path, config) as server:
         wait_for(lambda: status(server)["replicas"] == ["ready"] * 2)
         assert "a replica cannot start" in server.log
+        wait_for(lambda: server.log.count("indexed the vocabulary") == 2)
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_every_process_is_ready_for_grammars_before_one_is_sent(tmp_path, replicas):
+    config = scripted.config('log_level = "debug"', f"replicas = {replicas}")
+    with serving(tmp_path, config) as server:
+        assert server.log.count("indexed the vocabulary") == replicas
+        server.workers[0].kill()
+        wait_for(lambda: server.log.count("indexed the vocabulary") == replicas + 1)
