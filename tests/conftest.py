@@ -124,6 +124,19 @@ def server(backend, tmp_path_factory, home):
 
 
 @pytest.fixture(scope="session")
+def unquantised(server, backend, tmp_path_factory, home):
+    """For comparing with transformers: Q8_0 moves a logprob by up to 1, and differently by CPU."""
+    if backend == "torch":
+        yield server
+        return
+    config = f'[models.chat]\nsource = "{CHAT_MODEL}"\ncontext = 2048\nquantize = "f16"'
+    with serving(
+        tmp_path_factory.mktemp("f16"), config, "--backend", backend, home=home
+    ) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
 def script(tmp_path_factory):
     """The scripted model, which also answers to "chat"."""
     config = scripted.config("heartbeat_seconds = 0.1", 'aliases = ["chat"]')

@@ -51,7 +51,7 @@ def test_token_ids_give_what_their_text_gives(server, reference_tokenizer):
 
 @pytest.mark.parametrize("max_tokens", [0, 1])
 def test_echo_scores_every_prompt_token_as_transformers_does(
-    server, backend, chat_folder, reference_tokenizer, max_tokens
+    server, unquantised, backend, chat_folder, reference_tokenizer, max_tokens
 ):
     # Longer than the rows of one pass, and cached by the second case.
     ids = reference_tokenizer.encode(" ".join(f"{TEXT} {number}." for number in range(9)))
@@ -60,14 +60,19 @@ def test_echo_scores_every_prompt_token_as_transformers_does(
         rows = model(torch.tensor([ids])).logits[0].log_softmax(-1)
     expected = rows[range(len(ids) - 1), ids[1:]]
 
-    reply = complete(server, [ids], echo=True, logprobs=1, max_tokens=max_tokens, temperature=0)
+    def errors(reply):
+        given = reply.choices[0].logprobs.token_logprobs[1 : len(ids)]
+        return (torch.tensor(given) - expected).abs()
+
+    fields = {"echo": True, "logprobs": 1, "max_tokens": max_tokens, "temperature": 0}
+    reply = complete(server, [ids], **fields)
     logprobs = reply.choices[0].logprobs
     assert (reply.usage.prompt_tokens, len(logprobs.tokens)) == (len(ids), len(ids) + max_tokens)
     assert (logprobs.token_logprobs[0], logprobs.top_logprobs[0]) == (None, None)
-    errors = (torch.tensor(logprobs.token_logprobs[1 : len(ids)]) - expected).abs()
-    # Q8_0 is this far from float32; an entry out of place would be off by several units.
-    assert errors.mean() < 0.06
-    assert errors.max() < {"llama": 1, "torch": 1e-3}[backend]
+    # Q8_0 is this far from float32 on average.
+    assert errors(reply).mean() < 0.06
+    worst = errors(complete(unquantised, [ids], **fields)).max()
+    assert worst < {"llama": 0.05, "torch": 1e-3}[backend]
     for token, offset in zip(logprobs.tokens, logprobs.text_offset, strict=True):
         assert reply.choices[0].text.startswith(token, offset)
 

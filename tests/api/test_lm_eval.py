@@ -49,12 +49,12 @@ def scores(task, model, arguments):
     ]
 
 
-def test_log_likelihoods_are_those_of_its_hf_backend(server, backend, task, monkeypatch):
+def test_log_likelihoods_are_those_of_its_hf_backend(unquantised, backend, task, monkeypatch):
     # datasets would report each loading to its makers.
     monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
     expected, right = scores(task, "hf", f"pretrained={CHAT_MODEL},dtype=float32")
-    arguments = f"model=chat,base_url={server.base_url}/completions,tokenizer_backend=remote"
+    arguments = f"model=chat,base_url={unquantised.base_url}/completions,tokenizer_backend=remote"
     ours, also_right = scores(task, "local-completions", arguments)
     print(backend, max(abs(a - b) for a, b in zip(ours, expected, strict=True)))
-    assert ours == pytest.approx(expected, abs=0.5 if backend == "llama" else 1e-3)
+    assert ours == pytest.approx(expected, abs=0.02 if backend == "llama" else 1e-3)
     assert (len(ours), also_right) == (8, right)

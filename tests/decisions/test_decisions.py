@@ -63,7 +63,7 @@ def test_the_answer_follows_the_text(server):
 
 
 def test_answers_that_overlap_get_the_probabilities_of_brute_force(
-    server, backend, chat_folder, reference_tokenizer
+    unquantised, backend, chat_folder, reference_tokenizer
 ):
     values = ["1_HOUR", "12_HOURS", "ON", "ONLINE", "A+", "héllo"]
     options, layout = [Option(value) for value in values], Layout()
@@ -89,10 +89,9 @@ def test_answers_that_overlap_get_the_probabilities_of_brute_force(
         forms = [answer, answer + ",", answer + "}"] if "+" in answer else [answer]
         expected.append(float(torch.stack(list(map(logprob, forms))).logsumexp(0)))
 
-    [answer] = decide(server, [choice("mode", *values)]).answers
+    [answer] = decide(unquantised, [choice("mode", *values)]).answers
     actual = [math.log(each * answer.allowed_probability) for each in probabilities(answer)]
-    # llama.cpp has the weights in 8 bits. test_scoring.py holds it to its own logits.
-    assert actual == pytest.approx(expected, abs=0.01 if backend == "torch" else 1)
+    assert actual == pytest.approx(expected, abs=0.01 if backend == "torch" else 0.03)
     assert max(expected) - min(expected) > 3
 
 
