@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 # They rely on ggml's inner functions, which any release may change.
 CHECKED_RELEASES = ("0.3.38",)
 _STOCK = (
+    "ggml_backend_buffer_name",
     "ggml_barrier",
     "ggml_compute_forward_flash_attn_ext",
     "ggml_cpu_extra_compute_forward",

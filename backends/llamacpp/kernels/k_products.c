@@ -9,6 +9,7 @@ enum { ROWS = 2 * LANES, GROUP = 4, PANEL = 32, FEW_TOKENS = 2, AHEAD = 2 };
 
 bool (*stock_ggml_cpu_extra_compute_forward)(const Thread *, Tensor *);
 void (*stock_ggml_barrier)(void *);
+const char *(*stock_ggml_backend_buffer_name)(struct ggml_backend_buffer *);
 
 // Adds one block of ROWS rows by `n` tokens to the totals. Each scale covers `span` quads, of
 // which 16 bits can sum `run`.
@@ -125,11 +126,16 @@ static void dot_rows(const Tensor *node, const Token *token, int64_t row, int t)
         for (int r = 0; r < ROWS; r++) output[r] = dot_q6((const Q6 *)data + r * blocks, token, node->ne[1], blocks);
 }
 
+// A build for AMX also repacks weights, in a layout and a kind of buffer of its own.
+static int is_repacked(const Tensor *weights) {
+    return weights->extra && !weights->view_src
+        && !strcmp(stock_ggml_backend_buffer_name(weights->buffer), "CPU_REPACK");
+}
+
 static int is_covered(const Thread *thread, const Tensor *node) {
-    // With AVX-512, ggml has wider kernels, and may repack for others.
-    if (node->op != GGML_OP_MUL_MAT || node->op_params[1] || __builtin_cpu_supports("avx512f")) return 0;
+    if (node->op != GGML_OP_MUL_MAT || node->op_params[1]) return 0;
     const Tensor *weights = node->src[0], *inputs = node->src[1];
-    int is_q4 = weights->type == GGML_TYPE_Q4_K && weights->extra && !weights->view_src;
+    int is_q4 = weights->type == GGML_TYPE_Q4_K && is_repacked(weights);
     int is_q6 = weights->type == GGML_TYPE_Q6_K && !weights->extra;
     return (is_q4 || (is_q6 && weights->nb[1] == weights->ne[0] / BLOCK * sizeof(Q6)))
         && weights->ne[1] % ROWS == 0 && node->ne[2] * node->ne[3] == 1
