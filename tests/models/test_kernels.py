@@ -3,6 +3,7 @@
 import ctypes
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,6 +20,15 @@ pytestmark = pytest.mark.skipif(
     kernels.obstacle is not None and "compile" not in kernels.obstacle, reason=str(kernels.obstacle)
 )
 TOKENS = np.random.default_rng(0).integers(10, 300, 400).tolist()
+HAS_VNNI = sys.platform == "linux" and "avx512_vnni" in Path("/proc/cpuinfo").read_text()
+
+
+@pytest.fixture(params=["avx2", *["vnni"] * HAS_VNNI])
+def instructions(request):
+    switch = ctypes.c_int.in_dll(ctypes.CDLL(None), "hearthgate_vnni_switch")
+    switch.value = request.param == "vnni"
+    yield
+    switch.value = True
 
 
 def mixed_passes(runtime):
@@ -56,7 +66,8 @@ def test_attention_gives_the_logits_of_transformers(tmp_path, heads, shared, thr
         kernels.switch(True)
 
 
-@pytest.mark.parametrize("tokens", [1, 4, 5, 8, 9, 17, 64, 75])
+@pytest.mark.usefixtures("instructions")
+@pytest.mark.parametrize("tokens", [1, 4, 5, 8, 9, 16, 17, 33, 64, 75])
 @pytest.mark.parametrize(("rows", "width", "threads"), [(4, 32, 3), (44, 576, 2), (8, 2112, 1)])
 def test_products_are_those_of_the_dequantised_values(tokens, rows, width, threads):
     random = np.random.default_rng(tokens)
@@ -87,6 +98,7 @@ def k_weights(kind, rows, width, random):
     return blocks.reshape(rows, -1)
 
 
+@pytest.mark.usefixtures("instructions")
 @pytest.mark.parametrize("kind", [Type.Q4_K, Type.Q6_K])
 @pytest.mark.parametrize("tokens", [1, 2, 3, 4, 7, 32, 45])
 @pytest.mark.parametrize(("rows", "width", "threads"), [(16, 256, 3), (80, 768, 2), (24, 512, 2)])
@@ -102,6 +114,20 @@ def test_so_are_those_of_k_quants(kind, tokens, rows, width, threads):
     repacked = kind == Type.Q4_K
     products = ggml.multiply(weights, kind, inputs, threads, repacked)
     np.testing.assert_allclose(products, expected, atol=1e-5 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("kind", [Type.Q4_K, Type.Q6_K])
+def test_k_quants_do_reach_our_kernels(kind):
+    random = np.random.default_rng(0)
+    inputs = random.normal(size=(9, 1024)).astype(np.float32)
+    arguments = k_weights(kind, 64, 1024, random), kind, inputs, 1, kind == Type.Q4_K
+    ours = ggml.multiply(*arguments)
+    kernels.switch(False)
+    try:
+        # They round otherwise.
+        assert 0 < np.abs(ggml.multiply(*arguments) - ours).max() < 1e-3 * np.abs(ours).max()
+    finally:
+        kernels.switch(True)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Builds this folder's AVX2 kernels, once, and puts them in the place of ggml's.
+"""Builds this folder's x86 kernels, once, and puts them in the place of ggml's.
 
 Linux binds a library's calls to the first definition that was loaded, so ours are loaded before
 ggml is. Wherever that cannot be done, ggml's own run.

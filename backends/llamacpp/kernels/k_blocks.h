@@ -1,5 +1,6 @@
 // The blocks of Q4_K and Q6_K weights and of their activations, and how to unpack them.
 
+#pragma once
 #include "shared.h"
 
 enum { BLOCK = 256, LANES = 8 };

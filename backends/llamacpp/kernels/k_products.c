@@ -4,6 +4,7 @@
 // their products are summed in 16 bits for as long as they cannot overflow.
 
 #include "k_blocks.h"
+#include "k_vnni.h"
 
 enum { ROWS = 2 * LANES, GROUP = 4, PANEL = 32, FEW_TOKENS = 2, AHEAD = 2 };
 
@@ -47,18 +48,17 @@ static void multiply_rows(const Tensor *node, const Token *tokens, int64_t row, 
     const Tensor *weights = node->src[0];
     const void *data = (char *)weights->data + row * weights->nb[1];
     int64_t blocks = weights->ne[0] / BLOCK;
+    int is_q4 = weights->type == GGML_TYPE_Q4_K;
     __m256 totals[PANEL][2];
     Lanes lanes[2];
     memset(totals, 0, count * sizeof *totals);
     for (int64_t b = 0; b < blocks; b++) {
         const Token *panel = tokens + b * node->ne[1] + first;
-        if (weights->type == GGML_TYPE_Q4_K) {
-            EACH(v, 2) unpack_q4(lanes + v, (const Q4 *)data + v * blocks + b);
-            multiply_all(count, 8, 8, lanes, panel, totals);
-        } else {
-            EACH(v, 2) unpack_q6(lanes + v, (const Q6 *)data + v * LANES * blocks + b, blocks);
-            multiply_all(count, 4, 2, lanes, panel, totals);
-        }
+        if (is_q4) EACH(v, 2) unpack_q4(lanes + v, (const Q4 *)data + v * blocks + b);
+        else EACH(v, 2) unpack_q6(lanes + v, (const Q6 *)data + v * LANES * blocks + b, blocks);
+        if (has_vnni()) multiply_all_vnni(count, is_q4, lanes, panel, totals);
+        else if (is_q4) multiply_all(count, 8, 8, lanes, panel, totals);
+        else multiply_all(count, 4, 2, lanes, panel, totals);
     }
     for (int t = 0; t < count; t++)
         memcpy((float *)((char *)node->data + (first + t) * node->nb[1]) + row, totals[t], sizeof *totals);

@@ -4,23 +4,15 @@
 // lane is a token, and one scaling serves 256. For a few tokens, memory is the limit, and the gain
 // is from reading several rows at once and fetching ahead.
 
-#include "shared.h"
+#include "q8_blocks.h"
+#include "q8_vnni.h"
 
-enum { BLOCK = 32, PAIRS = BLOCK / 2, LANES = 8, ROWS = 4, FEW_TOKENS = 4 };
-// A panel of activations, in tokens and blocks, stays in the second-level cache.
-enum { PANEL = 64, DEPTH = 64 };
+enum { PAIRS = BLOCK / 2, LANES = 8, FEW_TOKENS = 4 };
 
-typedef struct { uint16_t scale; int8_t values[BLOCK]; } Block;
 // One block of eight tokens. Each vector has two neighbouring values of every token.
 typedef struct { __m256i pairs[PAIRS]; __m256 scales; } Lanes;
 // One block of a row of weights, widened to 16 bits.
 typedef struct { int32_t pairs[PAIRS]; float scale; } Wide;
-
-typedef struct {
-    const Block *weights, *tokens;
-    float *output;
-    int64_t weight_step, token_step, output_step;
-} Product;
 
 bool (*stock_llamafile_sgemm)(const Thread *, int64_t, int64_t, int64_t, const void *, int64_t,
                               const void *, int64_t, void *, int64_t, int, int, int);
@@ -97,7 +89,7 @@ static void multiply_batch(Product p, int64_t rows, int64_t tokens, int64_t bloc
         for (int64_t b = 0; b < blocks; b += DEPTH) {
             Product part = p;
             part.weights += b, part.tokens += t * p.token_step + b, part.output += t * p.output_step;
-            multiply_panel(part, rows, least(PANEL, tokens - t), least(DEPTH, blocks - b));
+            (has_vnni() ? multiply_panel_vnni : multiply_panel)(part, rows, least(PANEL, tokens - t), least(DEPTH, blocks - b));
         }
 }
 

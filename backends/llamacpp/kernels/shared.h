@@ -1,5 +1,6 @@
 // What the kernels share.
 
+#pragma once
 #include <immintrin.h>
 #include <math.h>
 #include <stdint.h>
