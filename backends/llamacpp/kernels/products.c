@@ -7,7 +7,7 @@
 #include "q8_blocks.h"
 #include "q8_vnni.h"
 
-enum { PAIRS = BLOCK / 2, LANES = 8, FEW_TOKENS = 4 };
+enum { PAIRS = BLOCK / 2, LANES = 8, TOGETHER = 2 };
 
 // One block of eight tokens. Each vector has two neighbouring values of every token.
 typedef struct { __m256i pairs[PAIRS]; __m256 scales; } Lanes;
@@ -93,31 +93,37 @@ static void multiply_batch(Product p, int64_t rows, int64_t tokens, int64_t bloc
         }
 }
 
-// One token by ROWS rows.
-INLINE __m128 dot(const Block *weights, int64_t step, const Block *token, int64_t blocks) {
-    __m256 totals[ROWS] = {0};
+// `n` tokens by ROWS rows, which are loaded once for them all.
+INLINE void dot(int n, Product p, int64_t blocks) {
+    __m256 totals[TOGETHER][ROWS] = {0};
+    int64_t step = p.weight_step;
     for (int64_t b = 0; b < blocks; b++) {
-        __m256i values = _mm256_loadu_si256((const __m256i *)token[b].values);
-        const Block *first = weights + b;
+        const Block *first = p.weights + b, *token = p.tokens + b;
         __m128i halves = _mm_setr_epi16(first->scale, first[step].scale, first[2 * step].scale, first[3 * step].scale, 0, 0, 0, 0);
-        __m128 scales = _mm_cvtph_ps(halves) * _cvtsh_ss(token[b].scale);
+        __m128 scales[TOGETHER];
+        EACH(t, n) scales[t] = _mm_cvtph_ps(halves) * _cvtsh_ss(token[t * p.token_step].scale);
         // The rows after these, in the order in which they lie in memory.
-        EACH(line, 3) __builtin_prefetch((const char *)(weights + 2 * ROWS * step + ROWS * b) + 64 * line);
+        EACH(line, 3) __builtin_prefetch((const char *)(p.weights + 2 * ROWS * step + ROWS * b) + 64 * line);
         EACH(r, ROWS) {
             // The instruction takes one side unsigned, so that side's signs move to the other.
-            __m256i own = _mm256_loadu_si256((const __m256i *)first[r * step].values);
-            __m256i twos = _mm256_maddubs_epi16(_mm256_abs_epi8(own), _mm256_sign_epi8(values, own));
-            totals[r] += _mm256_cvtepi32_ps(_mm256_madd_epi16(twos, _mm256_set1_epi16(1))) * scales[r];
+            __m256i own = _mm256_loadu_si256((const __m256i *)first[r * step].values), sizes = _mm256_abs_epi8(own);
+            EACH(t, n) {
+                __m256i values = _mm256_loadu_si256((const __m256i *)token[t * p.token_step].values);
+                __m256i twos = _mm256_maddubs_epi16(sizes, _mm256_sign_epi8(values, own));
+                totals[t][r] += _mm256_cvtepi32_ps(_mm256_madd_epi16(twos, _mm256_set1_epi16(1))) * scales[t][r];
+            }
         }
     }
-    return four_sums(totals);
+    EACH(t, n) _mm_storeu_ps(p.output + t * p.output_step, four_sums(totals[t]));
 }
 
 static void multiply_few(Product p, int64_t rows, int64_t tokens, int64_t blocks) {
     for (int64_t row = 0; row < rows; row += ROWS)
-        for (int64_t t = 0; t < tokens; t++) {
-            const Block *weights = p.weights + row * p.weight_step, *token = p.tokens + t * p.token_step;
-            _mm_storeu_ps(p.output + t * p.output_step + row, dot(weights, p.weight_step, token, blocks));
+        for (int64_t t = 0; t < tokens; t += TOGETHER) {
+            Product part = p;
+            part.weights += row * p.weight_step, part.tokens += t * p.token_step, part.output += t * p.output_step + row;
+            if (t + TOGETHER <= tokens) dot(TOGETHER, part, blocks);
+            else dot(1, part, blocks);
         }
 }
 
@@ -130,6 +136,8 @@ bool llamafile_sgemm(const Thread *thread, int64_t rows, int64_t tokens, int64_t
         return stock_llamafile_sgemm(thread, rows, tokens, blocks, a, a_step, b, b_step, c, c_step, a_type, b_type, c_type);
     int64_t first = share(thread, rows / ROWS, 0) * ROWS, end = share(thread, rows / ROWS, 1) * ROWS;
     Product own = {(const Block *)a + first * a_step, b, (float *)c + first, a_step, b_step, c_step};
-    (tokens > FEW_TOKENS ? multiply_batch : multiply_few)(own, end - first, tokens, blocks);
+    // A batch is cheaper with VNNI, so it pays from fewer tokens.
+    int few = has_vnni() ? 4 : 6;
+    (tokens > few ? multiply_batch : multiply_few)(own, end - first, tokens, blocks);
     return true;
 }
