@@ -67,7 +67,7 @@ def test_attention_gives_the_logits_of_transformers(tmp_path, heads, shared, thr
 
 
 @pytest.mark.usefixtures("instructions")
-@pytest.mark.parametrize("tokens", [1, 2, 3, 5, 6, 7, 8, 9, 16, 17, 33, 64, 75])
+@pytest.mark.parametrize("tokens", [1, 2, 3, 4, 5, 6, 7, 8, 9, 16, 17, 33, 64, 75])
 @pytest.mark.parametrize(("rows", "width", "threads"), [(4, 32, 3), (44, 576, 2), (8, 2112, 1)])
 def test_products_are_those_of_the_dequantised_values(tokens, rows, width, threads):
     random = np.random.default_rng(tokens)
