@@ -4,9 +4,9 @@ import logging
 from ctypes.util import find_library
 from pathlib import Path
 
+from backends.artifacts.hub import locate
 from backends.engine.runtime import Engine
 from backends.errors import LoadError
-from backends.hub import locate
 from backends.pytorch.loader import INSTALL_COMMAND, is_installed
 from backends.registry import Loader, loader_named
 from backends.spec import ModelSpec
@@ -47,7 +47,7 @@ def choose(spec: ModelSpec, path: Path) -> tuple[str, str]:
 
 
 def _conversion_obstacle(folder: Path) -> str | None:
-    from backends.checkpoint import Checkpoint
+    from backends.artifacts.checkpoint import Checkpoint
     from backends.llamacpp.convert.architectures import check_convertible
 
     try:

@@ -5,6 +5,7 @@ from typing import Any, Literal, Protocol
 
 Task = Literal["generate", "embed", "rerank"]
 FinishReason = Literal["stop", "length"]
+Pooling = Literal["mean", "cls", "last"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,6 +151,8 @@ class Generate:
     background: bool = False
     # The text goes on to the end of the token that completes a stop.
     keep_stop: bool = False
+    # Whether a seeded or greedy request follows the draws that it made before: see engine/seeds.py.
+    remember_draws: bool = True
 
 
 @dataclass(frozen=True, slots=True)

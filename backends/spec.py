@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal
 import platformdirs
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from backends.artifacts.sources import Source
+from backends.base import Pooling
 from backends.errors import LoadError
-from backends.sources import Source
 
 # Models claim up to a million tokens, whose cache few machines could hold.
 DEFAULT_CONTEXT = 8192
@@ -19,7 +20,6 @@ def _fold_case(value: Any) -> Any:
 
 
 AnyCase = BeforeValidator(_fold_case)
-Pooling = Literal["mean", "cls", "last"]
 KVCache = Literal["auto", "float16", "int8", "mixed"]
 
 

@@ -21,14 +21,14 @@ from typing import Any
 from openai import OpenAI
 
 from backends.base import Score, Tokenize
-from backends.worker import Worker
+from backends.process.worker import Worker
 from benchmarks.decisions import closed, write
 from benchmarks.servers import configured
-from gateway.decisions.answers import answer
-from gateway.decisions.evidence import Evidence
-from gateway.decisions.fields import read_fields
-from gateway.decisions.layout import Layout
-from gateway.decisions.planner import Planner
+from gateway.inference.decisions.answers import answer
+from gateway.inference.decisions.evidence import Evidence
+from gateway.inference.decisions.fields import read_fields
+from gateway.inference.decisions.layout import Layout
+from gateway.inference.decisions.planner import Planner
 from gateway.models.served import ServedModel
 from gateway.settings import ModelSettings, ServerSettings
 

@@ -17,7 +17,7 @@ import jsonschema
 from openai import OpenAI
 
 from benchmarks.servers import configured
-from gateway.decisions.presets import BUILT_IN, read_preset
+from gateway.inference.decisions.presets import BUILT_IN, read_preset
 
 
 class Run(NamedTuple):

@@ -26,10 +26,10 @@ import uvloop
 from benchmarks.peers import OURS, Peer, program
 from benchmarks.servers import Server, running
 from gateway.accounts import keys, ledger
-from gateway.accounts.directory import Directory
 from gateway.accounts.ledger import Entry
-from gateway.accounts.store import Store
-from gateway.accounts.tables import DAY
+from gateway.accounts.registry import AccountRegistry
+from gateway.store.database import Store
+from gateway.store.tables import DAY
 from schemas.keys import NewKey
 
 ROOT = Path(__file__).parents[1]
@@ -69,21 +69,21 @@ async def latencies(server: Server, secret: str, clients: int) -> list[float]:
 
 async def accounting(home: Path, secret: str) -> float:
     """The median time of all that one request does about its key, its limits and the ledger."""
-    directory, times = Directory(Store(home), None), []
-    bookkeeping = asyncio.create_task(directory.bookkeeper.run())
+    accounts, times = AccountRegistry(Store(home), None), []
+    bookkeeping = asyncio.create_task(accounts.ledger.run())
     for number in range(2000):
         # Threads fall asleep between real requests too.
         await asyncio.sleep(0.002)
         start = time.perf_counter()
-        account = directory.identify(secret)
+        account = accounts.identify(secret)
         account.check_entry()
         account.enter()
         account.leave(await account.reserve(900, 901, 4096))
         entry = _USUAL._replace(id=f"req_1{number:031x}", ended_at=int(time.time()))
-        await directory.bookkeeper.record(entry._replace(key_id=account.key.id))
+        await accounts.ledger.record(entry._replace(key_id=account.key.id))
         account.headers()
         times.append(time.perf_counter() - start)
-    directory.bookkeeper.stop()
+    accounts.ledger.stop()
     await bookkeeping
     return statistics.median(times)
 

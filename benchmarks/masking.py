@@ -16,7 +16,7 @@ from backends.registry import loader_named
 from backends.spec import ModelSpec, default_home
 from gateway.chat.plan import plan_chat
 from gateway.chat.prompt import ChatFormat
-from schemas.chat import ChatPrompt
+from schemas.openai.chat import ChatPrompt
 
 STREAMS, STEPS = 16, 100
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from backends.hardware import usable_cores
+from backends.system.hardware import usable_cores
 
 OURS = "hearthgate"
 

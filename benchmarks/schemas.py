@@ -17,7 +17,7 @@ from typing import Any
 import jsonschema
 from openai import APIStatusError, AsyncOpenAI
 
-from backends.files import read_text
+from backends.system.files import read_text
 from benchmarks.peers import OURS, Peer, program
 from benchmarks.servers import running
 

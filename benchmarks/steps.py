@@ -13,13 +13,13 @@ from unittest.mock import patch
 
 import numpy as np
 
-from backends import wire
 from backends.base import Generate, Sampling
 from backends.engine.runtime import Engine
-from backends.hardware import usable_cores
 from backends.llamacpp.library import lib
-from backends.loading import load_engines
+from backends.process import wire
+from backends.process.loading import load_engines
 from backends.spec import ModelSpec
+from backends.system.hardware import usable_cores
 from benchmarks.workloads import words
 from gateway.settings import ServerSettings
 

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from openai import OpenAI
 
-from backends.hardware import usable_cores
+from backends.system.hardware import usable_cores
 from benchmarks.servers import configured
 from benchmarks.workloads import WORKLOADS
 

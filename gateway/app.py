@@ -10,42 +10,31 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from backends.errors import ConfigError
-from gateway.access import Guard, browser_check, key_check
-from gateway.accounts.directory import Directory
 from gateway.accounts.limits import RATE_HEADERS
+from gateway.accounts.registry import AccountRegistry
+from gateway.apis.admin import adapters, keys, operations
+from gateway.apis.admin import models as admin_models
+from gateway.apis.console import routes as console
+from gateway.apis.extensions import decisions, own_usage, rerank, tokenizer
+from gateway.apis.openai import batches, embeddings, files, models, usage
+from gateway.apis.openai.chat import routes as chat
+from gateway.apis.openai.completions import routes as completions
+from gateway.apis.openai.responses import routes as responses
+from gateway.apis.tgi import routes as tgi
 from gateway.batches.requests import Desk
 from gateway.batches.runner import Runner
-from gateway.connection import WhileConnected
-from gateway.error_handlers import install_error_handlers
-from gateway.generation import UNENFORCED_HEADER
+from gateway.http.access import Guard, browser_check, key_check
+from gateway.http.bodies import WhileConnected
+from gateway.http.dispatch import Shortcut
+from gateway.http.errors import install_error_handlers
+from gateway.inference.context import Observer, Visits
+from gateway.inference.generation import UNENFORCED_HEADER
 from gateway.models.catalog import Catalog
-from gateway.operations.metrics import Metrics
-from gateway.operations.request_log import log_visit
-from gateway.operations.visit import Observer, Visits
-from gateway.routes import (
-    adapters,
-    admin_models,
-    batches,
-    chat,
-    completions,
-    console,
-    decisions,
-    embeddings,
-    files,
-    keys,
-    models,
-    operations,
-    own_usage,
-    rerank,
-    responses,
-    tgi,
-    tokenizer,
-    usage,
-)
-from gateway.routes.shortcut import Shortcut
 from gateway.settings import ServerSettings
-from gateway.stored.expiry import keep_sweeping
-from schemas.chat import ChatChunk
+from gateway.store.threaded import keep_sweeping
+from gateway.telemetry.metrics import Metrics
+from gateway.telemetry.request_log import log_visit
+from schemas.openai.chat import ChatChunk
 
 _MODEL_ROUTES = (chat, completions, responses, decisions, embeddings, rerank, tgi, tokenizer)
 _ROUTES = (
@@ -81,27 +70,29 @@ class Service(NamedTuple):
     sweep: Callable[[], Coroutine[None, None, None]]
 
 
-def create_app(settings: ServerSettings, catalog: Catalog, directory: Directory) -> ASGIApp:
-    return create_service(settings, catalog, directory).app
+def create_app(settings: ServerSettings, catalog: Catalog, accounts: AccountRegistry) -> ASGIApp:
+    return create_service(settings, catalog, accounts).app
 
 
-def create_service(settings: ServerSettings, catalog: Catalog, directory: Directory) -> Service:
+def create_service(
+    settings: ServerSettings, catalog: Catalog, accounts: AccountRegistry
+) -> Service:
     api = create_api()
     api.state.settings = settings
     api.state.catalog = catalog
-    api.state.directory = directory
+    api.state.accounts = accounts
     api.state.metrics = metrics = Metrics(catalog)
     observers = [metrics.observe, log_visit, *_tracing(settings.otlp_endpoint)]
     routes = Shortcut(api, [each.router for each in _MODEL_ROUTES])
-    api.state.batches = runner = Runner(Desk(routes, observers, directory, catalog))
-    app = Visits(_guarded(routes, settings, directory), observers)
-    return Service(app, runner, partial(keep_sweeping, directory))
+    api.state.batches = runner = Runner(Desk(routes, observers, accounts, catalog))
+    app = Visits(_guarded(routes, settings, accounts), observers)
+    return Service(app, runner, partial(keep_sweeping, accounts))
 
 
-def _guarded(app: ASGIApp, settings: ServerSettings, directory: Directory) -> ASGIApp:
+def _guarded(app: ASGIApp, settings: ServerSettings, accounts: AccountRegistry) -> ASGIApp:
     """From the inside out. A browser's preflight carries no key, so CORS is outside that check."""
     # The key is checked before a body is taken in, and again after, as that can take any time.
-    app = Guard(app, check := key_check(settings, directory))
+    app = Guard(app, check := key_check(settings, accounts))
     app = Guard(WhileConnected(app, settings.max_body_mb, settings.max_file_mb), check)
     if settings.cors_origins:
         app = CORSMiddleware(
@@ -111,7 +102,7 @@ def _guarded(app: ASGIApp, settings: ServerSettings, directory: Directory) -> AS
             allow_headers=["*"],
             expose_headers=_EXPOSED_HEADERS,
         )
-    return Guard(app, browser_check(settings, directory))
+    return Guard(app, browser_check(settings, accounts))
 
 
 def create_api() -> FastAPI:
@@ -132,7 +123,7 @@ def _tracing(endpoint: str | None) -> list[Observer]:
     if endpoint is None:
         return []
     try:
-        from gateway.operations.tracing import Tracing
+        from gateway.telemetry.tracing import Tracing
     except ImportError as error:
         fix = 'make install EXTRAS=otel, or pip install ".[otel]"'
         raise ConfigError(f"`otlp_endpoint` needs the otel extra: {fix}") from error

@@ -9,7 +9,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from backends.errors import BackendError, UnavailableError
-from gateway.accounts.store import StoreError
+from gateway.store.database import StoreError
 from schemas.common import ErrorDetail, ErrorReply
 from schemas.tgi import TGI_PATHS, TGIError
 

@@ -15,13 +15,13 @@ import uvloop
 from starlette.types import ASGIApp
 
 from backends.errors import ConfigError
-from gateway.access import is_loopback
-from gateway.accounts.directory import Directory
-from gateway.accounts.store import connect
-from gateway.banner import banner
+from gateway.accounts.registry import AccountRegistry
+from gateway.cli.banner import banner
+from gateway.http.access import is_loopback
+from gateway.http.connections import ConnectionMonitor
 from gateway.models.catalog import Catalog
-from gateway.protocol import Watchman
 from gateway.settings import ServerSettings, Settings
+from gateway.store.database import connect
 
 if TYPE_CHECKING:
     from gateway.app import Service
@@ -43,12 +43,12 @@ class _HTTPServer(uvicorn.Server):
 def serve(settings: Settings) -> None:
     secret = settings.server.api_key
     with closing(connect(settings.server)) as store:
-        directory = Directory(store, secret.get_secret_value() if secret else None)
-        if settings.server.no_auth and not directory.is_open:
+        accounts = AccountRegistry(store, secret.get_secret_value() if secret else None)
+        if settings.server.no_auth and not accounts.is_open:
             log.warning("`no_auth` is ignored, because this server has keys")
         # The port comes first, so that a busy one is not discovered after a long download.
-        with _listen(settings.server, directory.is_open) as listener:
-            uvloop.run(_run(settings, listener, directory))
+        with _listen(settings.server, accounts.is_open) as listener:
+            uvloop.run(_run(settings, listener, accounts))
 
 
 def _listen(settings: ServerSettings, is_open: bool) -> socket.socket:
@@ -70,22 +70,22 @@ def _listen(settings: ServerSettings, is_open: bool) -> socket.socket:
         raise ConfigError(f"cannot listen on {host} port {port}: {error}") from error
 
 
-async def _run(settings: Settings, listener: socket.socket, directory: Directory) -> None:
+async def _run(settings: Settings, listener: socket.socket, accounts: AccountRegistry) -> None:
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
     catalog = Catalog(settings)
-    bookkeeping = asyncio.create_task(directory.bookkeeper.run())
+    bookkeeping = asyncio.create_task(accounts.ledger.run())
     loading, stop = asyncio.create_task(catalog.start()), asyncio.create_task(signals.get())
     try:
         # The first model loads meanwhile.
-        service = await asyncio.to_thread(_build, settings.server, catalog, directory)
-        async with _serving(service.app, listener, settings.server, directory) as (server, serving):
+        service = await asyncio.to_thread(_build, settings.server, catalog, accounts)
+        async with _serving(service.app, listener, settings.server, accounts) as (server, serving):
             try:
                 await asyncio.wait([loading, stop], return_when=asyncio.FIRST_COMPLETED)
                 if loading.done():
                     loading.result()
-                    _announce(_base_url(listener), catalog, directory)
+                    _announce(_base_url(listener), catalog, accounts)
                     await _work_until(stop, service.batches.run(), service.sweep())
                     server.should_exit = True
                     await _drain(serving, signals, catalog, settings.server.shutdown_seconds)
@@ -96,30 +96,30 @@ async def _run(settings: Settings, listener: socket.socket, directory: Directory
     finally:
         loading.cancel()
         await catalog.close()
-        directory.bookkeeper.stop()
+        accounts.ledger.stop()
         await bookkeeping
 
 
-def _build(settings: ServerSettings, catalog: Catalog, directory: Directory) -> "Service":
+def _build(settings: ServerSettings, catalog: Catalog, accounts: AccountRegistry) -> "Service":
     from gateway.app import create_service
 
-    return create_service(settings, catalog, directory)
+    return create_service(settings, catalog, accounts)
 
 
-def _announce(base_url: str, catalog: Catalog, directory: Directory) -> None:
+def _announce(base_url: str, catalog: Catalog, accounts: AccountRegistry) -> None:
     # What is loaded by now lives for good, and would only lengthen each collection.
     gc.freeze()
-    print(banner(base_url, catalog.residents.values(), has_key=not directory.is_open), flush=True)
+    print(banner(base_url, catalog.models.values(), has_key=not accounts.is_open), flush=True)
 
 
 @asynccontextmanager
 async def _serving(
-    app: ASGIApp, listener: socket.socket, settings: ServerSettings, directory: Directory
+    app: ASGIApp, listener: socket.socket, settings: ServerSettings, accounts: AccountRegistry
 ) -> AsyncIterator[tuple[uvicorn.Server, asyncio.Task[None]]]:
-    watchman = Watchman(settings.client_timeout_seconds)
+    monitor = ConnectionMonitor(settings.client_timeout_seconds)
     config = uvicorn.Config(
         app,
-        http=watchman.protocol(),
+        http=monitor.protocol(),
         ws="none",
         lifespan="off",
         log_config=None,
@@ -130,9 +130,9 @@ async def _serving(
     )
     server = _HTTPServer(config)
     serving = asyncio.create_task(server.serve([listener]))
-    chores = [asyncio.create_task(watchman.run(server.server_state.connections))]
-    if directory.shared_limits:
-        chores.append(asyncio.create_task(directory.shared_limits.keep_leases()))
+    chores = [asyncio.create_task(monitor.run(server.server_state.connections))]
+    if accounts.shared_limits:
+        chores.append(asyncio.create_task(accounts.shared_limits.keep_leases()))
     try:
         yield server, serving
     finally:
@@ -157,7 +157,7 @@ async def _work_until(stop: asyncio.Task[None], *chores: Coroutine[None, None, N
 async def _drain(
     serving: asyncio.Task[None], signals: asyncio.Queue[None], catalog: Catalog, seconds: float
 ) -> None:
-    if running := sum(model.queue.total for model in catalog.residents.values()):
+    if running := sum(model.queue.total for model in catalog.models.values()):
         log.warning("waiting for %d running requests; Ctrl-C again stops them", running)
     started = asyncio.get_running_loop().time()
 

@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field
 
 from schemas.common import RequestModel
 from schemas.keys import ModelName
-from schemas.models import Model
+from schemas.openai.models import Model
 
 AdapterScale = Annotated[float, Field(ge=-100, le=100, allow_inf_nan=False)]
 

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import BaseModel, Field
 
 from schemas.common import Items, Omitted, RequestModel
-from schemas.generation import MAX_SAMPLES, MAX_STOPS, MAX_TOP_LOGPROBS
+from schemas.openai.generation import MAX_SAMPLES, MAX_STOPS, MAX_TOP_LOGPROBS
 
 # InferenceClient posts to the bare address.
 TGI_PATHS = ("/", "/generate", "/generate_stream")

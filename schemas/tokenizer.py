@@ -4,8 +4,8 @@ from typing import Self
 
 from pydantic import BaseModel, Field, model_validator
 
-from schemas.chat import MAX_MESSAGES, ChatPrompt, Message
 from schemas.common import Items, RequestModel, TokenIds, refusal
+from schemas.openai.chat import MAX_MESSAGES, ChatPrompt, Message
 
 MAX_TOKENIZE_LENGTH = 2**21
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from backends.hub import locate
-from backends.sources import Source
+from backends.artifacts.hub import locate
+from backends.artifacts.sources import Source
 from tests.support import postgres as postgres_server
 from tests.support import scripted
 from tests.support.accounts import ADMIN, Holder, serving_a_team

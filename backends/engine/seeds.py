@@ -11,21 +11,27 @@ from array import array
 from collections.abc import Iterator
 from dataclasses import replace
 
+from cachetools import LRUCache
+
 from backends.base import Generate
 
+# Each owner has a memory of its own, so that a busy one pushes out nobody else's draws.
 REMEMBERED_CHOICES = 4096
+REMEMBERED_OWNERS = 1024
 
 
 class SeedMemory:
     def __init__(self) -> None:
-        # The least recently used comes first.
-        self._draws: dict[tuple[bytes, int], array[int]] = {}
+        self._owners: LRUCache[str, LRUCache[tuple[bytes, int], array[int]]]
+        self._owners = LRUCache(REMEMBERED_OWNERS)
 
     def records(self, request: Generate) -> "Iterator[array[int] | None]":
         """For each choice, the tokens drawn so far, for it to follow and to extend."""
-        if request.sampling.seed is None and request.sampling.temperature > 0:
+        is_random = request.sampling.seed is None and request.sampling.temperature > 0
+        if is_random or not request.remember_draws:
             yield from [None] * (len(request.prompts) * request.n)
             return
+        draws = self._owners.setdefault(request.owner, LRUCache(REMEMBERED_CHOICES))
         # What only cuts or reports a reply has no bearing on its tokens.
         essence = replace(
             request,
@@ -35,17 +41,10 @@ class SeedMemory:
             stop=[],
             logprobs=None,
             stream=True,
-            owner="",
             prediction=[],
             background=False,
         )
         settings = hashlib.sha256(repr(essence).encode()).digest()
         for prompt in request.prompts:
             digest = hashlib.sha256(settings + array("i", prompt).tobytes()).digest()
-            yield from (self._record((digest, sample)) for sample in range(request.n))
-
-    def _record(self, key: tuple[bytes, int]) -> "array[int]":
-        draws = self._draws[key] = self._draws.pop(key, array("i"))
-        if len(self._draws) > REMEMBERED_CHOICES:
-            del self._draws[next(iter(self._draws))]
-        return draws
+            yield from (draws.setdefault((digest, at), array("i")) for at in range(request.n))

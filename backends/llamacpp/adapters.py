@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from gguf import MODEL_ARCH, GGUFReader, GGUFValueType, GGUFWriter, get_tensor_name_map
 
-from backends.adapters import locate_adapter
+from backends.artifacts.adapters import locate_adapter
+from backends.artifacts.peft_files import read_peft
 from backends.base import Adapter
 from backends.errors import LoadError
 from backends.llamacpp.convert.tensors import interleaved
 from backends.llamacpp.library import lib, take_error
 from backends.llamacpp.model import GGUFModel, check_magic
-from backends.peft_files import read_peft
 
 _CONVERTIBLE = {"llama": MODEL_ARCH.LLAMA, "qwen2": MODEL_ARCH.QWEN2, "qwen3": MODEL_ARCH.QWEN3}
 # libllama ends the process if one of these has another type.

@@ -6,10 +6,10 @@ from typing import Any
 
 from backends.engine.runtime import CacheFullError, Chunk
 from backends.errors import BackendError, LoadError
-from backends.hardware import usable_cores
 from backends.llamacpp.library import lib, take_error
 from backends.llamacpp.model import GGUFModel
 from backends.spec import ModelSpec
+from backends.system.hardware import usable_cores
 
 _NO_ROOM = 1
 _FLASH_ATTENTION = {

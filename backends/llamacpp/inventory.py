@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from backends.artifacts.sources import split_parts
 from backends.base import TensorInfo
 from backends.llamacpp.library import lib
-from backends.sources import split_parts
 
 
 class _InitParams(ctypes.Structure):

@@ -3,12 +3,12 @@
 from dataclasses import replace
 from pathlib import Path
 
+from backends.artifacts.hub import locate
 from backends.base import ModelInfo, Task
 from backends.engine.embedding import EmbeddingEngine
 from backends.engine.generation import GenerationEngine
 from backends.engine.runtime import Engine
 from backends.errors import LoadError
-from backends.hub import locate
 from backends.llamacpp.convert.cache import converted
 from backends.llamacpp.keys import POOLING_TYPES
 from backends.llamacpp.library import device, lib

@@ -9,11 +9,11 @@ from typing import Any
 
 import msgspec
 
+from backends.artifacts.checkpoint import Conventions
+from backends.artifacts.hf_tokenizer import HFTokenizer
 from backends.base import TensorInfo
-from backends.checkpoint import Conventions
 from backends.engine.runtime import Tokenizer
 from backends.errors import LoadError
-from backends.hf_tokenizer import HFTokenizer
 from backends.llamacpp.inventory import list_tensors
 from backends.llamacpp.keys import CONVENTIONS_KEY, SAMPLING_KEYS, TOKENIZER_KEY
 from backends.llamacpp.library import lib, take_error

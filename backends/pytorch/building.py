@@ -9,14 +9,13 @@ from typing import Any
 import torch
 import transformers
 
+from backends.artifacts.checkpoint import Checkpoint
+from backends.artifacts.hf_tokenizer import HFTokenizer
 from backends.base import ModelInfo, TensorInfo
-from backends.checkpoint import Checkpoint
 from backends.engine.embedding import EmbeddingEngine
 from backends.engine.generation import GenerationEngine
 from backends.engine.runtime import Engine
 from backends.errors import LoadError
-from backends.hardware import available_memory, usable_cores
-from backends.hf_tokenizer import HFTokenizer
 from backends.pytorch import preparation
 from backends.pytorch.devices import choose_device, choose_dtype, free_device_bytes
 from backends.pytorch.encoder import CrossEncoder, TorchEncoder
@@ -25,6 +24,7 @@ from backends.pytorch.packed_encoder import PackedEncoder, can_pack
 from backends.pytorch.runtime import Limits, TorchRuntime, bytes_per_token
 from backends.pytorch.weights import load_config, load_weights
 from backends.spec import ModelSpec
+from backends.system.hardware import available_memory, usable_cores
 
 log = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from backends import wire
 from backends.errors import BackendError
 from backends.pytorch.loader import fetch
 from backends.spec import ModelSpec
+from backends.system import ipc
 
 
 def main(fields: str, home: str, host: str, port: str, parent: str) -> None:
@@ -41,8 +41,8 @@ def _connect(host: str, port: int, parent: int) -> socket.socket:
 def _listen(connection: socket.socket, messages: "queue.SimpleQueue[bytes]") -> None:
     """Ends the process when rank 0 goes, even in the middle of a load or a step."""
     with suppress(OSError), connection.makefile("rb") as stream:
-        while header := stream.read(wire.HEADER.size):
-            messages.put(stream.read(*wire.HEADER.unpack(header)))
+        while header := stream.read(ipc.HEADER.size):
+            messages.put(stream.read(*ipc.HEADER.unpack(header)))
     os._exit(0)
 
 

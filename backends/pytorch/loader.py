@@ -4,8 +4,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from backends.artifacts.hub import locate
 from backends.errors import LoadError
-from backends.hub import locate
 from backends.spec import ModelSpec
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from backends.adapters import locate_adapter
+from backends.artifacts.adapters import locate_adapter
 from backends.base import Adapter
 from backends.engine.runtime import Chunk
 from backends.errors import LoadError
@@ -35,7 +35,7 @@ class Adapters:
         return bool(self._active)
 
     def load(self, adapter: Adapter) -> None:
-        from backends.peft_files import read_peft
+        from backends.artifacts.peft_files import read_peft
 
         path = locate_adapter(adapter.folder, adapter.path)
         if path.is_file():

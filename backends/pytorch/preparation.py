@@ -10,13 +10,13 @@ from torch import Tensor
 
 from backends.engine.runtime import Chunk
 from backends.errors import LoadError
-from backends.logs import one_line
 from backends.pytorch import attention
 from backends.pytorch.attention import Layer
 from backends.pytorch.devices import is_out_of_memory
 from backends.pytorch.fusion import fuse_layers
 from backends.pytorch.linear import reroute_linears
 from backends.pytorch.runtime import Limits, Path, TorchRuntime
+from backends.system.logs import one_line
 
 log = logging.getLogger(__name__)
 

@@ -16,9 +16,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from backends import wire
 from backends.errors import LoadError
 from backends.spec import ModelSpec
+from backends.system import ipc
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ def gather(spec: ModelSpec, home: Path) -> list[socket.socket]:
 
 def give_up(cause: object) -> NoReturn:
     log.error("the ranks of the model are stopping: %s", cause)
-    os._exit(wire.RANK_LOST)
+    os._exit(ipc.RANK_LOST)
 
 
 def _start(spec: ModelSpec, home: Path, address: tuple[str, int]) -> list[subprocess.Popen[bytes]]:

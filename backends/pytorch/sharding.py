@@ -18,11 +18,9 @@ import torch
 import transformers
 from torch import Tensor, distributed
 
-from backends import wire
 from backends.engine.generation import GenerationEngine
 from backends.engine.runtime import CacheFullError, Chunk, Engine, OutOfMemoryError
 from backends.errors import LoadError
-from backends.hardware import usable_cores
 from backends.pytorch import ranks
 from backends.pytorch.building import build
 from backends.pytorch.devices import choose_device
@@ -30,6 +28,8 @@ from backends.pytorch.memory import lean_loading
 from backends.pytorch.runtime import TorchRuntime
 from backends.pytorch.weights import load_config
 from backends.spec import ModelSpec
+from backends.system import ipc
+from backends.system.hardware import usable_cores
 
 # Ranks can be far apart in loading a large model. `step_timeout` bounds a step.
 _PATIENCE = timedelta(hours=1)
@@ -107,7 +107,7 @@ def follow(spec: ModelSpec, folder: Path, host: str, receive: Callable[[], bytes
 def _send(others: list[socket.socket], message: object) -> None:
     body = msgspec.msgpack.encode(message)
     for other in others:
-        other.sendall(wire.HEADER.pack(len(body)) + body)
+        other.sendall(ipc.HEADER.pack(len(body)) + body)
 
 
 def _check(spec: ModelSpec, config: Any) -> None:

@@ -9,9 +9,9 @@ from safetensors import SafetensorError
 from transformers.distributed.configuration_utils import DistributedConfig
 
 from backends.errors import LoadError
-from backends.files import read_json
-from backends.logs import one_line
 from backends.spec import ModelSpec
+from backends.system.files import read_json
+from backends.system.logs import one_line
 
 
 def load_config(spec: ModelSpec, folder: Path) -> Any:

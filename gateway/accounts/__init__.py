@@ -1,1 +1,1 @@
-"""Keys, their limits and the usage ledger, and the store that holds them."""
+"""Keys, their limits, and the usage ledger."""

@@ -7,8 +7,8 @@ from collections.abc import Collection
 
 from sqlalchemy import Connection, func, insert, or_, select, update
 
-from gateway.accounts.tables import keys
 from gateway.errors import APIError, quoted
+from gateway.store.tables import keys
 from schemas.keys import CreatedKey, Key, KeyTerms, NewKey
 
 MAX_KEYS = 100_000

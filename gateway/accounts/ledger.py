@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Table, select
 
-from gateway.accounts.store import sqlite_of
-from gateway.accounts.tables import DAY, DIMENSIONS, TOKEN_COUNTS, daily, requests, spending
+from gateway.store.database import sqlite_of
+from gateway.store.tables import DAY, DIMENSIONS, TOKEN_COUNTS, daily, requests, spending
 
 # Tokens by period and key id.
 Spending = Counter[tuple[str, str]]

@@ -16,8 +16,8 @@ from sqlalchemy import (
     union_all,
 )
 
-from gateway.accounts.tables import DAY, TOKEN_COUNTS, daily, requests
 from gateway.errors import APIError
+from gateway.store.tables import DAY, TOKEN_COUNTS, daily, requests
 
 COUNTS = ("requests", *TOKEN_COUNTS)
 

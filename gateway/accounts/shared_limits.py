@@ -16,8 +16,8 @@ from sqlalchemy import Connection, Float, delete, func, insert, select, update
 from gateway.accounts.ledger import Entry, add_rows, periods
 from gateway.accounts.limits import Account
 from gateway.accounts.rates import MINUTE, Window
-from gateway.accounts.store import Store, StoreError
-from gateway.accounts.tables import holds, rates, spending
+from gateway.store.database import Store, StoreError
+from gateway.store.tables import holds, rates, spending
 
 T = TypeVar("T")
 # What a gateway that has died was holding comes free after this long.

@@ -9,14 +9,14 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from gateway.accounts.store import Store
 from gateway.batches import lines, records
 from gateway.batches.lines import Line
 from gateway.batches.records import Lease
 from gateway.errors import APIError, renaming
-from gateway.routes.base import parse_json
-from gateway.stored import files
-from schemas.batches import Batch, BatchLine
+from gateway.http.routing import parse_json
+from gateway.store import files
+from gateway.store.database import Store
+from schemas.openai.batches import Batch, BatchLine
 
 MAX_LINES = 1_000_000
 # What a prompt is made of, in about the order that templates write it.

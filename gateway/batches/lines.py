@@ -6,12 +6,12 @@ from typing import Any, Literal, NamedTuple
 
 from sqlalchemy import Connection, Select, delete, func, insert, select, tuple_, update
 
-from gateway.accounts.store import Store
-from gateway.accounts.tables import batch_lines as table
-from gateway.accounts.tables import batches
 from gateway.errors import APIError
-from gateway.stored.ids import new_id
-from schemas.batches import RequestCounts
+from gateway.store.database import Store
+from gateway.store.ids import new_id
+from gateway.store.tables import batch_lines as table
+from gateway.store.tables import batches
+from schemas.openai.batches import RequestCounts
 
 State = Literal["waiting", "ok", "failed"]
 PAGE_LINES, PAGE_BYTES = 500, 2**22

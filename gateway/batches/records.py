@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Row, delete, func, insert, select, update
 
-from gateway.accounts.tables import batch_lines, batches
 from gateway.batches import lines
 from gateway.errors import APIError, quoted
-from gateway.stored import files
-from gateway.stored.ids import new_id
-from gateway.stored.pages import paged
-from schemas.batches import Batch, BatchStatus, NewBatch
+from gateway.store import files
+from gateway.store.ids import new_id
+from gateway.store.pages import paged
+from gateway.store.tables import batch_lines, batches
 from schemas.common import Page, PageQuery
+from schemas.openai.batches import Batch, BatchStatus, NewBatch
 
 LEASE_SECONDS = 6
 MAX_OPEN_BATCHES = 1000

@@ -7,15 +7,15 @@ from functools import partial
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from gateway.accounts.directory import Directory
 from gateway.accounts.ledger import Entry
+from gateway.accounts.registry import AccountRegistry
 from gateway.batches import lines
 from gateway.batches.lines import Line
 from gateway.batches.records import Lease
 from gateway.errors import APIError
+from gateway.inference.context import Observer, RequestContext, Visits, visit_of
 from gateway.models.catalog import Catalog
-from gateway.models.resident import NoRoomError
-from gateway.operations.visit import Observer, Visit, Visits, visit_of
+from gateway.models.managed import NoRoomError
 
 # Of a line that meets a failure. One that is told to wait does so for as long as its batch lasts.
 MOST_TRIES = 4
@@ -28,7 +28,7 @@ class Desk:
 
     routes: ASGIApp
     observers: Sequence[Observer]
-    directory: Directory
+    accounts: AccountRegistry
     catalog: Catalog
 
 
@@ -44,7 +44,7 @@ class Attempt:
     must_wait: bool = False
     _body: list[bytes] = field(default_factory=list)
     _is_answered: bool = False
-    _visit: Visit | None = None
+    _visit: RequestContext | None = None
     _failure: APIError | None = None
 
     async def run(self) -> None:
@@ -66,7 +66,7 @@ class Attempt:
 
     async def _enter(self, scope: Scope, receive: Receive, send: Send) -> None:
         visit = self._visit = visit_of(scope)
-        visit.account = self.desk.directory.account_of(self.lease.key_id)
+        visit.account = self.desk.accounts.account_of(self.lease.key_id)
         visit.body_bytes, visit.recorder = len(self.line.data), self._record
         await self.desk.routes(scope, receive, send)
 
@@ -76,21 +76,21 @@ class Attempt:
             self._is_answered = not message.get("more_body")
 
     async def _record(self, *entries: Entry) -> None:
-        visit, bookkeeper = self._visit, self.desk.directory.bookkeeper
+        visit, ledger = self._visit, self.desk.accounts.ledger
         assert visit is not None
         if self._is_answered and self._is_final(visit):
             result = self.line.answered(visit.status, visit.id, b"".join(self._body))
             claim = partial(lines.finish, batch_id=self.lease.batch_id, result=result)
             self.is_settled = True
             try:
-                await bookkeeper.record_with(claim, *entries)
+                await ledger.record_with(claim, *entries)
             except APIError as error:
                 self._failure = error
         elif entries and self.abandoned.is_set():
-            await bookkeeper.record(*entries)
+            await ledger.record(*entries)
 
-    def _is_final(self, visit: Visit) -> bool:
-        model = self.desk.catalog.residents.get(visit.base_model or "")
+    def _is_final(self, visit: RequestContext) -> bool:
+        model = self.desk.catalog.models.get(visit.base_model or "")
         cannot_load = model and model.failure and not isinstance(model.failure, NoRoomError)
         if cannot_load or visit.error == "insufficient_quota":
             return True

@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 
-from gateway.accounts.store import Store
 from gateway.batches import lines, records
 from gateway.batches.records import Lease
 from gateway.errors import APIError
-from gateway.stored import files
-from schemas.batches import Batch, BatchStatus
+from gateway.store import files
+from gateway.store.database import Store
 from schemas.common import TokenUsage
+from schemas.openai.batches import Batch, BatchStatus
 
 
 def conclude(store: Store, lease: Lease, batch: Batch, seconds: int) -> None:

@@ -13,7 +13,7 @@ from gateway.batches.records import Lease
 from gateway.batches.requests import Desk, run_line
 from gateway.batches.results import conclude
 from gateway.errors import APIError
-from schemas.batches import Batch, BatchError, BatchErrors, BatchStatus
+from schemas.openai.batches import Batch, BatchError, BatchErrors, BatchStatus
 
 # Lines are handed out beyond those that a model can run, so that its next step is full too.
 _LINES_IN_HAND = 8
@@ -24,7 +24,7 @@ _RENEWAL_SECONDS = 1.0
 class Run:
     def __init__(self, desk: Desk, lease: Lease) -> None:
         self._desk, self._lease = desk, lease
-        self._directory, self._settings = desk.directory, desk.catalog.machine.settings
+        self._accounts, self._settings = desk.accounts, desk.catalog.machine.settings
         # Set once the batch is cancelled or has expired.
         self._abandoned = asyncio.Event()
         self._check_now = asyncio.Event()
@@ -44,29 +44,27 @@ class Run:
         if not batch.in_progress_at:
             try:
                 longest = self._settings.max_body_mb * 2**20
-                await self._directory.in_steps(take_in, lease, batch, longest)
+                await self._accounts.in_steps(take_in, lease, batch, longest)
             except APIError as error:
-                await self._directory.write(_fail, lease, error)
+                await self._accounts.write(_fail, lease, error)
                 return
-            await self._directory.write(_advance, lease, "in_progress")
+            await self._accounts.write(_advance, lease, "in_progress")
         async with asyncio.TaskGroup() as tasks:
             both = [tasks.create_task(work) for work in (self._run_lines(), self._abandoned.wait())]
             await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
             for task in both:
                 task.cancel()
         # Results that were on their way to the store get there first.
-        await self._directory.bookkeeper.record_with(lambda _: True)
-        batch = await self._directory.write(_advance, lease, "finalizing")
-        await self._directory.in_steps(conclude, lease, batch, self._settings.retention_seconds)
+        await self._accounts.ledger.record_with(lambda _: True)
+        batch = await self._accounts.write(_advance, lease, "finalizing")
+        await self._accounts.in_steps(conclude, lease, batch, self._settings.retention_seconds)
 
     async def _run_lines(self) -> None:
         # The size of each line that runs.
         running: dict[asyncio.Task[None], int] = {}
         last: Line | None = None
         async with asyncio.TaskGroup() as tasks:
-            while page := await self._directory.read(
-                lines.next_waiting, self._lease.batch_id, last
-            ):
+            while page := await self._accounts.read(lines.next_waiting, self._lease.batch_id, last):
                 for last in page:
                     while self._is_full(running):
                         done, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
@@ -75,7 +73,7 @@ class Run:
                     running[tasks.create_task(work)] = len(last.data)
 
     def _is_full(self, running: dict[asyncio.Task[None], int]) -> bool:
-        places = max(model.places for model in self._desk.catalog.residents.values())
+        places = max(model.places for model in self._desk.catalog.models.values())
         return len(running) >= places + _LINES_IN_HAND or sum(running.values()) > _BYTES_IN_FLIGHT
 
     async def _keep_lease(self) -> None:
@@ -86,7 +84,7 @@ class Run:
             await self._renew()
 
     async def _renew(self) -> Batch:
-        batch = await self._directory.write(records.renew, self._lease)
+        batch = await self._accounts.write(records.renew, self._lease)
         if batch.cancelling_at or time.time() >= (batch.expires_at or float("inf")):
             self._abandoned.set()
         return batch

@@ -4,12 +4,12 @@ import asyncio
 import logging
 from contextlib import suppress
 
-from gateway.accounts.store import StoreError
 from gateway.batches import records
 from gateway.batches.records import Lease, LeaseLostError
 from gateway.batches.requests import Desk
 from gateway.batches.run import Run
 from gateway.errors import APIError
+from gateway.store.database import StoreError
 
 log = logging.getLogger(__name__)
 
@@ -39,14 +39,14 @@ class Runner:
                     await asyncio.wait_for(self._news.wait(), _POLL_SECONDS)
 
     async def _claim(self) -> list[Lease]:
-        directory, held = self._desk.directory, list(self._runs)
+        accounts, held = self._desk.accounts, list(self._runs)
         # The ledger reports a store that cannot be used.
         with suppress(APIError):
-            directory.bookkeeper.check_writable()
-            if await directory.read(records.unclaimed, held):
+            accounts.ledger.check_writable()
+            if await accounts.read(records.unclaimed, held):
                 # Another gateway may have made its key a moment ago.
-                await directory.refresh()
-                return await directory.write(records.claim, held)
+                await accounts.refresh()
+                return await accounts.write(records.claim, held)
         return []
 
     async def _see_through(self, lease: Lease) -> None:
@@ -60,5 +60,5 @@ class Runner:
             await asyncio.sleep(records.LEASE_SECONDS)
         finally:
             with suppress(APIError):
-                await self._desk.directory.write(records.give_up, lease)
+                await self._desk.accounts.write(records.give_up, lease)
             del self._runs[lease]

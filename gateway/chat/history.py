@@ -7,7 +7,7 @@ from pydantic_core import from_json
 
 from gateway.chat.formats.base import ToolFormat
 from gateway.chat.formats.generic import Messages
-from schemas.chat import FunctionCall, Message, ToolCall
+from schemas.openai.chat import FunctionCall, Message, ToolCall
 
 _ROLES = {"developer": "system", "function": "tool"}
 

@@ -8,7 +8,7 @@ from gateway.chat.reply_grammar import reply_rule
 from gateway.chat.tool_use import read_tool_use
 from gateway.constraints.answer import read_answer
 from gateway.constraints.builder import Constraint, GrammarBuilder
-from schemas.chat import ChatPrompt
+from schemas.openai.chat import ChatPrompt
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from gateway.chat.formats.generic import Messages
 from gateway.chat.template import compile_template
 from gateway.chat.thinking import thinking_of
 from gateway.errors import APIError, quoted
-from schemas.chat import Message
+from schemas.openai.chat import Message
 
 Tools = list[dict[str, Any]]
 

@@ -6,7 +6,7 @@ from typing import Any
 from gateway.chat.formats.base import Offered, Tools
 from gateway.constraints.builder import GrammarBuilder
 from gateway.errors import APIError, quoted
-from schemas.tools import AllowedTools, Function, Name, NamedTool, ToolFields
+from schemas.openai.tools import AllowedTools, Function, Name, NamedTool, ToolFields
 
 
 @dataclass(frozen=True)

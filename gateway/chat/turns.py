@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from schemas.chat import Message
+from schemas.openai.chat import Message
 
 _INSTRUCTIONS, _RESULTS = ("system", "developer"), ("tool", "function")
 

@@ -10,7 +10,7 @@ from pydantic_core import from_json
 
 from gateway.constraints.builder import Constraint, GrammarBuilder, literal
 from gateway.errors import APIError
-from schemas.constraints import ConstraintFields
+from schemas.openai.constraints import ConstraintFields
 
 _ANY_OBJECT = {"type": "object"}
 

@@ -5,11 +5,13 @@ import uuid
 from pathlib import Path
 
 from backends.base import Adapter, DropAdapter
-from gateway.models.resident import Resident
+from gateway.models.managed import ManagedModel
 
 
 class NamedAdapter:
-    def __init__(self, name: str, base: Resident, folder: Path, path: str, scale: float) -> None:
+    def __init__(
+        self, name: str, base: ManagedModel, folder: Path, path: str, scale: float
+    ) -> None:
         self.name = name
         self.base = base
         self.spec = Adapter(uuid.uuid4().hex, str(folder), path, scale)

@@ -10,7 +10,7 @@ from backends.errors import BackendError, LoadError
 from gateway.errors import APIError, quoted, unavailable
 from gateway.models.adapters import NamedAdapter
 from gateway.models.machine import Machine
-from gateway.models.resident import Resident
+from gateway.models.managed import ManagedModel
 from gateway.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -27,59 +27,57 @@ class Target(NamedTuple):
     """What a name leads to."""
 
     id: str
-    resident: Resident
+    model: ManagedModel
     adapter: NamedAdapter | None = None
 
     @property
     def names(self) -> list[str]:
-        return [self.id, *([] if self.adapter else self.resident.settings.aliases)]
+        return [self.id, *([] if self.adapter else self.model.settings.aliases)]
 
     @property
     def task(self) -> Task | None:
         """None until it has been loaded."""
-        return self.resident.info.task if self.resident.info else None
+        return self.model.info.task if self.model.info else None
 
 
 def _unfitness(target: Target, task: Task) -> tuple[bool, ...]:
-    return target.task != task, bool(target.resident.upstream), bool(target.task)
+    return target.task != task, bool(target.model.upstream), bool(target.task)
 
 
 class Catalog:
     def __init__(self, settings: Settings) -> None:
         self.machine = machine = Machine(settings.server, settings.cluster.address)
-        self.residents = {
-            id_: Resident(id_, each, machine) for id_, each in settings.models.items()
+        self.models = {
+            id_: ManagedModel(id_, each, machine) for id_, each in settings.models.items()
         }
-        machine.residents += self.residents.values()
+        machine.models += self.models.values()
         self.adapters = {
-            name: NamedAdapter(
-                name, resident, settings.server.adapter_folder, each.path, each.scale
-            )
-            for resident in self.residents.values()
-            for name, each in resident.settings.adapters.items()
+            name: NamedAdapter(name, managed, settings.server.adapter_folder, each.path, each.scale)
+            for managed in self.models.values()
+            for name, each in managed.settings.adapters.items()
         }
         self._ids = settings.ids_by_name
 
     async def start(self) -> None:
         """One at a time, so that progress bars do not overwrite each other."""
-        for resident in self.residents.values():
-            if resident.settings.preload and not resident.upstream:
-                await self._preload(resident)
-        failures = [f"model {n!r}: {r.failure}" for n, r in self.residents.items() if r.failure]
-        if len(failures) == len(self.residents):
+        for managed in self.models.values():
+            if managed.settings.preload and not managed.upstream:
+                await self._preload(managed)
+        failures = [f"model {n!r}: {r.failure}" for n, r in self.models.items() if r.failure]
+        if len(failures) == len(self.models):
             raise LoadError("; ".join(failures))
         for failure in failures:
             log.error("cannot load %s", failure)
         self.machine.is_starting = False
 
     async def close(self) -> None:
-        await asyncio.gather(*(resident.close() for resident in self.residents.values()))
+        await asyncio.gather(*(managed.close() for managed in self.models.values()))
 
     def check_health(self) -> None:
         """The health check is public, so it names no model."""
         if self.machine.is_starting:
             raise unavailable("The server is loading its models. Try again shortly.")
-        states = {resident.state for resident in self.residents.values()}
+        states = {managed.state for managed in self.models.values()}
         if "crashing" in states:
             waits = "and waits longer before each restart"
             raise unavailable(f"A model keeps crashing, {waits}; the server's log says why.")
@@ -90,7 +88,7 @@ class Catalog:
 
     def permitted(self, allowed: Collection[str] | None) -> list[Target]:
         """What a key's list of names gives it. A model does not bring its adapters with it."""
-        targets = [Target(id_, resident) for id_, resident in self.residents.items()]
+        targets = [Target(id_, managed) for id_, managed in self.models.items()]
         targets += [Target(name, each.base, each) for name, each in self.adapters.items()]
         return [target for target in targets if self._allows(allowed, target.id)]
 
@@ -112,7 +110,7 @@ class Catalog:
         """The model that a request names, then those of its fallbacks that the key may use."""
         if not isinstance(name, str) or (first := self._lookup(name, allowed)) is None:
             return []
-        names = [] if first.adapter else first.resident.settings.fallbacks
+        names = [] if first.adapter else first.model.settings.fallbacks
         return [first, *filter(None, (self._lookup(each, allowed) for each in names))]
 
     def check_task(
@@ -141,7 +139,7 @@ class Catalog:
             return None
         if id_ in self.adapters:
             return Target(id_, self.adapters[id_].base, self.adapters[id_])
-        return Target(id_, self.residents[id_]) if id_ in self.residents else None
+        return Target(id_, self.models[id_]) if id_ in self.models else None
 
     def _id_of(self, name: str) -> str:
         return name if name in self.adapters else self._ids.get(name, name)
@@ -149,14 +147,14 @@ class Catalog:
     def _allows(self, allowed: Collection[str] | None, id_: str) -> bool:
         return allowed is None or id_ in map(self._id_of, allowed)
 
-    async def _preload(self, resident: Resident) -> None:
+    async def _preload(self, managed: ManagedModel) -> None:
         try:
-            served = await resident.acquire()
+            served = await managed.acquire()
         except LoadError:
             return
-        for adapter in [each for each in self.adapters.values() if each.base is resident]:
+        for adapter in [each for each in self.adapters.values() if each.base is managed]:
             try:
                 await served.load_adapter(adapter.spec)
             except BackendError as error:
                 log.error("cannot load the adapter %r: %s", adapter.name, error)
-        resident.release()
+        managed.release()

@@ -6,8 +6,8 @@ from contextlib import ExitStack, asynccontextmanager
 
 from backends.base import Backend
 from backends.errors import LoadError
-from backends.hardware import usable_cores
-from gateway.models.resident import NoRoomError, Resident
+from backends.system.hardware import usable_cores
+from gateway.models.managed import ManagedModel, NoRoomError
 from gateway.settings import ServerSettings
 
 
@@ -16,7 +16,7 @@ class Machine:
         self.settings = settings
         # With one, the models take none of this machine's memory or cores but what Ray gives.
         self.ray_address = ray_address
-        self.residents: list[Resident] = []
+        self.models: list[ManagedModel] = []
         self.is_starting = True
         self._cores = usable_cores()
         self._change = asyncio.Event()
@@ -25,7 +25,7 @@ class Machine:
 
     @property
     def memory_bytes(self) -> int:
-        return sum(resident.memory_bytes for resident in self.residents)
+        return sum(managed.memory_bytes for managed in self.models)
 
     async def next_change(self) -> None:
         await self._change.wait()
@@ -38,20 +38,20 @@ class Machine:
 
     def share_cores(self) -> None:
         """Compute threads spin while they wait for each other, so more than the cores is ruin."""
-        if len(self.residents) < 2 or self.ray_address:
+        if len(self.models) < 2 or self.ray_address:
             return
-        busy = [r for r in self.residents if r.users and r.served and r.served.info.device == "cpu"]
+        busy = [r for r in self.models if r.users and r.served and r.served.info.device == "cpu"]
         sharing = [each for each in busy if each.settings.threads is None]
         cores = self._cores - sum(
             (each.settings.threads or 0) * each.settings.replicas for each in busy
         )
-        for at, resident in enumerate(sharing):
+        for at, managed in enumerate(sharing):
             share, left_over = divmod(cores, len(sharing))
-            if resident.served:
-                resident.served.use_threads(max(1, share + (at < left_over)))
+            if managed.served:
+                managed.served.use_threads(max(1, share + (at < left_over)))
 
     @asynccontextmanager
-    async def room_for(self, newcomer: Resident, backend: Backend) -> AsyncIterator[None]:
+    async def room_for(self, newcomer: ManagedModel, backend: Backend) -> AsyncIterator[None]:
         """Until a model has been loaded once, the size of its files is all that is known."""
         if self.settings.memory_budget is None or self.ray_address:
             yield
@@ -63,13 +63,13 @@ class Machine:
             assert newcomer.info is not None
             await self._make_room(newcomer.info.memory_bytes, self.settings.memory_budget)
 
-    async def unload_when_idle(self, resident: Resident) -> None:
+    async def unload_when_idle(self, managed: ManagedModel) -> None:
         """Raises TimeoutError if its requests outlast the wait."""
-        with resident.held_back():
+        with managed.held_back():
             async with asyncio.timeout(self.settings.unload_wait_seconds):
-                while resident.users:
+                while managed.users:
                     await self.next_change()
-            await resident.unload()
+            await managed.unload()
 
     async def _make_room(self, needed: int, budget: int) -> None:
         if needed > budget:
@@ -90,20 +90,20 @@ class Machine:
                 leavers = self._choose_leavers(self.memory_bytes - most)
                 # Those that an earlier round chose may no longer have to go.
                 earlier = holds.pop_all()
-                for resident in leavers:
-                    holds.enter_context(resident.held_back())
+                for managed in leavers:
+                    holds.enter_context(managed.held_back())
                 earlier.close()
-                if any(resident.users for resident in leavers):
+                if any(managed.users for managed in leavers):
                     await self.next_change()
                 else:
-                    await asyncio.gather(*(resident.unload() for resident in leavers))
+                    await asyncio.gather(*(managed.unload() for managed in leavers))
 
-    def _choose_leavers(self, excess: int) -> list[Resident]:
+    def _choose_leavers(self, excess: int) -> list[ManagedModel]:
         """Idle before busy, and least recently used first. None goes that does not have to."""
-        present = [each for each in self.residents if each.memory_bytes]
+        present = [each for each in self.models if each.memory_bytes]
         # One that is already being waited for stays the choice, or busy ones would take turns.
         leavers = sorted(present, key=lambda r: (r.users > 0, r.state != "unloading", r.last_used))
-        for resident in reversed(leavers[:]):
-            if sum(each.memory_bytes for each in leavers) - resident.memory_bytes >= excess:
-                leavers.remove(resident)
+        for managed in reversed(leavers[:]):
+            if sum(each.memory_bytes for each in leavers) - managed.memory_bytes >= excess:
+                leavers.remove(managed)
         return leavers

@@ -8,10 +8,10 @@ from functools import partial
 
 from backends.base import Backend
 from backends.errors import LoadError
-from backends.hardware import usable_cores, visible_gpus
-from backends.link import LocalLink
-from backends.replicas.group import Replicas
-from backends.worker import Worker
+from backends.process.link import LocalLink
+from backends.process.replicas.group import Replicas
+from backends.process.worker import Worker
+from backends.system.hardware import usable_cores, visible_gpus
 from gateway.settings import ModelSettings, ServerSettings
 
 # Of a GPU's free memory, for the KV pools of all the replicas on it.
@@ -49,7 +49,7 @@ def _on_this_machine(name: str, model: ModelSettings, server: ServerSettings) ->
 
 def _on_ray(name: str, model: ModelSettings, server: ServerSettings, address: str) -> list[Worker]:
     try:
-        from backends.replicas.on_ray import RayWorker, connect
+        from backends.process.replicas.on_ray import RayWorker, connect
     except ImportError as error:
         fix = 'make install EXTRAS=ray, or pip install ".[ray]"'
         raise LoadError(f"[cluster] needs the ray extra: {fix}") from error

@@ -17,7 +17,7 @@ from backends.base import (
 from backends.errors import BackendError, LoadError
 from backends.escaping import Escaper
 from gateway.chat.prompt import ChatFormat
-from gateway.job import Job
+from gateway.models.job import Job
 from gateway.settings import ModelSettings
 
 _INSPECT_SECONDS = 1

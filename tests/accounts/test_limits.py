@@ -8,8 +8,8 @@ import pytest
 
 from gateway.accounts import ledger as books
 from gateway.accounts import rates
-from gateway.accounts.store import Store
 from gateway.models.queue import Queue
+from gateway.store.database import Store
 from tests.support.accounts import ADMIN, Holder, entry, ledger, new_key
 from tests.support.server import wait_for
 from tests.support.wire import CHAT, error, user

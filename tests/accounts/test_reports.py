@@ -13,9 +13,9 @@ from openai.types.admin.organization import UsageCompletionsResponse
 
 from gateway.accounts import ledger
 from gateway.accounts.reports import Report, totals
-from gateway.accounts.store import Store, connect
-from gateway.accounts.tables import DAY
 from gateway.settings import ServerSettings
+from gateway.store.database import Store, connect
+from gateway.store.tables import DAY
 from tests.support import scripted
 from tests.support.accounts import ADMIN, Holder, database_of, entry, new_key
 from tests.support.server import CHAT_MODEL, EMBEDDING_MODEL, run, serving

@@ -11,9 +11,10 @@ from alembic.config import Config
 from alembic.migration import MigrationContext
 from sqlalchemy import create_engine
 
-from gateway.accounts import keys, tables
+from gateway.accounts import keys
 from gateway.accounts.ledger import Entry
-from gateway.accounts.store import Store
+from gateway.store import tables
+from gateway.store.database import Store
 from schemas.keys import NewKey
 from tests.support.accounts import connect, database_of, entry, ledger, new_key
 from tests.support.server import ROOT, run, wait_for
@@ -30,7 +31,7 @@ def test_the_migrations_build_the_tables_that_the_code_expects(tmp_path):
 
 def test_a_store_of_the_first_format_opens_whole(tmp_path):
     config = Config()
-    config.set_main_option("script_location", str(ROOT / "gateway" / "accounts" / "migrations"))
+    config.set_main_option("script_location", str(ROOT / "gateway" / "store" / "migrations"))
     with create_engine(f"sqlite:///{tmp_path}/hearthgate.db").begin() as connection:
         config.attributes["connection"] = connection
         alembic.upgrade(config, "0001")

@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from backends.hardware import usable_cores
+from backends.system.hardware import usable_cores
 from tests.support.scripted import say
 from tests.support.server import serving, wait_for
 from tests.support.wire import chat, error, joined, refused, user

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import tiktoken
 
-from gateway import openai_tokens
-from gateway.upstreams import estimates
+from gateway.inference import cl100k as openai_tokens
+from gateway.inference.upstream import estimates
 
 TEXT = "international " * 10
 

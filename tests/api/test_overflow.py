@@ -1,7 +1,7 @@
 import pytest
 
 from gateway.chat.turns import droppable
-from schemas.chat import Message
+from schemas.openai.chat import Message
 from tests.support import scripted
 from tests.support.scripted import say
 from tests.support.server import serving

@@ -4,9 +4,9 @@ import re
 import pytest
 
 from backends.errors import ConfigError, LoadError
-from backends.hardware import cpu_quotas, usable_cores
-from gateway.config import load_settings
+from backends.system.hardware import cpu_quotas, usable_cores
 from gateway.settings import Defaults, ModelSettings, ServerSettings
+from gateway.settings.loading import load_settings
 from tests.support.server import ROOT
 
 CLEAN = '[server]\nport = 1\nlog_level = "debug"\n[models.m]\nsource = "a/b"\nquantize = "q4_0"\n'

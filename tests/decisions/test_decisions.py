@@ -11,8 +11,8 @@ from langchain_openai.decisions import OpenAIDecisions, Predicate
 from openai.types import Decision
 from pydantic import BaseModel, Field
 
-from gateway.decisions.layout import Layout
-from gateway.decisions.questions import Option, Question
+from gateway.inference.decisions.layout import Layout
+from gateway.inference.decisions.questions import Option, Question
 
 TICKET = "My parcel has not arrived, and the courier does not answer."
 

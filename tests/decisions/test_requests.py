@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from gateway.decisions.evidence import read_evidence
-from gateway.decisions.fields import read_fields
-from gateway.decisions.presets import BUILT_IN, load_presets
+from gateway.inference.decisions.evidence import read_evidence
+from gateway.inference.decisions.fields import read_fields
+from gateway.inference.decisions.presets import BUILT_IN, load_presets
 from schemas.decisions import DecisionRequest
 from tests.support import scripted
 from tests.support.accounts import ADMIN, ledger, new_key

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from backends.base import Score
 from backends.engine.runtime import Chunk
 from backends.engine.sampler import log_probabilities
-from gateway.decisions.tree import Fan, Forest, Path
+from gateway.inference.decisions.tree import Fan, Forest, Path
 from tests.support import scripted
 from tests.support.driving import assert_idle, computed, finish, greedy, run
 from tests.support.runtimes import RUNTIMES

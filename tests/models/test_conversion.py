@@ -8,8 +8,8 @@ import pytest
 import torch
 import transformers
 
+from backends.artifacts.checkpoint import Checkpoint
 from backends.base import Embed
-from backends.checkpoint import Checkpoint
 from backends.engine.runtime import Chunk
 from backends.errors import LoadError
 from backends.llamacpp import loader

@@ -1,7 +1,7 @@
 import pytest
 
+from backends.artifacts.sources import Source, choose_gguf
 from backends.errors import LoadError
-from backends.sources import Source, choose_gguf
 from tests.support.hub import REPO, hub
 from tests.support.server import run, serving
 from tests.support.tiny_gguf import write_gguf

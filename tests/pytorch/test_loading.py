@@ -8,14 +8,14 @@ import transformers
 from safetensors.torch import load_file
 
 from backends import auto
+from backends.artifacts.hub import locate
+from backends.artifacts.sources import Source
 from backends.base import Embed
 from backends.engine.runtime import Chunk, OutOfMemoryError
 from backends.errors import LoadError
-from backends.hub import locate
 from backends.pytorch import building, loader, preparation
 from backends.pytorch.devices import choose_dtype
 from backends.pytorch.packed_encoder import PackedEncoder
-from backends.sources import Source
 from backends.spec import ModelSpec
 from tests.support import tiny
 from tests.support.driving import greedy, run

@@ -9,8 +9,8 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from gateway.accounts import tables
-from gateway.accounts.postgres import PostgresStore
+from gateway.store import tables
+from gateway.store.postgres import PostgresStore
 from tests.support import scripted
 from tests.support.accounts import ADMIN, Holder, new_key
 from tests.support.batches import finished, line, progress, said, submit

@@ -16,7 +16,9 @@ TOKENS = list(range(20, 40))
 
 
 def workers_on(node):
-    return [each for each in node.children(recursive=True) if "backends.host" in each.cmdline()]
+    return [
+        each for each in node.children(recursive=True) if "backends.process.host" in each.cmdline()
+    ]
 
 
 def states(server, model):

@@ -5,7 +5,7 @@ import openai
 import pytest
 
 from backends.base import Generate
-from backends.replicas.routing import Router
+from backends.process.replicas.routing import Router
 from tests.support import scripted
 from tests.support.accounts import ledger
 from tests.support.scripted import say

@@ -21,7 +21,7 @@ from gateway.chat.abilities import NATIVE_FORMATS
 from gateway.chat.plan import plan_chat
 from gateway.chat.prompt import ChatFormat
 from gateway.chat.reader import ReplyReader
-from schemas.chat import ChatPrompt
+from schemas.openai.chat import ChatPrompt
 from tests.support.grammars import accepts, compiled, ramble
 from tests.support.scripted import CONTROL
 from tests.support.templates import TEMPLATES, THINKING

@@ -5,7 +5,7 @@ import numpy as np
 from backends.base import Grammar
 from backends.engine.grammar import Compiler
 from gateway.constraints.answer import text_constraint
-from schemas.constraints import ConstraintFields
+from schemas.openai.constraints import ConstraintFields
 from tests.support.scripted import END, PIECES, ScriptedTokenizer
 
 _compiler = Compiler(ScriptedTokenizer())

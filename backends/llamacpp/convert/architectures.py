@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gguf import MODEL_ARCH, GGUFWriter, RopeScalingType
 
-from backends.checkpoint import Checkpoint
+from backends.artifacts.checkpoint import Checkpoint
 from backends.engine.sampler import Floats
 from backends.errors import LoadError
 

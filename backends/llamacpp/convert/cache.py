@@ -7,9 +7,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from backends.checkpoint import Checkpoint
+from backends.artifacts.checkpoint import Checkpoint
+from backends.artifacts.sources import Source
 from backends.llamacpp.convert.formats import choose_format
-from backends.sources import Source
 
 log = logging.getLogger(__name__)
 

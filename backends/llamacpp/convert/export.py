@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from backends.checkpoint import Checkpoint
+from backends.artifacts.checkpoint import Checkpoint
+from backends.artifacts.hub import locate
 from backends.errors import LoadError
-from backends.hub import locate
 from backends.llamacpp.convert.formats import choose_format
 from backends.llamacpp.convert.writer import convert
 from backends.spec import ModelSpec

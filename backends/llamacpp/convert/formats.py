@@ -1,6 +1,6 @@
 """The number formats that a conversion can produce."""
 
-from backends.checkpoint import Checkpoint
+from backends.artifacts.checkpoint import Checkpoint
 from backends.errors import LoadError
 
 FLOAT_FORMATS = ("f32", "f16", "bf16")

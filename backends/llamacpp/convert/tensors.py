@@ -13,7 +13,7 @@ from gguf import MODEL_ARCH, GGMLQuantizationType, get_tensor_name_map
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from backends.checkpoint import Checkpoint
+from backends.artifacts.checkpoint import Checkpoint
 from backends.errors import LoadError
 from backends.llamacpp.convert.architectures import (
     UnsupportedError,

@@ -12,9 +12,9 @@ from typing import Any
 
 from gguf import GGUFWriter, TokenType
 
-from backends.checkpoint import Checkpoint
+from backends.artifacts.checkpoint import Checkpoint
+from backends.artifacts.hf_tokenizer import HFTokenizer, adds_space, is_control, stages
 from backends.errors import LoadError
-from backends.hf_tokenizer import HFTokenizer, adds_space, is_control, stages
 from backends.llamacpp.keys import TOKENIZER_KEY
 
 log = logging.getLogger(__name__)

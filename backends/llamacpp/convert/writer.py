@@ -10,16 +10,16 @@ import numpy as np
 from gguf import MODEL_ARCH, MODEL_ARCH_NAMES, GGUFWriter, LlamaFileType, PoolingType
 from tqdm import tqdm
 
-from backends.checkpoint import Checkpoint
+from backends.artifacts.checkpoint import Checkpoint
 from backends.errors import LoadError
-from backends.files import atomic, scratch_beside
-from backends.hardware import usable_cores
 from backends.llamacpp.convert.architectures import architecture_of, write_hyperparameters
 from backends.llamacpp.convert.formats import FLOAT_FORMATS, choose_format
 from backends.llamacpp.convert.tensors import Tensor, plan_tensors
 from backends.llamacpp.convert.vocabulary import write_vocabulary
 from backends.llamacpp.keys import CONVENTIONS_KEY, POOLING_TYPES, SAMPLING_KEYS
 from backends.llamacpp.library import lib, take_error
+from backends.system.files import atomic, scratch_beside
+from backends.system.hardware import usable_cores
 
 log = logging.getLogger(__name__)
 

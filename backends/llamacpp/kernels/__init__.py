@@ -16,8 +16,8 @@ from pathlib import Path
 import platformdirs
 
 from backends.engine.sampler import QuickDraw
-from backends.files import atomic
-from backends.logs import one_line
+from backends.system.files import atomic
+from backends.system.logs import one_line
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,189 @@
+"""The program that a worker process runs: load one model, then step it for the gateway."""
+
+import gc
+import logging
+import os
+import queue
+import signal
+import socket
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from backends.base import Detokenize, Event, Generate, Grammar, ModelInfo, Tokenize
+from backends.engine.grammar import Compiler
+from backends.engine.runtime import Engine, Tokenizer
+from backends.process import wire
+from backends.process.controls import Controls
+from backends.process.loading import fetched_bytes, load_engines
+from backends.spec import ModelSpec
+from backends.system import ipc
+from backends.system.logs import configure_logging, explain
+
+log = logging.getLogger("backends.process.host")
+
+# libllama splits text with std::regex, which recurses once per character of a long word.
+_THREAD_STACK_BYTES = 1 << 28
+_TOKENIZER_THREADS = 4
+_COMPILER_THREADS = 4
+
+
+class Host:
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._send_lock = threading.Lock()
+        self._inbox: queue.SimpleQueue[tuple[wire.Command, float]] = queue.SimpleQueue()
+        self._tokenizing = ThreadPoolExecutor(_TOKENIZER_THREADS)
+        # Threads of their own, so that a slow grammar holds up no prompt.
+        self._compiling = ThreadPoolExecutor(_COMPILER_THREADS)
+        # Jobs that wait for their grammar. Taking one out of here decides who answers for it.
+        self._unprepared: dict[int, bool] = {}
+        self._preparing_lock = threading.Lock()
+        self._step_began: float | None = None
+        self._engine: Engine
+        self._compiler: Compiler
+        self._controls: Controls
+
+    def run(self, spec: ModelSpec, home: Path, only_fetch: bool) -> None:
+        threading.Thread(target=self._listen, daemon=True).start()
+        try:
+            if only_fetch:
+                self._send(fetched_bytes(spec, home))
+                return
+            engines = load_engines(spec, home)
+            self._engine, self._controls = engines[0], Controls(engines)
+            self._compiler = Compiler(self._engine.tokenizer)
+        except Exception as error:
+            log.debug("loading failed", exc_info=True)
+            self._send(explain(error))
+            return
+        # What loading made lives for good, and would only lengthen each collection.
+        gc.freeze()
+        self._send(self._engine.info)
+        threading.Thread(target=self._pulse, args=[spec.step_timeout], daemon=True).start()
+        while True:
+            self._take_commands()
+            self._step_began = time.monotonic()
+            events = self._engine.step()
+            self._step_began = None
+            if events:
+                self._send(events)
+
+    def _pulse(self, step_timeout: float) -> None:
+        """Counts beats and not seconds, so that a paused machine fails no step."""
+        step, beats = None, 0
+        while True:
+            time.sleep(wire.PULSE_SECONDS)
+            step, beats = self._step_began, beats + 1 if step == self._step_began else 0
+            if step is not None and beats * wire.PULSE_SECONDS >= step_timeout:
+                os._exit(ipc.STUCK)
+            self._send([])
+
+    def _take_commands(self) -> None:
+        while not (self._engine.busy and self._inbox.empty()):
+            command, arrived = self._inbox.get()
+            if events := self._controls.obey(*command, arrived):
+                self._send(events)
+
+    def _listen(self) -> None:
+        """Ends the process when the gateway goes, even in the middle of a load or a step."""
+        try:
+            with suppress(OSError), self._connection.makefile("rb") as stream:
+                while header := stream.read(ipc.HEADER.size):
+                    self._dispatch(wire.read_command(stream.read(*ipc.HEADER.unpack(header))))
+        except Exception:
+            log.exception("the worker cannot read its commands")
+        os._exit(0)
+
+    def _dispatch(self, command: wire.Command) -> None:
+        job, request = command
+        if isinstance(request, Tokenize) and _is_short(request.texts):
+            self._convert(job, request)
+        elif isinstance(request, Tokenize | Detokenize):
+            # Off the step loop, so that a long text neither waits for a step nor delays one.
+            self._tokenizing.submit(self._convert, job, request)
+        elif isinstance(request, Grammar):
+            self._with_grammar(job, request, None)
+        elif isinstance(request, Generate) and request.grammar is not None:
+            self._with_grammar(
+                job, Grammar(request.grammar, request.markers, request.scope), request
+            )
+        else:
+            with self._preparing_lock:
+                if request is None and self._unprepared.pop(job, False):
+                    self._send([Event(job, done=True)])
+                else:
+                    self._inbox.put((command, time.monotonic()))
+
+    def _with_grammar(self, job: int, grammar: Grammar, request: Generate | None) -> None:
+        self._unprepared[job] = True
+        if self._compiler.cached(grammar):
+            self._prepare(job, grammar, request)
+        else:
+            self._compiling.submit(self._prepare, job, grammar, request)
+
+    def _prepare(self, job: int, grammar: Grammar, request: Generate | None) -> None:
+        compiled = error = None
+        try:
+            compiled = self._compiler.compile(grammar) if job in self._unprepared else None
+        except BaseException as failure:  # A panic in Rust is not an Exception.
+            error = explain(failure)
+        with self._preparing_lock:
+            if not self._unprepared.pop(job, False):
+                return
+            if request is None or compiled is None:
+                self._send([Event(job, done=True, error=error)])
+            else:
+                command = wire.Command(job, replace(request, compiled=compiled))
+                self._inbox.put((command, time.monotonic()))
+
+    def _convert(self, job: int, request: Tokenize | Detokenize) -> None:
+        tokenizer, event = self._engine.tokenizer, Event(job, done=True)
+        try:
+            if isinstance(request, Tokenize):
+                event.tokens = [_encode(tokenizer, text, request) for text in request.texts]
+            else:
+                event.texts = [tokenizer.decode(tokens) for tokens in request.inputs]
+        except BaseException as error:  # A panic in Rust is not an Exception.
+            event.error = f"the tokenizer failed: {explain(error)}"
+        self._send([event])
+
+    def _send(self, message: list[Event] | ModelInfo | str | int) -> None:
+        # If the gateway has gone, the listening thread is about to end the process.
+        with self._send_lock, suppress(OSError):
+            self._connection.sendall(wire.frame(message))
+
+
+def _is_short(texts: list[str]) -> bool:
+    """Such a text takes less time to tokenise than to hand to another thread."""
+    return len(texts) == 1 and len(texts[0]) <= 1000
+
+
+def _encode(tokenizer: Tokenizer, text: str, request: Tokenize) -> list[int]:
+    tokens = tokenizer.encode(text, request.add_special)
+    if request.truncate is None or len(tokens) <= request.truncate:
+        return tokens
+    closing = tokenizer.encode("", request.add_special)
+    while closing and tokens[-len(closing) :] != closing:
+        del closing[0]
+    return tokens[: request.truncate - len(closing)] + closing
+
+
+def main(descriptor: str, spec: str, home: str, log_level: str, log_format: str, mode: str) -> None:
+    # A service manager signals every process at once, but running requests must finish first.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    configure_logging(log_level, log_format)
+    # We tokenise one text a call, which its thread pool would only delay.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    threading.stack_size(_THREAD_STACK_BYTES)
+    host = Host(socket.socket(fileno=int(descriptor)))
+    host.run(ModelSpec.model_validate_json(spec), Path(home), mode == "fetch")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,1 @@
+"""What any process needs of its machine: files, hardware and logs."""

@@ -1,0 +1,82 @@
+"""POST /v1/load_lora_adapter and /v1/unload_lora_adapter"""
+
+import asyncio
+from pathlib import Path
+
+from backends.artifacts.adapters import PEFT_CONFIG, locate_adapter
+from backends.errors import BackendError, LoadError
+from backends.system.files import read_json
+from gateway.apis.admin.models import loaded
+from gateway.apis.openai.models import card
+from gateway.errors import APIError, quoted
+from gateway.http.routing import CurrentCatalog, new_router
+from gateway.models.adapters import NamedAdapter
+from gateway.models.catalog import Catalog, Target
+from gateway.models.managed import ManagedModel
+from schemas.admin import LoadAdapter, UnloadAdapter
+from schemas.openai.models import Model
+
+router = new_router()
+
+
+@router.post("/v1/load_lora_adapter")
+async def load_lora_adapter(body: LoadAdapter, catalog: CurrentCatalog) -> Model:
+    """It is then a model named `lora_name`, until it is unloaded or the server stops."""
+    name, folder = body.lora_name, catalog.machine.settings.adapter_folder
+    catalog.check_adapter_name(name, may_replace=body.load_inplace)
+    try:
+        trained_on = await asyncio.to_thread(_trained_on, folder, body.lora_path)
+    except LoadError as error:
+        raise _refusal(body, error) from error
+    base = catalog.find(body.model).model if body.model else _likely_base(catalog, trained_on)
+    adapter = NamedAdapter(name, base, folder, body.lora_path, body.scale)
+    # Whichever adapter this leaves unlisted is dropped.
+    unlisted: NamedAdapter | None = adapter
+    async with loaded(base) as served:
+        try:
+            await served.load_adapter(adapter.spec)
+            # Another call may have taken the name meanwhile.
+            catalog.check_adapter_name(name, may_replace=body.load_inplace)
+            unlisted, catalog.adapters[name] = catalog.adapters.get(name), adapter
+        except BackendError as error:
+            raise _refusal(body, error) from error
+        finally:
+            if unlisted:
+                unlisted.release()
+    return card(Target(name, base, adapter), name)
+
+
+@router.post("/v1/unload_lora_adapter")
+async def unload_lora_adapter(body: UnloadAdapter, catalog: CurrentCatalog) -> Model:
+    """Its running requests finish."""
+    if (adapter := catalog.adapters.pop(body.lora_name, None)) is None:
+        message = f"There is no adapter {quoted(body.lora_name)}."
+        raise APIError(message, status=404, param="lora_name", code="model_not_found")
+    adapter.release()
+    unloaded = card(Target(adapter.name, adapter.base, adapter), adapter.name)
+    return unloaded.model_copy(update={"state": "unloaded"})
+
+
+def _trained_on(folder: Path, path: str) -> str:
+    found = locate_adapter(str(folder), path)
+    config = read_json(found / PEFT_CONFIG) if found.is_dir() else {}
+    return str(config.get("base_model_name_or_path")) if isinstance(config, dict) else ""
+
+
+def _likely_base(catalog: Catalog, trained_on: str) -> ManagedModel:
+    able = [
+        each
+        for each in catalog.permitted(None)
+        if not each.adapter and each.task in ("generate", None)
+    ]
+    able = [each for each in able if not each.model.upstream]
+    named = [each for each in able if each.model.settings.parsed_source.location == trained_on]
+    if len(named or able) != 1:
+        choices = ", ".join(each.id for each in able) or "a model that generates"
+        raise APIError(f"Send `model`, to say which is the base: {choices}.", param="model")
+    return (named or able)[0].model
+
+
+def _refusal(body: LoadAdapter, cause: Exception) -> APIError:
+    message = f"The adapter {quoted(body.lora_path)} cannot be loaded: {cause}."
+    return APIError(message, param="lora_path", code="invalid_adapter")

@@ -1,0 +1,115 @@
+"""/admin/models"""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from backends.errors import LoadError
+from gateway.apis.openai.models import card
+from gateway.errors import APIError, quoted, unavailable
+from gateway.http.routing import CurrentCatalog, new_router
+from gateway.models.catalog import Catalog, Target
+from gateway.models.managed import ManagedModel
+from gateway.models.served import ServedModel
+from schemas.admin import (
+    AdapterStatus,
+    CacheStatus,
+    ModelStatus,
+    ModelStatusList,
+    Tensor,
+    TensorList,
+)
+
+router = new_router()
+
+
+@router.get("/admin/models")
+async def list_model_states(catalog: CurrentCatalog) -> ModelStatusList:
+    states = await asyncio.gather(*(_status(catalog, each) for each in catalog.models.values()))
+    used, budget = catalog.machine.memory_bytes, catalog.machine.settings.memory_budget
+    return ModelStatusList(data=states, memory_bytes=used, memory_budget=budget)
+
+
+@router.get("/admin/models/{model:path}/tensors")
+async def list_tensors(model: str, catalog: CurrentCatalog) -> TensorList:
+    if (info := _find(catalog, model).info) is None:
+        raise APIError(f"The model {quoted(model)} has not been loaded yet. Load it first.")
+    return TensorList(
+        data=[
+            Tensor(name=each.name, shape=list(each.shape), dtype=each.dtype, bytes=each.size_bytes)
+            for each in info.tensors
+        ]
+    )
+
+
+@router.get("/admin/models/{model:path}")
+async def retrieve_model_state(model: str, catalog: CurrentCatalog) -> ModelStatus:
+    return await _status(catalog, _find(catalog, model))
+
+
+@router.post("/admin/models/{model:path}/load")
+async def load_model(model: str, catalog: CurrentCatalog) -> ModelStatus:
+    """Answers when it is loaded."""
+    async with loaded(managed := _find(catalog, model)):
+        return await _status(catalog, managed)
+
+
+@router.post("/admin/models/{model:path}/unload")
+async def unload_model(model: str, catalog: CurrentCatalog) -> ModelStatus:
+    """Waits for its running requests. The next request for it loads it again."""
+    try:
+        await catalog.machine.unload_when_idle(managed := _find(catalog, model))
+    except TimeoutError:
+        message = f"The model {quoted(model)} still has running requests, and stays loaded."
+        raise APIError(message, status=409, code="model_busy") from None
+    return await _status(catalog, managed)
+
+
+@asynccontextmanager
+async def loaded(managed: ManagedModel) -> AsyncIterator[ServedModel]:
+    try:
+        served = await managed.acquire(at_once=True)
+    except LoadError as error:
+        raise unavailable(f"The model {managed.name!r} cannot be loaded: {error}.") from error
+    try:
+        yield served
+    finally:
+        managed.release()
+
+
+def _find(catalog: Catalog, name: str) -> ManagedModel:
+    if (target := catalog.find(name)).adapter:
+        message = f"{quoted(name)} is an adapter of the model {target.model.name!r}."
+        raise APIError(f"{message} See /v1/unload_lora_adapter.", param="model")
+    return target.model
+
+
+async def _status(catalog: Catalog, managed: ManagedModel) -> ModelStatus:
+    cache, active = None, 0
+    if served := managed.served:
+        await served.inspect()
+        active = min(served.load.active, managed.queue.total)
+        cache = CacheStatus(
+            bytes_per_token=served.info.cache_bytes_per_token,
+            capacity_tokens=served.load.cache_capacity,
+            running_tokens=served.load.cache_running,
+            parked_tokens=served.load.cache_parked,
+        )
+    is_idle = managed.served and not managed.users
+    return ModelStatus(
+        **card(Target(managed.name, managed), managed.name).model_dump(),
+        source=managed.settings.source,
+        error=str(managed.failure) if managed.failure else None,
+        memory_bytes=managed.memory_bytes,
+        active_requests=active,
+        queued_requests=managed.queue.total - active,
+        idle_seconds=round(time.monotonic() - managed.last_used, 1) if is_idle else None,
+        cache=cache if cache and cache.capacity_tokens else None,
+        replicas=managed.replicas,
+        adapters=[
+            AdapterStatus(name=name, path=each.spec.path, scale=each.spec.scale)
+            for name, each in catalog.adapters.items()
+            if each.base is managed
+        ],
+    )

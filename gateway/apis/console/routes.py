@@ -1,0 +1,37 @@
+"""GET / and the files that it loads. They hold no data, and need no key."""
+
+from fastapi import HTTPException, Request
+from fastapi.responses import Response
+
+from gateway.apis.console import FILES
+from gateway.http.routing import new_router
+
+# Trusted Types make the browser itself refuse any string that a script would use as markup.
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'; trusted-types 'none'"
+)
+_HEADERS = {
+    "Content-Security-Policy": _POLICY,
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-cache",
+}
+# The system's own table may be wrong about scripts, which a browser then refuses.
+_TYPES = {
+    ".html": "text/html",
+    ".js": "text/javascript",
+    ".css": "text/css",
+    ".svg": "image/svg+xml",
+}
+
+router = new_router("any key")
+
+
+@router.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
+@router.get("/console/{name}", include_in_schema=False)
+def console_file(request: Request) -> Response:
+    if (path := FILES.get(request.scope["path"])) is None:
+        raise HTTPException(404)
+    return Response(path.read_bytes(), headers=_HEADERS, media_type=_TYPES[path.suffix])

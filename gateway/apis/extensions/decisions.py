@@ -1,0 +1,76 @@
+"""POST /v1/decisions and GET /v1/decisions/presets"""
+
+import asyncio
+from functools import partial
+from itertools import islice
+
+from fastapi import Response
+
+from backends.base import Event, Score
+from gateway.apis.openai.replies import timings
+from gateway.http.routing import new_router
+from gateway.inference.attempt import CurrentCall
+from gateway.inference.decisions.answers import answer
+from gateway.inference.decisions.evidence import Evidence, read_evidence
+from gateway.inference.decisions.fields import read_fields
+from gateway.inference.decisions.planner import Planner
+from gateway.inference.decisions.presets import load_presets
+from gateway.inference.decisions.questions import Question, read_questions
+from gateway.inference.decisions.tree import Forest
+from gateway.inference.prompts import tokenize
+from schemas.common import InputTokensDetails
+from schemas.decisions import (
+    Decision,
+    DecisionRequest,
+    DecisionUsage,
+    PresetList,
+)
+
+router = new_router("any key")
+
+
+@router.post("/v1/decisions", response_model=Decision)
+async def create_decision(body: DecisionRequest, call: CurrentCall) -> Response:
+    """The probabilities are the model's own, and are not calibrated."""
+    model = await call.admit(body.model, "generate", body.end_user)
+    evidence, questions = await asyncio.to_thread(_read, body)
+    planner = Planner(model, partial(tokenize, call, add_special=False), evidence)
+    forest = await planner.plan(questions)
+    await call.start(Score(forest.stretches))
+    event = await call.next()
+    assert event is not None
+    await call.settle()
+    reply = await asyncio.to_thread(_reply, body, questions, forest, event)
+    return Response(reply, media_type="application/json")
+
+
+@router.get("/v1/decisions/presets")
+async def list_presets(call: CurrentCall) -> PresetList:
+    """Examples for the console. The folder is read at each call."""
+    return await asyncio.to_thread(load_presets, call.settings.preset_folder)
+
+
+def _read(body: DecisionRequest) -> tuple[Evidence, list[Question]]:
+    evidence = read_evidence(body.input)
+    if body.schema_ is None:
+        return evidence, read_questions(body.questions)
+    purpose, questions = read_fields(body.schema_)
+    evidence.guidance.extend([purpose] if purpose else [])
+    return evidence, questions
+
+
+def _reply(body: DecisionRequest, questions: list[Question], forest: Forest, event: Event) -> str:
+    totals = iter(forest.totals(event.logprobs))
+    answers = [
+        answer(each, list(islice(totals, len(each.options))), body.temperature)
+        for each in questions
+    ]
+    tokens = event.usage.prompt_tokens
+    cached = InputTokensDetails(cached_tokens=event.usage.cached_tokens)
+    return Decision(
+        model=body.model,
+        answers=[each for each, _ in answers],
+        parsed=body.schema_ and {str(each.name): value for each, value in answers},
+        usage=DecisionUsage(input_tokens=tokens, input_tokens_details=cached, total_tokens=tokens),
+        timings=timings(event.usage),
+    ).model_dump_json()

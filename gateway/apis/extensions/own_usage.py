@@ -1,0 +1,42 @@
+"""GET /v1/usage"""
+
+import time
+from collections import Counter
+
+from sqlalchemy import Connection
+
+from gateway.accounts.ledger import periods
+from gateway.accounts.reports import COUNTS, Report, totals
+from gateway.http.routing import CurrentDirectory, new_router
+from gateway.inference.attempt import CurrentCall
+from gateway.store.tables import DAY
+from schemas.openai.usage import OwnUsage, Remaining
+
+router = new_router("any key")
+
+
+@router.get("/v1/usage")
+async def own_usage(call: CurrentCall, accounts: CurrentDirectory) -> OwnUsage:
+    """What the calling key has used, and what is left of its limits. It counts against none."""
+    account = call.account
+    usage = await accounts.read(_by_period, account.key.id)
+    key, resets_at = account.key, account.budget_resets_at
+    remaining = Remaining(
+        rpm=key.rpm and max(0, key.rpm - account.requests.used),
+        tpm=key.tpm and max(0, key.tpm - account.tokens.used),
+        concurrency=key.concurrency and max(0, key.concurrency - account.running),
+        budget=account.budget_left,
+        budget_resets_at=int(resets_at.timestamp()) if resets_at and key.budget else None,
+    )
+    return OwnUsage.model_validate({"key": key, "usage": usage, "remaining": remaining})
+
+
+def _by_period(connection: Connection, key_id: str) -> dict[str, Counter[str]]:
+    now = int(time.time())
+    sums = {period: Counter[str]() for period in periods(now)}
+    report = Report(0, (now // DAY + 1) * DAY, DAY, filters={"key_id": [key_id]})
+    for row in totals(connection, report):
+        for period, name in periods(row["bucket"]).items():
+            if name == periods(now)[period]:
+                sums[period].update({count: row[count] for count in COUNTS})
+    return sums

@@ -1,0 +1,110 @@
+"""Gathers the items that a response is to follow: those stored, then those sent."""
+
+from sqlalchemy import Connection
+
+from gateway.errors import APIError, quoted
+from gateway.inference.attempt import Call
+from gateway.store import responses
+from gateway.store.ids import new_id
+from schemas.openai.chat import MAX_MESSAGES
+from schemas.openai.response_items import (
+    CallItem,
+    CallOutputItem,
+    Item,
+    MessageItem,
+    ReasoningItem,
+    SentItem,
+    SentPart,
+    Text,
+)
+from schemas.openai.responses import ResponseRequest
+
+_KEPT_BYTES = 2**22
+
+
+async def read_history(call: Call, body: ResponseRequest) -> list[Item]:
+    if not (body.previous_response_id or any(i.type == "item_reference" for i in body.input)):
+        return await call.prepare(lambda: list(map(_as_item, body.input)), is_simple=True)
+    if not call.settings.store_responses:
+        message = "This server stores no responses. Send the earlier items in `input`."
+        raise APIError(message, param="previous_response_id", code="unsupported_parameter")
+    most_bytes = 2 * call.settings.max_body_mb * 2**20
+    return await call.accounts.read(_with_stored, call.account.key.id, body, most_bytes)
+
+
+def _with_stored(
+    connection: Connection, key_id: str, body: ResponseRequest, most_bytes: int
+) -> list[Item]:
+    items: list[Item] = []
+    if earlier := body.previous_response_id:
+        if (found := responses.find(connection, key_id, earlier)) is None:
+            message = f"There is no stored response {quoted(earlier)}; it may have expired."
+            raise APIError(
+                message, param="previous_response_id", code="previous_response_not_found"
+            )
+        items = [*found.input, *found.response.output]
+        items = _recent(items) if body.truncation == "auto" else items
+    outputs: dict[str, Item] = {}
+    size = sum(len(item.model_dump_json()) for item in items)
+    for sent in body.input:
+        is_stored = sent.type == "item_reference"
+        items.append(_referred(connection, key_id, sent, outputs) if is_stored else _as_item(sent))
+        size += len(items[-1].model_dump_json())
+        if size > most_bytes or len(items) > MAX_MESSAGES:
+            limits = f"{MAX_MESSAGES} items or {most_bytes} bytes"
+            raise APIError(f"The conversation is over {limits}. Start a new one.", param="input")
+    return items
+
+
+def _recent(items: list[Item]) -> list[Item]:
+    """Without the turns that no context could hold, so that a conversation can go on for ever."""
+    size, start = 0, len(items)
+    for at, item in reversed(list(enumerate(items))):
+        size += len(item.model_dump_json(exclude={"content": {"__all__": {"logprobs"}}}))
+        if start < len(items) and (size > _KEPT_BYTES or len(items) - at > MAX_MESSAGES // 2):
+            roles = ("system", "developer")
+            return [*(i for i in items[:start] if getattr(i, "role", "") in roles), *items[start:]]
+        start = at if getattr(item, "role", "") == "user" else start
+    return items
+
+
+def _referred(connection: Connection, key_id: str, sent: SentItem, known: dict[str, Item]) -> Item:
+    id_ = sent.id or ""
+    if id_ not in known and (found := responses.find_alone(connection, key_id, response_of(id_))):
+        known |= {item.id: item for item in found.output}
+    if id_ not in known:
+        raise APIError(f"There is no stored item {quoted(id_)}.", status=404, param="input")
+    return known[id_]
+
+
+def item_id(prefix: str, response_id: str, position: int) -> str:
+    """It holds its response's id, so that a reference to it needs no table."""
+    return f"{prefix}_{response_id.partition('_')[2]}{position:06x}"
+
+
+def response_of(id_: str) -> str:
+    return f"resp_{id_.partition('_')[2][:-6]}"
+
+
+def _as_item(sent: SentItem) -> Item:
+    call_id = sent.call_id or ""
+    if sent.type == "function_call":
+        id_, name = sent.id or new_id("fc_"), sent.name or ""
+        return CallItem(id=id_, call_id=call_id, name=name, arguments=sent.arguments)
+    if sent.type == "function_call_output":
+        output = _joined(sent.output)
+        return CallOutputItem(id=sent.id or new_id("fco_"), call_id=call_id, output=output)
+    if sent.type == "reasoning":
+        text = Text(type="reasoning_text", text=_joined(sent.content or sent.summary))
+        return ReasoningItem(id=sent.id or new_id("rs_"), content=[text])
+    content = [
+        Text(type="output_text", text=part.text + part.refusal, annotations=[])
+        if sent.role == "assistant"
+        else Text(type="input_text", text=part.text + part.refusal)
+        for part in sent.content
+    ]
+    return MessageItem(id=sent.id or new_id("msg_"), role=sent.role or "user", content=content)
+
+
+def _joined(parts: list[SentPart]) -> str:
+    return "".join(part.text for part in parts)

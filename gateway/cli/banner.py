@@ -1,0 +1,50 @@
+"""What the server prints once it is ready."""
+
+import json
+from collections.abc import Collection
+
+from gateway.models.managed import ManagedModel
+
+
+def banner(base_url: str, models: Collection[ManagedModel], *, has_key: bool) -> str:
+    width = max(len(model.name) for model in models)
+    rows = [f"  {model.name:<{width}}  {_describe(model)}" for model in models]
+    first = min(models, key=lambda m: (bool(m.failure), bool(m.info and m.info.task != "generate")))
+    example = [
+        "from openai import OpenAI",
+        f'client = OpenAI(base_url="{base_url}", api_key="{"YOUR_KEY" if has_key else "any"}")',
+        *_example_call(first),
+    ]
+    console = f"Its console is at {base_url.removesuffix('v1')}"
+    return "\n".join(
+        ["", f"Hearthgate is ready at {base_url}", console, "", *rows, "", *example, ""]
+    )
+
+
+def _describe(model: ManagedModel) -> str:
+    if model.upstream:
+        return f"{model.settings.source} (at {model.settings.base_url})"
+    if (info := model.info) is None or model.served is None:
+        state = "failed to load" if model.failure else "loads on first use"
+        return f"{model.settings.source} ({state})"
+    return (
+        f"{model.settings.source} ({info.quantization}, {info.size_bytes / 1e6:,.0f} MB, "
+        f"{info.context} tokens, {info.backend} on {info.device})"
+    )
+
+
+def _example_call(model: ManagedModel) -> list[str]:
+    name = json.dumps(model.name)
+    if model.info and model.info.task == "embed":
+        return [f'print(client.embeddings.create(model={name}, input="Hello").data[0].embedding)']
+    if model.info and model.info.task == "rerank":
+        body = f'{{"model": {name}, "query": "A pet", "documents": ["A cat", "A car"]}}'
+        return [f'print(client.post("/rerank", body={body}, cast_to=object))']
+    if model.served and model.served.chat.problem:
+        call = f'client.completions.create(model={name}, prompt="Once upon", max_tokens=32)'
+        return [f"print({call}.choices[0].text)"]
+    return [
+        'messages = [{"role": "user", "content": "Hello!"}]',
+        f"reply = client.chat.completions.create(model={name}, messages=messages)",
+        "print(reply.choices[0].message.content)",
+    ]

@@ -1,0 +1,98 @@
+"""Plain ASGI middleware for every request: the size of its body, and hang-ups."""
+
+import asyncio
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from gateway.errors import APIError, unavailable
+from gateway.inference.context import visit_of
+
+# All bodies together may take this much memory, or four times the largest if that is more.
+BODIES_BYTES = 2**28
+# These are let in even then, so that large ones cannot shut ordinary requests out.
+ORDINARY_BODY_BYTES = 2**16
+# For what an upload has around its file.
+_FORM_BYTES = 2**12
+
+
+class WhileConnected:
+    """Reads the whole body, then cancels the handler if the client goes before it is done."""
+
+    def __init__(self, app: ASGIApp, max_body_mb: int, max_file_mb: int = 200) -> None:
+        self._app = app
+        self._max_body_mb = max_body_mb
+        self._max_file_mb = max_file_mb
+        self._room = max(BODIES_BYTES, 4 * max_body_mb * 2**20)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if (scope["method"], scope["path"]) == ("POST", "/v1/files"):
+            await self._app(scope, self._limited(scope, receive), send)
+            return
+        try:
+            try:
+                body = await self._read_body(scope, receive)
+            except APIError as error:
+                await error.response()(scope, receive, send)
+                return
+            if body is not None:
+                await self._handle(scope, body, receive, send)
+        finally:
+            self._room += visit_of(scope).body_bytes
+
+    async def _handle(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+        unread: list[Message] = [{"type": "http.request", "body": body}]
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await asyncio.Future[Message]()
+
+        async def watch() -> None:
+            # After the body, the only message left is the disconnect.
+            await receive()
+            deadline.reschedule(0)
+
+        try:
+            async with asyncio.timeout(None) as deadline:
+                watching = asyncio.create_task(watch())
+                await self._app(scope, replay, send)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+        finally:
+            watching.cancel()
+
+    async def _read_body(self, scope: Scope, receive: Receive) -> bytes | None:
+        self._check_size(int(Headers(scope=scope).get("content-length", 0)))
+        body, visit = bytearray(), visit_of(scope)
+        while (message := await receive())["type"] == "http.request":
+            body += (part := message.get("body", b""))
+            visit.body_bytes += len(part)
+            self._room -= len(part)
+            self._check_size(visit.body_bytes)
+            if self._room < 0 and visit.body_bytes > ORDINARY_BODY_BYTES:
+                full = "The server holds as many large requests as it can. Try again shortly."
+                raise unavailable(full, "server_busy")
+            if not message.get("more_body"):
+                return bytes(body)
+        return None
+
+    def _limited(self, scope: Scope, receive: Receive) -> Receive:
+        """An upload goes to disk as it comes, so only its size is watched."""
+        declared, size = int(Headers(scope=scope).get("content-length", 0)), 0
+
+        async def counting() -> Message:
+            nonlocal size
+            size += len((message := await receive()).get("body", b""))
+            _check(max(size, declared) - _FORM_BYTES, self._max_file_mb, "max_file_mb")
+            return message
+
+        return counting
+
+    def _check_size(self, size: int) -> None:
+        _check(size, self._max_body_mb, "max_body_mb")
+
+
+def _check(size: int, megabytes: int, setting: str) -> None:
+    if size > megabytes * 2**20:
+        message = f"The body is over {megabytes} MB. Split it, or raise `{setting}`."
+        raise APIError(message, status=413, code="request_too_large")

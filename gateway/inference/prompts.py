@@ -1,0 +1,73 @@
+"""Tokenises prompts, and refuses those that a model cannot take."""
+
+from collections.abc import Callable, Collection, Sequence
+
+from backends.base import ModelInfo, Tokenize
+from backends.escaping import Escaper
+from gateway.errors import APIError
+from gateway.inference.attempt import Call
+
+# Text that is shorter than this is always tokenised, so that its count is exact.
+ALWAYS_READ_CHARACTERS = 2**18
+
+# For raw prompts, whose author writes the control tokens on purpose.
+verbatim = Escaper().escape
+
+
+def most_characters(info: ModelInfo) -> int:
+    return max(ALWAYS_READ_CHARACTERS, info.context * info.vocabulary.longest_token)
+
+
+def check_characters(info: ModelInfo, length: int, param: str) -> None:
+    """Refuse text that cannot fit without spending seconds to count it."""
+    if length > most_characters(info):
+        raise too_long(info, f"at least {-(-length // info.vocabulary.longest_token)}", param)
+
+
+async def tokenize(
+    call: Call, texts: list[str], *, add_special: bool, truncate: int | None = None
+) -> list[list[int]]:
+    return (await call.ask(Tokenize(texts, add_special, truncate))).tokens
+
+
+async def tokenize_escaped(
+    call: Call, escape: Callable[[str], str], texts: list[str], truncate: int | None = None
+) -> list[list[int]]:
+    escaped = await call.prepare(lambda: list(map(escape, texts)), is_simple=True)
+    return await tokenize(call, escaped, add_special=True, truncate=truncate)
+
+
+def check_prompts(info: ModelInfo, prompts: Sequence[list[int]], param: str, reply: int) -> None:
+    """`reply` is how many tokens of the context must be left over."""
+    for index, tokens in enumerate(prompts):
+        name = param if len(prompts) == 1 else f"{param}[{index}]"
+        if not tokens:
+            raise empty_prompt(name)
+        if len(tokens) + reply > info.context:
+            raise too_long(info, str(len(tokens)), name)
+        check_token_ids(info, tokens, name)
+
+
+def check_token_ids(info: ModelInfo, tokens: Collection[int], param: str) -> None:
+    size = info.vocabulary.size
+    for token in (min(tokens, default=0), max(tokens, default=0)):
+        if not 0 <= token < size:
+            message = f"`{param}` has the token id {token}; this model's run from 0 to {size - 1}."
+            raise APIError(message, param=param)
+
+
+def empty_prompt(param: str) -> APIError:
+    return APIError(f"`{param}` is empty; the model needs at least one token.", param=param)
+
+
+def too_long(info: ModelInfo, count: str, param: str) -> APIError:
+    # LangChain recognises an overflow by "prompt is too long" and "exceeds the context window".
+    if info.task == "embed":
+        need, advice = "", 'Split it, or set `overflow = "truncate"` for the model'
+    else:
+        need, advice = " with a reply", "Shorten it, or raise the model's `context` setting"
+    message = (
+        f"The prompt is too long: `{param}` has {count} tokens, which{need} exceeds the context "
+        f"window of {info.context} tokens. {advice}."
+    )
+    return APIError(message, param=param, code="context_length_exceeded")

@@ -1,0 +1,218 @@
+"""Passes one request on to an upstream, and accounts for it."""
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+from pydantic import RootModel, ValidationError
+from starlette.responses import Response
+
+from backends.base import Task, Usage
+from gateway.errors import APIError, renaming
+from gateway.http.streaming import event_stream
+from gateway.inference.attempt import Call
+from gateway.inference.context import Work
+from gateway.inference.upstream.estimates import estimate, text_of
+from gateway.models.catalog import Target
+from gateway.models.upstream_errors import broken
+from schemas.common import TokenUsage
+from schemas.openai.upstream import Relayed
+
+if TYPE_CHECKING:
+    from aiohttp import ClientResponse
+
+TASKS: dict[str, Task] = {
+    "/v1/chat/completions": "generate",
+    "/v1/completions": "generate",
+    "/v1/embeddings": "embed",
+    "/v1/rerank": "rerank",
+    "/v2/rerank": "rerank",
+}
+_PROMPT_FIELDS = ("messages", "tools", "prompt", "suffix", "input", "query", "documents")
+_LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "n_predict")
+# For a key with a budget, which has to know the most that a reply can cost.
+_USUAL_REPLY_TOKENS = 4096
+# More would not fit the ledger's sums, and cannot be true.
+_MOST_TOKENS = 2**40
+
+Json = dict[str, Any]
+Event = RootModel[Any]
+
+
+class Relay:
+    def __init__(self, call: Call, target: Target, path: str, fields: Json) -> None:
+        assert target.model.upstream is not None
+        with renaming({}):
+            self._asked = Relayed.model_validate(fields)
+        self._call, self._target, self._upstream = call, target, target.model.upstream
+        self._path, self._task, self._fields = path[len("/v1") :], TASKS[path], dict(fields)
+        self._streams = self._asked.stream and self._task == "generate"
+        self._response: ClientResponse | None = None
+        self._prompt_tokens: int | None = None
+        self._reported: TokenUsage | None = None
+        self._raw_usage: Json = {}
+        self._written: list[str] = []
+        self._is_counted = False
+
+    async def respond(self) -> Response:
+        if self._streams:
+            chunks = await self.chunks()
+            return event_stream(([Event(each)] async for each in chunks), self._call, {})
+        with self._unbilled_if_it_fails():
+            body = await self._upstream.whole(await self._send())
+        self._note(body)
+        await self._count()
+        await self._call.settle()
+        if self._reported is None:
+            body["usage"] = self._estimated_usage()
+        return Response(Event(self._renamed(body)).model_dump_json(), media_type="application/json")
+
+    async def chunks(self) -> AsyncIterator[Json]:
+        """Returns once the first has come, so that a failure up to then can go to a fallback."""
+        options = self._fields.get("stream_options") or {}
+        self._fields["stream_options"] = options | {"include_usage": True}
+        with self._unbilled_if_it_fails():
+            events = self._upstream.events(await self._send())
+            if (first := await anext(events, None)) is None:
+                raise broken(self._upstream.name, "sent no stream")
+        return self._pass_through(first, events)
+
+    async def _send(self) -> "ClientResponse":
+        call = self._call
+        await call.enter(self._asked.model, self._target, self._asked.end_user)
+        await self._keep_within_limits()
+        call.work = call.visit.work = Work(self._task, None, lead_seconds=call.visit.seconds)
+        call.on_close = self._close
+        self._response = await self._upstream.post(self._path, self._fields)
+        return self._response
+
+    @contextmanager
+    def _unbilled_if_it_fails(self) -> Iterator[None]:
+        """As with a request that we refuse ourselves: the caller has had nothing."""
+        try:
+            yield
+        except APIError:
+            self._call.visit.work = None
+            if self._response is not None:
+                self._response.close()
+            raise
+
+    async def _keep_within_limits(self) -> None:
+        key, asked, settings = self._call.account.key, self._asked, self._target.model.settings
+        if key.budget is None and not key.tpm:
+            return
+        prompt, given = await self._prompt(), self._fields.get("prompt")
+        is_many = isinstance(given, list) and given and not isinstance(given[0], int)
+        choices = asked.n * (len(given or []) if is_many else 1) if self._task == "generate" else 0
+        longest = asked.max_completion_tokens or asked.max_tokens or self._usual_limit(prompt)
+        granted = await self._call.ticket.reserve(
+            prompt, prompt + choices, prompt + choices * longest
+        )
+        if choices and key.budget is not None:
+            # OpenAI has dropped the older name for some chat models, and Ollama lacks the newer.
+            is_newer = "messages" in self._fields and "openai.com" in (settings.base_url or "")
+            usual = "max_completion_tokens" if is_newer else "max_tokens"
+            names = [name for name in _LIMIT_FIELDS if self._fields.pop(name, None) is not None]
+            self._fields |= dict.fromkeys(names or [usual], (granted - prompt) // choices)
+
+    def _usual_limit(self, prompt: int) -> int:
+        """Some servers refuse a limit beyond their context, and `prompt` is only a guess."""
+        settings = self._target.model.settings
+        room = settings.context and max(1, settings.context - prompt * 5 // 4 - 64)
+        return settings.defaults.max_tokens or room or _USUAL_REPLY_TOKENS
+
+    async def _pass_through(self, first: Json, rest: AsyncIterator[Json]) -> AsyncIterator[Json]:
+        """From the last `finish_reason` on, chunks wait for the ledger."""
+        chunk: Json | None = first
+        held, started, finished = list[Json](), set[str](), set[str]()
+        try:
+            while chunk is not None:
+                for choice in self._note(chunk):
+                    started.add(index := str(choice.get("index")))
+                    finished |= {index} if choice.get("finish_reason") else set()
+                if chunk.get("choices") or not chunk.get("usage"):
+                    held.append(self._renamed(chunk) | {"usage": None})
+                if started != finished or len(finished) < self._asked.n:
+                    while held:
+                        yield held.pop(0)
+                last, chunk = chunk, await anext(rest, None)
+            if not finished or started != finished:
+                raise broken(self._upstream.name, "ended its stream before the reply was whole")
+        except APIError:
+            await self._count()
+            with suppress(APIError):
+                await self._call.settle("failed")
+            raise
+        await self._count()
+        await self._call.settle()
+        if self._asked.stream_options.include_usage:
+            usage = self._raw_usage if self._reported else self._estimated_usage()
+            held.append(self._renamed(last) | {"choices": [], "usage": usage})
+        for chunk in held:
+            yield chunk
+
+    def _note(self, body: Json) -> list[Json]:
+        """Returns its choices. Nothing in it is sure to have the right shape."""
+        if isinstance(usage := body.get("usage"), dict):
+            with suppress(ValidationError):
+                self._take_usage(usage)
+        given = body.get("choices")
+        choices = (
+            [each for each in given if isinstance(each, dict)] if isinstance(given, list) else []
+        )
+        self._written += map(text_of, choices)
+        return choices
+
+    def _take_usage(self, usage: Json) -> None:
+        read = TokenUsage.of(usage)
+        read.input_tokens = read.input_tokens or read.total_tokens - read.output_tokens
+        counts = (
+            read.input_tokens,
+            read.output_tokens,
+            read.input_tokens_details.cached_tokens,
+            read.output_tokens_details.reasoning_tokens,
+        )
+        if read.input_tokens and all(0 <= each < _MOST_TOKENS for each in counts):
+            self._reported, self._raw_usage = read, usage
+
+    async def _count(self) -> None:
+        if self._is_counted:
+            return
+        work, read = self._call.work, self._reported
+        if self._response is not None:
+            # One that is not read to its end is closed, which is what stops the upstream.
+            self._response.release()
+        if read is None:
+            written = await estimate("".join(self._written))
+            work.usage, work.is_estimated = Usage(await self._prompt(), 0, written), True
+        else:
+            cached = read.input_tokens_details.cached_tokens
+            work.usage = Usage(read.input_tokens, cached, read.output_tokens)
+            work.reasoning_tokens = read.output_tokens_details.reasoning_tokens
+        work.usage.generation_seconds = self._call.visit.seconds - work.lead_seconds
+        self._call.ticket.count_written(work.usage.completion_tokens)
+        self._is_counted = True
+
+    async def _close(self) -> None:
+        if self._call.visit.work:
+            await self._count()
+
+    async def _prompt(self) -> int:
+        if self._prompt_tokens is None:
+            self._prompt_tokens = await estimate(
+                [self._fields.get(name) for name in _PROMPT_FIELDS]
+            )
+        return self._prompt_tokens
+
+    def _estimated_usage(self) -> Json:
+        usage = self._call.work.usage
+        read, written = usage.prompt_tokens, usage.completion_tokens
+        counts = {
+            "prompt_tokens": read,
+            "completion_tokens": written,
+            "total_tokens": read + written,
+        }
+        return counts | {"estimated": True}
+
+    def _renamed(self, body: Json) -> Json:
+        return body | {"model": self._asked.model}

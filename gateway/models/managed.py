@@ -1,0 +1,197 @@
+"""One configured model's comings and goings: loading on demand, and unloading."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from backends.base import Backend, ModelInfo
+from backends.errors import LoadError
+from backends.process.replicas.group import Replicas
+from gateway.models.placement import new_backend
+from gateway.models.queue import Queue
+from gateway.models.served import ServedModel
+from gateway.settings import ModelSettings
+
+if TYPE_CHECKING:
+    from gateway.models.machine import Machine
+    from gateway.models.upstream import Upstream
+
+log = logging.getLogger(__name__)
+
+# After a failed load, requests get its error for a while, and for twice as long after the next:
+# each try may unload other models.
+_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 5.0, 600.0
+_USUAL_MAX_RUNNING = 64
+
+
+class NoRoomError(LoadError):
+    """Nothing is wrong with the model: others were busy in the memory that it needs."""
+
+
+class ManagedModel:
+    def __init__(self, name: str, settings: ModelSettings, machine: "Machine") -> None:
+        self.name = name
+        self.settings = settings
+        self.created = int(time.time())
+        self.queue = Queue((settings.max_running or _USUAL_MAX_RUNNING) + settings.max_queue)
+        self.served: ServedModel | None = None
+        # From the last load, so it outlasts an unloading.
+        self.info: ModelInfo | None = None
+        self.failure: LoadError | None = None
+        # Those who use it, or wait for a load that has begun. While there are any, it stays.
+        self.users = 0
+        self.last_used = 0.0
+        self.restarts_before = 0
+        self._machine = machine
+        self._retry_at = self._retry_seconds = 0.0
+        self._loading: asyncio.Task[None] | None = None
+        self._unloading: asyncio.Task[None] | None = None
+        self._idle_timer: asyncio.TimerHandle | None = None
+        self._holds = 0
+        self.upstream: Upstream | None = None
+        if settings.is_upstream:
+            # Only a server that has one pays for importing an HTTP client.
+            from gateway.models import upstream as client
+
+            self.upstream = client.Upstream(name, settings)
+
+    @property
+    def state(self) -> str:
+        if self.upstream:
+            return "ready"
+        if self._unloading or (self.served and self._holds):
+            return "unloading"
+        if self.served:
+            return self.served.backend.state
+        return "loading" if self._loading else "failed" if self.failure else "unloaded"
+
+    @property
+    def replicas(self) -> list[str]:
+        """The state of each, if it has several."""
+        backend = self.served and self.served.backend
+        return [each.state for each in backend.members] if isinstance(backend, Replicas) else []
+
+    @property
+    def places(self) -> int:
+        """How many requests it can run at once."""
+        return self.queue.capacity - self.settings.max_queue
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.info.memory_bytes if self.info and (self.served or self._unloading) else 0
+
+    async def acquire(self, *, at_once: bool = False) -> ServedModel:
+        """Loads it if need be, or raises LoadError. `at_once` does not let a failure cool."""
+        if self.upstream:
+            raise LoadError("another server runs it")
+        while self._holds or self._unloading:
+            await self._machine.next_change()
+        self.users += 1
+        if self._idle_timer:
+            self._idle_timer.cancel()
+        try:
+            if self.served is None:
+                await self._wait_for_load(at_once)
+        except BaseException:
+            self.release()
+            raise
+        self._machine.share_cores()
+        assert self.served is not None
+        return self.served
+
+    def release(self) -> None:
+        self.users -= 1
+        self.last_used = time.monotonic()
+        if not self.users:
+            self._machine.announce_change()
+            self._start_idling()
+
+    @contextmanager
+    def held_back(self) -> Iterator[None]:
+        """New requests wait meanwhile, so that a busy model does fall idle."""
+        self._holds += 1
+        try:
+            yield
+        finally:
+            self._holds -= 1
+            self._machine.announce_change()
+
+    def unload(self) -> "asyncio.Future[None]":
+        """It must have no users. The result says when its memory is free."""
+        if self._unloading is None:
+            served, self.served = self.served, None
+            self._unloading = asyncio.create_task(self._unload(served))
+        return asyncio.shield(self._unloading)
+
+    async def close(self) -> None:
+        self.failure, self._retry_at = LoadError("the server is shutting down"), float("inf")
+        if self._loading:
+            self._loading.cancel()
+            await asyncio.wait([self._loading])
+        await self.unload()
+        if self.upstream:
+            await self.upstream.close()
+
+    async def _wait_for_load(self, at_once: bool) -> None:
+        if self._loading is None and (at_once or time.monotonic() >= self._retry_at):
+            # An admin may have replaced the files, and with them its size.
+            self.info = None if at_once and self.failure else self.info
+            self._loading = asyncio.create_task(self._load())
+            self.users += 1
+            self._loading.add_done_callback(self._after_load)
+        if self._loading:
+            # Unlike awaiting it, this leaves it to the others if one client hangs up.
+            await asyncio.wait([self._loading])
+        if self.served is None:
+            raise self.failure or LoadError("it was unloaded")
+
+    async def _load(self) -> None:
+        machine, backend = self._machine, None
+        log.info("%s: loading %s", self.name, self.settings.source)
+        try:
+            backend = await new_backend(
+                self.name, self.settings, machine.settings, machine.ray_address
+            )
+            self.served = await self._start(backend)
+            self.failure, self._retry_at, self._retry_seconds = None, 0.0, 0.0
+        except (LoadError, OSError) as error:
+            self.failure = (NoRoomError if isinstance(error, NoRoomError) else LoadError)(
+                str(error)
+            )
+            if not isinstance(error, NoRoomError):
+                longer = max(_FIRST_RETRY_SECONDS, 2 * self._retry_seconds)
+                self._retry_seconds = min(longer, _LAST_RETRY_SECONDS)
+                self._retry_at = time.monotonic() + self._retry_seconds
+            if not self._machine.is_starting:
+                log.error("%s: cannot load: %s", self.name, error)
+        finally:
+            if self.served is None and backend:
+                await backend.close()
+
+    async def _start(self, backend: Backend) -> ServedModel:
+        async with self._machine.room_for(self, backend):
+            self.info = info = await backend.start()
+            served = ServedModel(self.name, self.settings, backend, info)
+            await served.warm_grammars()
+        self.queue.capacity = info.max_running + self.settings.max_queue
+        return served
+
+    def _after_load(self, _: object) -> None:
+        self._loading = None
+        self.release()
+
+    async def _unload(self, served: ServedModel | None) -> None:
+        if served:
+            self.restarts_before += served.backend.restarts
+            await served.backend.close()
+            log.info("%s: unloaded", self.name)
+        self._unloading = None
+        self._machine.announce_change()
+
+    def _start_idling(self) -> None:
+        if self.served and self.settings.idle_timeout is not None:
+            loop = asyncio.get_running_loop()
+            self._idle_timer = loop.call_later(self.settings.idle_timeout, self.unload)

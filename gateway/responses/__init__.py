@@ -1,1 +1,0 @@
-"""The Responses API, as a translation to and from a chat."""

@@ -1,1 +1,0 @@
-"""One thin module per API: wire type to internal request, events to wire type."""

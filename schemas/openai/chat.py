@@ -1,0 +1,188 @@
+"""POST /v1/chat/completions"""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, Field, field_validator, model_validator
+
+from schemas.common import Items, Omitted, RequestModel, expecting, refusal
+from schemas.openai.constraints import ConstraintFields
+from schemas.openai.generation import (
+    MAX_TOP_LOGPROBS,
+    GenerationReply,
+    GenerationRequest,
+    TokenLimit,
+)
+from schemas.openai.tools import (
+    CalledFunction,
+    FunctionDelta,
+    ReplyToolCall,
+    ToolCallDelta,
+    ToolFields,
+)
+
+MAX_MESSAGES = 10_000
+# Text parts or tool calls, in one message.
+MAX_PARTS = 10_000
+
+ChatFinishReason = Literal["stop", "length", "tool_calls", "function_call", "content_filter"]
+
+_TEXT_ONLY = "the models here read and write only text"
+
+
+class TextPart(RequestModel):
+    type: Literal["text", "refusal"]
+    text: str = ""
+    refusal: str = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_text(cls, part: Any) -> Any:
+        if not isinstance(part, dict):
+            return part
+        kind = part.get("type")
+        if isinstance(kind, str) and kind not in ("text", "refusal"):
+            raise refusal("type", f"A part of type {kind[:40]!r} is not supported, as {_TEXT_ONLY}")
+        if isinstance(kind, str) and part.get(kind) is None:
+            raise refusal(kind, "Field required", "missing_required_parameter")
+        return part
+
+
+class FunctionCall(RequestModel):
+    name: str
+    arguments: str | dict[str, Any] = "{}"
+
+
+class ToolCall(RequestModel):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+
+class Message(RequestModel):
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {"audio": (_TEXT_ONLY,)}
+
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Annotated[Items[TextPart], Field(max_length=MAX_PARTS)] | None = None
+    name: str | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: Items[ToolCall] = Field([], max_length=MAX_PARTS)
+    function_call: FunctionCall | None = None
+    tool_call_id: str | None = None
+
+    @field_validator("content", mode="before", json_schema_input_type=str | list[TextPart] | None)
+    @classmethod
+    def _as_parts(cls, content: Any) -> Any:
+        if not isinstance(content, str | list):
+            raise ValueError("Input should be a string or a list of text parts")
+        return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+    @model_validator(mode="after")
+    def _has_content(self) -> Self:
+        if self.content is None and self.role in ("system", "developer", "user"):
+            raise refusal("content", "Field required", "missing_required_parameter")
+        return self
+
+    @property
+    def text(self) -> str:
+        return (
+            "".join(part.text + part.refusal for part in self.content or []) or self.refusal or ""
+        )
+
+
+class Prediction(RequestModel):
+    type: Literal["content"] = "content"
+    content: Annotated[str | Items[TextPart], expecting("a string or a list of text parts")] = ""
+
+    @property
+    def text(self) -> str:
+        content = self.content
+        return content if isinstance(content, str) else "".join(part.text for part in content)
+
+
+class ChatPrompt(ToolFields, ConstraintFields):
+    """The fields that go into a chat's prompt."""
+
+    messages: Items[Message] = Field(max_length=MAX_MESSAGES)
+    reasoning_effort: str | None = Field(None, description="Passed to the chat template.")
+    chat_template_kwargs: dict[str, Any] = {}
+
+
+class ChatRequest(GenerationRequest, ChatPrompt):
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {
+        "audio": (_TEXT_ONLY,),
+        "modalities": (_TEXT_ONLY, ["text"]),
+        "web_search_options": ("this server does not search the web",),
+        "moderation": ("this server has no moderation model",),
+        "store": ("this server keeps no completions", False),
+        "verbosity": ("the models here have no such control", "medium"),
+    }
+
+    max_completion_tokens: TokenLimit | None = Field(None, description="Wins over `max_tokens`.")
+    prediction: Prediction | None = None
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+
+    @model_validator(mode="after")
+    def _reconcile(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise refusal("top_logprobs", "Set `logprobs` to true as well", "invalid_value")
+        if self.max_completion_tokens is not None:
+            self.max_tokens = self.max_completion_tokens
+        return self
+
+
+class TopLogprob(BaseModel):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class TokenLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+class ChatLogprobs(BaseModel):
+    content: list[TokenLogprob]
+    refusal: None = None
+
+
+class ReplyMessage(BaseModel):
+    role: Literal["assistant"] = "assistant"
+    content: str | None
+    refusal: None = None
+    reasoning_content: Omitted[str] = None
+    tool_calls: Omitted[list[ReplyToolCall]] = None
+    function_call: Omitted[CalledFunction] = None
+
+
+class ChatChoice(BaseModel):
+    index: int
+    message: ReplyMessage
+    logprobs: ChatLogprobs | None
+    finish_reason: ChatFinishReason
+
+
+class ChatCompletion(GenerationReply):
+    object: Literal["chat.completion"] = "chat.completion"
+    choices: list[ChatChoice]
+
+
+class ChatDelta(BaseModel):
+    role: Omitted[Literal["assistant"]] = None
+    content: Omitted[str] = None
+    reasoning_content: Omitted[str] = None
+    tool_calls: Omitted[list[ToolCallDelta]] = None
+    function_call: Omitted[FunctionDelta] = None
+
+
+class ChunkChoice(BaseModel):
+    index: int
+    delta: ChatDelta
+    logprobs: ChatLogprobs | None = None
+    finish_reason: ChatFinishReason | None = None
+
+
+class ChatChunk(GenerationReply):
+    object: Literal["chat.completion.chunk"] = "chat.completion.chunk"
+    choices: list[ChunkChoice]

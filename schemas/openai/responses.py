@@ -1,0 +1,157 @@
+"""/v1/responses"""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from schemas.common import (
+    Items,
+    Metadata,
+    Omitted,
+    RequestModel,
+    Timings,
+    TokenUsage,
+    UserFields,
+    refusal,
+)
+from schemas.openai.chat import MAX_MESSAGES
+from schemas.openai.constraints import JSONSchema
+from schemas.openai.generation import MAX_TOP_LOGPROBS, Dropped, TokenLimit
+from schemas.openai.response_items import Item, SentItem
+from schemas.openai.tools import MAX_TOOLS, Function
+
+LOGPROBS = "message.output_text.logprobs"
+
+
+def _refuse_hosted(tool: Any, *ours: str) -> Any:
+    if isinstance(tool, dict) and tool.get("type") not in (None, *ours):
+        kind = str(tool["type"])[:40]
+        raise refusal("type", f"The tool {kind!r} is not supported: this server hosts no tools")
+    return tool
+
+
+class FunctionTool(Function):
+    type: Literal["function"] = "function"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_functions(cls, tool: Any) -> Any:
+        return _refuse_hosted(tool, "function")
+
+
+class ChosenTool(RequestModel):
+    type: Literal["function", "allowed_tools"] = "function"
+    name: Omitted[str] = None
+    mode: Omitted[Literal["auto", "required"]] = None
+    tools: Omitted[Annotated[Items["ChosenTool"], Field(max_length=MAX_TOOLS)]] = None
+
+
+class TextFormat(RequestModel):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    name: Omitted[str] = None
+    description: Omitted[str] = None
+    schema_: Omitted[JSONSchema] = Field(None, alias="schema")
+    strict: Omitted[bool] = None
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> Self:
+        if self.type == "json_schema" and self.schema_ is None:
+            raise refusal("schema", "Field required", "missing_required_parameter")
+        return self
+
+
+class TextOptions(RequestModel):
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {
+        "verbosity": ("the models here have no such control", "medium"),
+    }
+
+    format: TextFormat = TextFormat.model_validate({})
+
+
+class ReasoningOptions(RequestModel):
+    effort: str | None = None
+
+
+class ResponseOptions(BaseModel):
+    """What a response repeats of its request."""
+
+    instructions: str | None = None
+    previous_response_id: str | None = Field(None, max_length=200)
+    tools: Items[FunctionTool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Literal["auto", "none", "required"] | ChosenTool = "auto"
+    parallel_tool_calls: bool = True
+    text: TextOptions = TextOptions()
+    reasoning: ReasoningOptions = ReasoningOptions()
+    truncation: Literal["auto", "disabled"] = "disabled"
+    max_output_tokens: TokenLimit | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    store: bool = True
+    metadata: Metadata = {}
+
+
+class ResponseRequest(RequestModel, ResponseOptions, UserFields):
+    """Chat's further sampling fields, such as `seed`, `stop` and `top_k`, are taken too."""
+
+    model_config = ConfigDict(extra="allow")
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {
+        "background": ("long work goes through /v1/batches here", False),
+        "conversation": ("this server keeps state only through `previous_response_id`",),
+        "prompt": ("this server stores no prompts",),
+        "context_management": ("this server does not compact; see `truncation`",),
+        "moderation": ("this server has no moderation model",),
+    }
+
+    model: str
+    input: Items[SentItem] = Field([], max_length=MAX_MESSAGES)
+    include: Items[str] = []
+    stream: bool = False
+
+    @field_validator("input", mode="before", json_schema_input_type=str | list[SentItem])
+    @classmethod
+    def _as_items(cls, given: Any) -> Any:
+        return [{"role": "user", "content": given}] if isinstance(given, str) else given
+
+    @field_validator("tool_choice", mode="before")
+    @classmethod
+    def _only_functions(cls, choice: Any) -> Any:
+        return _refuse_hosted(choice, "function", "allowed_tools")
+
+
+class Incomplete(BaseModel):
+    reason: Literal["max_output_tokens", "content_filter"]
+
+
+class Failure(BaseModel):
+    code: Literal["server_error"] = "server_error"
+    message: str
+
+
+class ModelResponse(ResponseOptions):
+    id: str
+    object: Literal["response"] = "response"
+    created_at: int
+    completed_at: int | None = None
+    model: str
+    status: Literal["in_progress", "completed", "incomplete", "failed"] = "in_progress"
+    error: Failure | None = None
+    incomplete_details: Incomplete | None = None
+    output: list[Item] = []
+    usage: TokenUsage | None = None
+    timings: Omitted[Timings] = None
+    dropped: Omitted[Dropped] = None
+
+
+class ResponseEvent(BaseModel):
+    """Its other fields depend on its type, and are OpenAI's."""
+
+    model_config = ConfigDict(extra="allow")
+
+    type: str
+    sequence_number: int
+
+
+class InputTokens(BaseModel):
+    object: Literal["response.input_tokens"] = "response.input_tokens"
+    input_tokens: int
