@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
+from backends.errors import Fault
+
 Task = Literal["generate", "embed", "rerank"]
 FinishReason = Literal["stop", "length"]
 Pooling = Literal["mean", "cls", "last"]
@@ -55,6 +57,7 @@ class TensorInfo:
 
 @dataclass(frozen=True, slots=True)
 class ModelInfo:
+    # What it is mainly for. Requests are checked against `capabilities`.
     task: Task
     backend: str
     architecture: str
@@ -74,6 +77,12 @@ class ModelInfo:
     # not yet touched. The worker adds the rest.
     memory_bytes: int = 0
     tensors: list[TensorInfo] = field(default_factory=list, repr=False)
+    # For an engine that takes more than one kind of request.
+    other_tasks: frozenset[Task] = frozenset()
+
+    @property
+    def capabilities(self) -> frozenset[Task]:
+        return self.other_tasks | {self.task}
 
 
 @dataclass(frozen=True, slots=True)
@@ -272,6 +281,8 @@ class Delta:
     finish_reason: FinishReason | None = None
     # How many tokens the choice has written since its last delta.
     tokens: int = 0
+    # The stop string that ended it, if one did.
+    stop: str | None = None
 
 
 @dataclass(slots=True)
@@ -310,6 +321,8 @@ class Event:
     load: Load | None = None
     # The error is that its worker died, so another could still do the job.
     lost: bool = False
+    # Whose fault the error is.
+    fault: Fault = "backend"
 
 
 class Listener(Protocol):

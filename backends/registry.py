@@ -2,7 +2,9 @@
 
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, cast
+from typing import TYPE_CHECKING, Any
+
+from pydantic import ValidationError
 
 from backends.errors import LoadError
 from backends.spec import ModelSpec
@@ -13,13 +15,29 @@ if TYPE_CHECKING:
 GROUP = "hearthgate.backends"
 
 
-class Loader(Protocol):
-    """What an entry point names, usually a module."""
+class Loader:
+    """A backend's module, which is handed only settings that its own `Settings` has accepted."""
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+        self.settings_type: type[ModelSpec] = getattr(module, "Settings", ModelSpec)
 
     def fetch(self, spec: ModelSpec, home: Path, *, refresh: bool = False) -> Path:
         """Bring the model onto this machine. `refresh` asks the hub for a newer revision."""
+        path: Path = self._module.fetch(self.validate(spec), home, refresh=refresh)
+        return path
 
-    def load(self, spec: ModelSpec, home: Path) -> "Engine": ...
+    def load(self, spec: ModelSpec, home: Path) -> "Engine":
+        engine: Engine = self._module.load(self.validate(spec), home)
+        return engine
+
+    def validate(self, spec: ModelSpec) -> ModelSpec:
+        try:
+            return self.settings_type.model_validate(spec.for_backend())
+        except ValidationError as error:
+            problem = error.errors()[0]
+            where = f"`{'.'.join(map(str, problem['loc']))}`: " if problem["loc"] else ""
+            raise LoadError(where + problem["msg"].removeprefix("Value error, ")) from error
 
 
 def backend_names() -> list[str]:
@@ -31,4 +49,4 @@ def loader_named(name: str) -> Loader:
         raise LoadError(
             f"there is no backend {name!r}; the choices are {', '.join(backend_names())}"
         )
-    return cast(Loader, entry_points(group=GROUP)[name].load())
+    return Loader(entry_points(group=GROUP)[name].load())

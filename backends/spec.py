@@ -28,9 +28,12 @@ def default_home() -> Path:
 
 
 class ModelSpec(BaseModel):
-    """`docs/configuration.md` describes each field. None leaves the choice to the backend."""
+    """`docs/configuration.md` describes each field. None leaves the choice to the backend.
 
-    model_config = ConfigDict(extra="forbid")
+    A backend adds settings and checks of its own in a subclass: see `backends.registry`.
+    """
+
+    model_config = ConfigDict(extra="allow")
 
     source: str = Field(min_length=1)
     backend: Annotated[str, AnyCase] = "auto"
@@ -75,6 +78,11 @@ class ModelSpec(BaseModel):
             return None
         own = {"source": self.draft_model, "quantize": None, "draft_model": None}
         return self.model_copy(update=own)
+
+    def for_backend(self) -> dict[str, Any]:
+        """The settings that were given, without those that only the gateway reads."""
+        names = {*ModelSpec.model_fields, *(self.model_extra or {})}
+        return self.model_dump(mode="json", include=names, exclude_defaults=True)
 
     def context_for(self, trained: int, intended: int | None = None) -> int:
         """`trained` is the most that the model can take; `intended`, what its authors use."""

@@ -70,7 +70,7 @@ async def latencies(server: Server, secret: str, clients: int) -> list[float]:
 async def accounting(home: Path, secret: str) -> float:
     """The median time of all that one request does about its key, its limits and the ledger."""
     accounts, times = AccountRegistry(Store(home), None), []
-    bookkeeping = asyncio.create_task(accounts.ledger.run())
+    recording = asyncio.create_task(accounts.ledger.run())
     for number in range(2000):
         # Threads fall asleep between real requests too.
         await asyncio.sleep(0.002)
@@ -84,7 +84,7 @@ async def accounting(home: Path, secret: str) -> float:
         account.headers()
         times.append(time.perf_counter() - start)
     accounts.ledger.stop()
-    await bookkeeping
+    await recording
     return statistics.median(times)
 
 

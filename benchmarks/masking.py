@@ -14,6 +14,7 @@ from backends.engine.runtime import Engine
 from backends.escaping import Escaper
 from backends.registry import loader_named
 from backends.spec import ModelSpec, default_home
+from gateway.apis.openai.chat.decode import decode_prompt
 from gateway.chat.plan import plan_chat
 from gateway.chat.prompt import ChatFormat
 from schemas.openai.chat import ChatPrompt
@@ -34,7 +35,7 @@ def step_milliseconds(engines: list[Engine], fields: dict[str, object]) -> list[
     info, tokenizer = engines[0].info, engines[0].tokenizer
     chat = ChatFormat(info.chat_template, info.vocabulary, Escaper())
     body = ChatPrompt.model_validate({"messages": [{"role": "user", "content": "Go on."}]} | fields)
-    plan = plan_chat(chat, body)
+    plan = plan_chat(chat, decode_prompt(body))
     assert plan.constraint is not None
     # Neither ending nor opening a call keeps every stream going, and mostly unforced.
     avoided = [t for t in range(info.vocabulary.size) if tokenizer.piece(t) in (b"<", b" <")]

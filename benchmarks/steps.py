@@ -58,7 +58,7 @@ def time_steps(engine: Engine, streams: int, rng: random.Random) -> tuple[float,
     with patch.object(lib, "llama_process", timed):
         while engine.busy:
             start = time.perf_counter()
-            wire.frame(engine.step())
+            wire.frame(wire.Report(engine.step()))
             steps.append(time.perf_counter() - start)
     return statistics.mean(steps[2:]), statistics.mean(passes[2:])
 

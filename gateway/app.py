@@ -1,9 +1,8 @@
 """Puts the routes and the middleware together."""
 
-from collections.abc import Callable, Coroutine
-from functools import partial
+import asyncio
 from importlib.metadata import version
-from typing import Any, NamedTuple
+from typing import Any
 
 from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
@@ -12,35 +11,27 @@ from starlette.types import ASGIApp
 from backends.errors import ConfigError
 from gateway.accounts.limits import RATE_HEADERS
 from gateway.accounts.registry import AccountRegistry
-from gateway.apis.admin import adapters, keys, operations
-from gateway.apis.admin import models as admin_models
-from gateway.apis.console import routes as console
-from gateway.apis.extensions import decisions, own_usage, rerank, tokenizer
-from gateway.apis.openai import batches, embeddings, files, models, usage
-from gateway.apis.openai.chat import routes as chat
-from gateway.apis.openai.completions import routes as completions
-from gateway.apis.openai.responses import routes as responses
-from gateway.apis.tgi import routes as tgi
-from gateway.batches.requests import Desk
+from gateway.apis.openai.batch_lines import answer_line
+from gateway.apis.registry import APIS
+from gateway.batches import lines
+from gateway.batches.line_runner import LineRunner
 from gateway.batches.runner import Runner
 from gateway.http.access import Guard, browser_check, key_check
+from gateway.http.api import APIFinder
 from gateway.http.bodies import WhileConnected
-from gateway.http.dispatch import Shortcut
-from gateway.http.errors import install_error_handlers
-from gateway.inference.context import Observer, Visits
-from gateway.inference.generation import UNENFORCED_HEADER
+from gateway.http.dispatch import Dispatcher
+from gateway.http.replies import UNENFORCED_HEADER
+from gateway.http.tracking import Tracking
+from gateway.inference.context import Observer
+from gateway.inference.service import InferenceService
 from gateway.models.catalog import Catalog
 from gateway.settings import ServerSettings
-from gateway.store.threaded import keep_sweeping
+from gateway.store import files, responses
 from gateway.telemetry.metrics import Metrics
-from gateway.telemetry.request_log import log_visit
+from gateway.telemetry.request_log import log_request
 from schemas.openai.chat import ChatChunk
 
-_MODEL_ROUTES = (chat, completions, responses, decisions, embeddings, rerank, tgi, tokenizer)
-_ROUTES = (
-    *(*_MODEL_ROUTES, files, batches, models, own_usage),
-    *(usage, keys, admin_models, adapters, operations, console),
-)
+_SWEEP_SECONDS = 60
 _EXPOSED_HEADERS = [
     "x-request-id",
     "retry-after",
@@ -64,29 +55,29 @@ class _API(FastAPI):
         return document
 
 
-class Service(NamedTuple):
-    app: ASGIApp
-    batches: Runner
-    sweep: Callable[[], Coroutine[None, None, None]]
+class Gateway:
+    def __init__(
+        self, settings: ServerSettings, catalog: Catalog, accounts: AccountRegistry
+    ) -> None:
+        api, service = create_api(), InferenceService(settings, catalog, accounts)
+        api.state.service, api.state.metrics = service, Metrics(catalog)
+        observers = [api.state.metrics.observe, log_request, *_tracing(settings.otlp_endpoint)]
+        api.state.batches = self.batches = Runner(LineRunner(service, answer_line, observers))
+        routes = _guarded(Dispatcher(APIS, api, service), settings, accounts)
+        self.app: ASGIApp = Tracking(routes, APIFinder(APIS), observers)
+        # For a request that is refused before its path has been read.
+        self.word_error = APIS[0].word_error
+        self._store = accounts.store
+
+    async def keep_sweeping(self) -> None:
+        expired = responses.remove_some_expired, files.remove_some_expired
+        while True:
+            await self._store.sweep(*expired, lines.remove_some_finished)
+            await asyncio.sleep(_SWEEP_SECONDS)
 
 
 def create_app(settings: ServerSettings, catalog: Catalog, accounts: AccountRegistry) -> ASGIApp:
-    return create_service(settings, catalog, accounts).app
-
-
-def create_service(
-    settings: ServerSettings, catalog: Catalog, accounts: AccountRegistry
-) -> Service:
-    api = create_api()
-    api.state.settings = settings
-    api.state.catalog = catalog
-    api.state.accounts = accounts
-    api.state.metrics = metrics = Metrics(catalog)
-    observers = [metrics.observe, log_visit, *_tracing(settings.otlp_endpoint)]
-    routes = Shortcut(api, [each.router for each in _MODEL_ROUTES])
-    api.state.batches = runner = Runner(Desk(routes, observers, accounts, catalog))
-    app = Visits(_guarded(routes, settings, accounts), observers)
-    return Service(app, runner, partial(keep_sweeping, accounts))
+    return Gateway(settings, catalog, accounts).app
 
 
 def _guarded(app: ASGIApp, settings: ServerSettings, accounts: AccountRegistry) -> ASGIApp:
@@ -113,9 +104,8 @@ def create_api() -> FastAPI:
         # FastAPI would hand failed requests, and so prompts, to any OpenTelemetry provider.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    install_error_handlers(api)
-    for routes in _ROUTES:
-        api.include_router(routes.router)
+    for router in (router for each in APIS for router in each.routers):
+        api.include_router(router)
     return api
 
 

@@ -1,74 +1,75 @@
-"""Every failure as OpenAI's error object. The SDK shows only `message`, so it names the fix."""
+"""The gateway's failures, in no API's terms. Many clients show only the message: name the fix."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal, TypeVar
 
-from pydantic import ValidationError
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from pydantic import BaseModel, ValidationError
 
-from backends.errors import BackendError, UnavailableError
-from gateway.store.database import StoreError
-from schemas.common import ErrorDetail, ErrorReply
-from schemas.tgi import TGI_PATHS, TGIError
+from backends.errors import BackendError, ConfigError, UnavailableError
 
-_TYPES = {401: "authentication_error", 403: "permission_error"}
+log = logging.getLogger(__name__)
 
-
-class _ErrorResponse(Response):
-    error: "APIError"
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope["state"]["visit"].error = self.error.reply.error.code
-        if scope["method"] == "POST" and scope["path"] in TGI_PATHS:
-            status, body = self.error.for_tgi()
-            theirs = Response(body.model_dump_json(), status, self.error.headers, self.media_type)
-            await theirs(scope, receive, send)
-        else:
-            await super().__call__(scope, receive, send)
+M = TypeVar("M", bound=BaseModel)
+Kind = Literal[
+    "invalid",
+    "unauthenticated",
+    "forbidden",
+    "not_found",
+    "conflict",
+    "too_large",
+    "limited",
+    "failed",
+    "unavailable",
+]
 
 
-class APIError(Exception):
+class GatewayError(Exception):
     def __init__(
         self,
         message: str,
         *,
-        status: int = 400,
-        param: str | None = None,
+        kind: Kind = "invalid",
         code: str = "invalid_value",
-        headers: Mapping[str, str] | None = None,
-        kind: str | None = None,
+        param: str | None = None,
+        retry_seconds: int | None = None,
     ) -> None:
         super().__init__(message)
-        self.status = status
-        self.headers = headers
-        usual = "server_error" if status >= 500 else _TYPES.get(status, "invalid_request_error")
-        self.reply = ErrorReply(
-            error=ErrorDetail(message=message, type=kind or usual, param=param, code=code)
-        )
-
-    def response(self) -> Response:
-        body = self.reply.model_dump_json()
-        response = _ErrorResponse(body, self.status, self.headers, "application/json")
-        response.error = self
-        return response
-
-    def for_tgi(self) -> tuple[int, TGIError]:
-        """The status and body that Text Generation Inference's clients know."""
-        detail = self.reply.error
-        kinds = {400: "validation", 429: "overloaded", 503: "overloaded", 500: "generation"}
-        body = TGIError(error=detail.message, error_type=kinds.get(self.status, detail.type))
-        return 422 if self.status == 400 else self.status, body
+        self.message, self.kind, self.code, self.param = message, kind, code, param
+        self.retry_seconds = retry_seconds
 
 
-def unavailable(message: str, code: str = "model_unavailable") -> APIError:
-    return APIError(message, status=503, code=code, headers={"Retry-After": "1"})
+class LimitError(GatewayError):
+    """A key has reached one of its limits. With no `retry_seconds`, waiting would not help."""
+
+    def __init__(
+        self, message: str, limit: Literal["requests", "tokens", "budget"], seconds: int | None
+    ) -> None:
+        code = "insufficient_quota" if limit == "budget" else "rate_limit_exceeded"
+        super().__init__(message, kind="limited", code=code, retry_seconds=seconds)
+        self.limit = limit
 
 
-def store_unavailable(error: StoreError) -> APIError:
-    message = f"The server cannot use its store of keys and usage: {error.cause}."
-    return unavailable(f"{message} Tell its admin, or try again later.", "store_unavailable")
+class HTTPError(GatewayError):
+    """A failure that arose in HTTP itself, here or at an upstream, and so has its own status."""
+
+    def __init__(
+        self, message: str, status: int, code: str, headers: Mapping[str, str] | None = None
+    ) -> None:
+        super().__init__(message, kind="failed" if status >= 500 else "invalid", code=code)
+        self.status, self.headers = status, dict(headers or {})
+
+
+class StoreError(ConfigError):
+    def __init__(self, path: object, cause: str) -> None:
+        super().__init__(f"cannot use the store {path}: {cause}")
+        # For clients, who need not know the path.
+        self.cause = cause
+
+
+def unavailable(message: str, code: str = "model_unavailable") -> GatewayError:
+    return GatewayError(message, kind="unavailable", code=code, retry_seconds=1)
 
 
 def quoted(text: str) -> str:
@@ -76,18 +77,21 @@ def quoted(text: str) -> str:
     return repr(text if len(text) <= 100 else text[:100] + "…")
 
 
-def as_api_error(error: Exception) -> APIError:
-    if isinstance(error, APIError):
+def as_gateway_error(error: Exception) -> GatewayError:
+    if isinstance(error, GatewayError):
         return error
     if isinstance(error, StoreError):
-        return store_unavailable(error)
+        message = f"The server cannot use its store of keys and usage: {error.cause}."
+        return unavailable(f"{message} Tell its admin, or try again later.", "store_unavailable")
     if isinstance(error, UnavailableError):
         return unavailable(str(error))
+    if isinstance(error, BackendError) and error.fault == "request":
+        return GatewayError(f"The request cannot be carried out: {error}.")
     if isinstance(error, BackendError):
-        return APIError(f"The request failed: {error}.", status=500, code="backend_error")
-    return APIError(
-        "An internal error; the server's log has it.", status=500, code="internal_error"
-    )
+        return GatewayError(f"The request failed: {error}.", kind="failed", code="backend_error")
+    log.error("a request failed", exc_info=error)
+    message = "An internal error; the server's log has it."
+    return GatewayError(message, kind="failed", code="internal_error")
 
 
 def field_path(location: Sequence[str | int]) -> str:
@@ -95,7 +99,7 @@ def field_path(location: Sequence[str | int]) -> str:
     return "".join(parts).removeprefix(".").removesuffix(".[key]")
 
 
-def from_validation(problem: Mapping[str, Any]) -> APIError:
+def from_validation(problem: Mapping[str, Any]) -> GatewayError:
     location, code = list(problem["loc"]), "invalid_value"
     if problem["type"] == "refusal":
         location.append(problem["ctx"]["param"])
@@ -103,22 +107,25 @@ def from_validation(problem: Mapping[str, Any]) -> APIError:
     elif problem["type"] == "missing":
         code = "missing_required_parameter"
     if not location:
-        return APIError("The request's body must be a JSON object.", code="invalid_json")
+        return GatewayError("The request's body must be a JSON object.", code="invalid_json")
     param, reason = field_path(location), problem["msg"].removeprefix("Value error, ")
-    return APIError(f"`{param}`: {reason}.", param=param, code=code)
+    return GatewayError(f"`{param}`: {reason}.", param=param, code=code)
+
+
+def validated(wire_type: type[M], fields: Any) -> M:
+    try:
+        return wire_type.model_validate(fields)
+    except ValidationError as error:
+        raise from_validation(error.errors(include_input=False)[0]) from None
 
 
 @contextmanager
 def renaming(names: Mapping[str, str]) -> Iterator[None]:
-    """For an API that is translated into another: errors name the fields that the caller sent."""
+    """Errors name a field as the core does. This gives them the name that an API has for it."""
     try:
-        try:
-            yield
-        except ValidationError as error:
-            raise from_validation(error.errors(include_input=False)[0]) from None
-    except APIError as error:
-        detail = error.reply.error
+        yield
+    except GatewayError as error:
         for ours, theirs in names.items():
-            detail.message = detail.message.replace(f"`{ours}", f"`{theirs}")
-            detail.param = detail.param and detail.param.replace(ours, theirs)
+            error.message = error.message.replace(f"`{ours}", f"`{theirs}")
+            error.param = error.param and error.param.replace(ours, theirs)
         raise

@@ -12,19 +12,18 @@ from typing import TYPE_CHECKING
 
 import uvicorn
 import uvloop
-from starlette.types import ASGIApp
 
 from backends.errors import ConfigError
 from gateway.accounts.registry import AccountRegistry
-from gateway.cli.banner import banner
 from gateway.http.access import is_loopback
 from gateway.http.connections import ConnectionMonitor
+from gateway.models.banner import banner
 from gateway.models.catalog import Catalog
 from gateway.settings import ServerSettings, Settings
 from gateway.store.database import connect
 
 if TYPE_CHECKING:
-    from gateway.app import Service
+    from gateway.app import Gateway
 
 log = logging.getLogger(__name__)
 
@@ -75,18 +74,18 @@ async def _run(settings: Settings, listener: socket.socket, accounts: AccountReg
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
     catalog = Catalog(settings)
-    bookkeeping = asyncio.create_task(accounts.ledger.run())
+    recording = asyncio.create_task(accounts.ledger.run())
     loading, stop = asyncio.create_task(catalog.start()), asyncio.create_task(signals.get())
     try:
         # The first model loads meanwhile.
-        service = await asyncio.to_thread(_build, settings.server, catalog, accounts)
-        async with _serving(service.app, listener, settings.server, accounts) as (server, serving):
+        gateway = await asyncio.to_thread(_build, settings.server, catalog, accounts)
+        async with _serving(gateway, listener, settings.server, accounts) as (server, serving):
             try:
                 await asyncio.wait([loading, stop], return_when=asyncio.FIRST_COMPLETED)
                 if loading.done():
                     loading.result()
                     _announce(_base_url(listener), catalog, accounts)
-                    await _work_until(stop, service.batches.run(), service.sweep())
+                    await _work_until(stop, gateway.batches.run(), gateway.keep_sweeping())
                     server.should_exit = True
                     await _drain(serving, signals, catalog, settings.server.shutdown_seconds)
             finally:
@@ -97,13 +96,13 @@ async def _run(settings: Settings, listener: socket.socket, accounts: AccountReg
         loading.cancel()
         await catalog.close()
         accounts.ledger.stop()
-        await bookkeeping
+        await recording
 
 
-def _build(settings: ServerSettings, catalog: Catalog, accounts: AccountRegistry) -> "Service":
-    from gateway.app import create_service
+def _build(settings: ServerSettings, catalog: Catalog, accounts: AccountRegistry) -> "Gateway":
+    from gateway.app import Gateway
 
-    return create_service(settings, catalog, accounts)
+    return Gateway(settings, catalog, accounts)
 
 
 def _announce(base_url: str, catalog: Catalog, accounts: AccountRegistry) -> None:
@@ -114,11 +113,11 @@ def _announce(base_url: str, catalog: Catalog, accounts: AccountRegistry) -> Non
 
 @asynccontextmanager
 async def _serving(
-    app: ASGIApp, listener: socket.socket, settings: ServerSettings, accounts: AccountRegistry
+    gateway: "Gateway", listener: socket.socket, settings: ServerSettings, accounts: AccountRegistry
 ) -> AsyncIterator[tuple[uvicorn.Server, asyncio.Task[None]]]:
-    monitor = ConnectionMonitor(settings.client_timeout_seconds)
+    monitor = ConnectionMonitor(settings.client_timeout_seconds, gateway.word_error)
     config = uvicorn.Config(
-        app,
+        gateway.app,
         http=monitor.protocol(),
         ws="none",
         lifespan="off",

@@ -102,6 +102,13 @@ class Timings(BaseModel):
     tokens_per_second: float = Field(description="Tokens after the first, over `generation_ms`.")
 
 
+class Dropped(BaseModel):
+    """What did not fit in the context."""
+
+    messages: int = 0
+    tokens: int | None = Field(0, description="Null if the prompt was too long to count.")
+
+
 Metadata = Annotated[
     dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]],
     Field(max_length=16, fail_fast=True),

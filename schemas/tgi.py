@@ -5,10 +5,8 @@ from typing import Any, ClassVar, Literal
 from pydantic import BaseModel, Field
 
 from schemas.common import Items, Omitted, RequestModel
-from schemas.openai.generation import MAX_SAMPLES, MAX_STOPS, MAX_TOP_LOGPROBS
+from schemas.sampling import MAX_SAMPLES, MAX_STOPS, MAX_TOP_LOGPROBS
 
-# InferenceClient posts to the bare address.
-TGI_PATHS = ("/", "/generate", "/generate_stream")
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
 
 
@@ -40,6 +38,10 @@ class TGIParameters(RequestModel):
     top_n_tokens: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     top_p: float = 1
     truncate: int | None = Field(None, ge=1, description="Keep only the input's last tokens.")
+
+    @property
+    def wants_details(self) -> bool:
+        return self.details or self.decoder_input_details
 
     @property
     def samples(self) -> bool:

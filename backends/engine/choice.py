@@ -202,8 +202,9 @@ class Choice:
         self, text: str, scores: list[TokenScore], reason: FinishReason | None = None
     ) -> None:
         count, self._reported = self._emitted - self._reported, self._emitted
+        stop = self._text.matched if reason else None
         self.progress.deltas.append(
-            Delta(self.index, text, scores, finish_reason=reason, tokens=count)
+            Delta(self.index, text, scores, finish_reason=reason, tokens=count, stop=stop)
         )
 
     def _score(self, drawn: Drawn, shown: bool = True) -> TokenScore:

@@ -72,7 +72,7 @@ class EmbeddingEngine:
             if not np.isfinite(vectors).all():
                 raise BackendError("the model gave a vector that is not numbers")
         except BackendError as error:
-            return [event for number in jobs for event in self._end(number, str(error))]
+            return [event for number in jobs for event in self._end(number, error)]
         for (job, at), vector in zip(batch, vectors, strict=True):
             job.vectors[at] = self._pack(vector, job.request.dimensions)
             job.progress.prompt_tokens += len(job.request.inputs[at])
@@ -113,7 +113,7 @@ class EmbeddingEngine:
             vector = vector / max(float(np.linalg.norm(vector)), 1e-12)
         return vector.astype("<f4").tobytes()
 
-    def _end(self, number: int, error: str | None = None) -> list[Event]:
+    def _end(self, number: int, error: BackendError | None = None) -> list[Event]:
         job = self._jobs.pop(number, None)
         if job is None:
             return []

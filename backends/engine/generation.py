@@ -95,12 +95,13 @@ class GenerationEngine:
                 if drafts and drafts.tokens and not self.scheduler.cache.parked:
                     may_draft = False
                 elif not self.scheduler.make_room():
-                    return self._fail(chunks, "the request does not fit in the model's cache")
+                    full = BackendError("the request does not fit in the model's cache")
+                    return self._fail(chunks, full)
             except OutOfMemoryError as error:
                 # The others get another try without it.
-                return self._fail([max(chunks, key=lambda s: len(chunks[s].tokens))], str(error))
+                return self._fail([max(chunks, key=lambda s: len(chunks[s].tokens))], error)
             except BackendError as error:
-                return self._fail(chunks, str(error))
+                return self._fail(chunks, error)
 
     def _enter(self, choice: Reader) -> None:
         self._choices[choice.sequence] = choice
@@ -146,11 +147,11 @@ class GenerationEngine:
                 events.append(job.progress.report())
         return events
 
-    def _fail(self, sequences: Iterable[Sequence], error: str) -> list[Event]:
+    def _fail(self, sequences: Iterable[Sequence], error: BackendError) -> list[Event]:
         jobs = [self._choices[sequence].progress.job for sequence in sequences]
         return [event for job in jobs for event in self._end(job, error)]
 
-    def _end(self, number: int, error: str | None = None) -> list[Event]:
+    def _end(self, number: int, error: BackendError | None = None) -> list[Event]:
         if number not in self._jobs:
             return []
         is_whole = not self._jobs[number].unfinished

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+from cachetools import LRUCache
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from backends.base import Grammar
 from backends.engine.runtime import Tokenizer
-from backends.errors import BackendError
+from backends.errors import RequestError
 from backends.escaping import Escaper
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,7 @@ class Compiled:
 
 
 class Guide:
-    """One choice's place in a grammar. Its methods may raise BackendError."""
+    """One choice's place in a grammar. Its methods may raise RequestError."""
 
     def __init__(self, compiled: Compiled) -> None:
         self.is_finished = compiled.is_finished
@@ -71,7 +72,7 @@ def _force(matcher: LLMatcher) -> list[int]:
 
 def _check(matcher: LLMatcher) -> None:
     if matcher.is_error():
-        raise BackendError(" ".join(matcher.get_error().split())[:400])
+        raise RequestError(" ".join(matcher.get_error().split())[:400])
 
 
 class Compiler:
@@ -81,15 +82,12 @@ class Compiler:
         self._tokenizer = tokenizer
         self._vocabularies: dict[tuple[str, ...], _Vocabulary] = {}
         self._vocabulary_lock = threading.Lock()
-        # The least recently used comes first.
-        self._cache: dict[Grammar, Compiled] = {}
+        self._cache: LRUCache[Grammar, Compiled] = LRUCache(CACHED_GRAMMARS)
         self._cache_lock = threading.Lock()
 
     def cached(self, grammar: Grammar) -> Compiled | None:
         with self._cache_lock:
-            if (compiled := self._cache.pop(grammar, None)) is not None:
-                self._cache[grammar] = compiled
-            return compiled
+            return self._cache.get(grammar)
 
     def compile(self, grammar: Grammar) -> Compiled:
         if compiled := self.cached(grammar):
@@ -103,8 +101,6 @@ class Compiler:
         compiled = Compiled(matcher)
         with self._cache_lock:
             self._cache[grammar] = compiled
-            if len(self._cache) > CACHED_GRAMMARS:
-                del self._cache[next(iter(self._cache))]
         return compiled
 
 
@@ -115,7 +111,7 @@ class _Vocabulary:
 
     def __init__(self, tokenizer: Tokenizer, markers: Sequence[str]) -> None:
         if not tokenizer.end_tokens:
-            raise BackendError("this model has no end token, which a grammar needs")
+            raise RequestError("this model has no end token, which a grammar needs")
         self._tokenizer = tokenizer
         self._escape = Escaper(set(tokenizer.vocabulary.control_tokens) - set(markers)).escape
         hidden = {t for t in tokenizer.hidden_tokens if tokenizer.piece(t).decode() not in markers}

@@ -23,7 +23,7 @@ class Outcome:
     runtime: Runtime
     logits: Any
     # A failure here belongs to one request, and the others go on.
-    failures: dict[Reader, str] = field(default_factory=dict)
+    failures: dict[Reader, BackendError] = field(default_factory=dict)
     kept: dict[Sequence, int] = field(default_factory=dict)
 
     def deliver(self, chunks: dict[Reader, Chunk], drafts: dict[Sequence, list[int]]) -> None:
@@ -70,7 +70,7 @@ class Outcome:
             try:
                 draws += choice.draws(len(own))
             except BackendError as error:
-                self.failures[choice] = str(error)
+                self.failures[choice] = error
                 draws += [Draw(token=0)] * len(own)
         if not draws:
             return
@@ -88,4 +88,4 @@ class Outcome:
                     raise BackendError("the model gave logits that are not numbers")
                 choice.advance(drawn)
         except BackendError as error:
-            self.failures[choice] = str(error)
+            self.failures[choice] = error

@@ -3,6 +3,7 @@
 import time
 
 from backends.base import Delta, Event, Usage
+from backends.errors import BackendError
 
 
 class Progress:
@@ -32,7 +33,7 @@ class Progress:
         self.completion_tokens += 1
         self._first_token = self._first_token or time.monotonic()
 
-    def report(self, *, done: bool = False, error: str | None = None) -> Event:
+    def report(self, *, done: bool = False, error: BackendError | None = None) -> Event:
         now = self.reported_at = time.monotonic()
         started, first_token = self._started or now, self._first_token or now
         usage = Usage(
@@ -48,4 +49,6 @@ class Progress:
             generation_seconds=now - first_token,
         )
         deltas, self.deltas = self.deltas, []
-        return Event(self.job, done, error, usage, deltas)
+        if error is None:
+            return Event(self.job, done, None, usage, deltas)
+        return Event(self.job, done, str(error), usage, deltas, fault=error.fault)

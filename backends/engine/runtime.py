@@ -135,7 +135,7 @@ class Engine(Protocol):
     def busy(self) -> bool: ...
 
     def add(self, job: int, request: Any, arrived: float) -> None:
-        """Queue a request that fits the model's task. `arrived` is monotonic time."""
+        """Queue a request that the model is capable of. `arrived` is monotonic time."""
 
     def cancel(self, job: int) -> list[Event]:
         """The job's last event, or nothing if it has already ended."""

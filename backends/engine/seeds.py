@@ -8,10 +8,9 @@ those draws when the request comes again.
 
 import hashlib
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-
-from cachetools import LRUCache
+from functools import lru_cache
 
 from backends.base import Generate
 
@@ -20,10 +19,14 @@ REMEMBERED_CHOICES = 4096
 REMEMBERED_OWNERS = 1024
 
 
+def _new_memory(owner: str) -> "Callable[[bytes, int], array[int]]":
+    """It gives the same array for the same request and sample, which starts out empty."""
+    return lru_cache(REMEMBERED_CHOICES)(lambda digest, sample: array("i"))
+
+
 class SeedMemory:
     def __init__(self) -> None:
-        self._owners: LRUCache[str, LRUCache[tuple[bytes, int], array[int]]]
-        self._owners = LRUCache(REMEMBERED_OWNERS)
+        self._memory_of = lru_cache(REMEMBERED_OWNERS)(_new_memory)
 
     def records(self, request: Generate) -> "Iterator[array[int] | None]":
         """For each choice, the tokens drawn so far, for it to follow and to extend."""
@@ -31,7 +34,7 @@ class SeedMemory:
         if is_random or not request.remember_draws:
             yield from [None] * (len(request.prompts) * request.n)
             return
-        draws = self._owners.setdefault(request.owner, LRUCache(REMEMBERED_CHOICES))
+        draws = self._memory_of(request.owner)
         # What only cuts or reports a reply has no bearing on its tokens.
         essence = replace(
             request,
@@ -47,4 +50,4 @@ class SeedMemory:
         settings = hashlib.sha256(repr(essence).encode()).digest()
         for prompt in request.prompts:
             digest = hashlib.sha256(settings + array("i", prompt).tobytes()).digest()
-            yield from (draws.setdefault((digest, at), array("i")) for at in range(request.n))
+            yield from (draws(digest, at) for at in range(request.n))

@@ -13,7 +13,7 @@ class TextStream:
     def __init__(
         self, stops: Sequence[str], *, strip_space: bool = False, keep_stop: bool = False
     ) -> None:
-        self.stopped = False
+        self.matched: str | None = None
         self._stops = stops
         self._keep_stop = keep_stop
         self._strip_space = strip_space
@@ -30,11 +30,15 @@ class TextStream:
         if score is not None:
             self._scores.append((self._sent + len(self._held), score))
         self._held += self._decoder.decode(piece)
-        cut = self._find_stop()
-        self.stopped = cut is not None
-        if self.stopped and self._keep_stop:
-            cut = len(self._held)
-        return self._release(self._first_possible_stop() if cut is None else cut)
+        if (span := self._find_stop()) is None:
+            return self._release(self._first_possible_stop())
+        end, start = span
+        self.matched = self._held[start:end]
+        return self._release(len(self._held) if self._keep_stop else start)
+
+    @property
+    def stopped(self) -> bool:
+        return self.matched is not None
 
     def flush(self) -> tuple[str, list[TokenScore]]:
         """What was held for a stop that never came. Half a character is dropped."""
@@ -42,11 +46,11 @@ class TextStream:
             return "", []
         return self._held, [score for _, score in self._scores]
 
-    def _find_stop(self) -> int | None:
+    def _find_stop(self) -> tuple[int, int] | None:
         # The first to end wins, so the result does not depend on where tokens were split.
         starts = ((self._held.find(stop), stop) for stop in self._stops)
         spans = [(start + len(stop), start) for start, stop in starts if start >= 0]
-        return min(spans)[1] if spans else None
+        return min(spans, default=None)
 
     def _first_possible_stop(self) -> int:
         first = len(self._held)

@@ -2,6 +2,9 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Self
+
+from pydantic import model_validator
 
 from backends.artifacts.hub import locate
 from backends.base import ModelInfo, Task
@@ -17,6 +20,14 @@ from backends.llamacpp.runtime import LlamaEncoder, LlamaRuntime
 from backends.spec import ModelSpec
 
 
+class Settings(ModelSpec):
+    @model_validator(mode="after")
+    def _fit_the_gpus(self) -> Self:
+        if self.tensor_parallel > 1:
+            raise ValueError("`tensor_parallel` is for the torch backend; llama has `tensor_split`")
+        return self
+
+
 def fetch(spec: ModelSpec, home: Path, *, refresh: bool = False) -> Path:
     """The GGUF file to serve, downloaded and converted as needed."""
     source = spec.parsed_source
@@ -25,8 +36,6 @@ def fetch(spec: ModelSpec, home: Path, *, refresh: bool = False) -> Path:
 
 
 def load(spec: ModelSpec, home: Path) -> Engine:
-    if spec.tensor_parallel > 1:
-        raise LoadError("`tensor_parallel` is for the torch backend; llama has `tensor_split`")
     model = GGUFModel(fetch(spec, home), gpu_layers=spec.gpu_layers, spec=spec)
     _check_servable(model)
     trained = lib.llama_model_n_ctx_train(model.handle)

@@ -2,9 +2,10 @@
 
 import logging
 
-from backends.base import Adapter, DropAdapter, Event, Generate, Inspect, Request, Score, ShareCores
+from backends.base import Adapter, DropAdapter, Event, Generate, Inspect, Score, ShareCores
 from backends.engine.runtime import Adapts, Engine, Threaded
-from backends.errors import LoadError
+from backends.errors import Fault, LoadError
+from backends.process import wire
 from backends.system.logs import explain
 
 log = logging.getLogger(__name__)
@@ -16,14 +17,17 @@ class Controls:
         self._engine = engines[0]
         self._adapters: set[str] = set()
 
-    def obey(self, job: int, request: Request | None, arrived: float) -> list[Event]:
+    def obey(self, command: wire.Command, arrived: float) -> list[Event]:
         """The job's last event, unless the engine has taken the job on."""
+        if isinstance(command, wire.Cancel):
+            return self._engine.cancel(command.job)
+        job, request = command.job, command.request
         adapter = request.adapter if isinstance(request, Generate | Score) else request
         if isinstance(adapter, Adapter) and (error := self._load(adapter)):
-            return [Event(job, done=True, error=error)]
+            # A request that only uses an adapter did not choose its files.
+            fault: Fault = "request" if adapter is request else "backend"
+            return [Event(job, done=True, error=error, fault=fault)]
         match request:
-            case None:
-                return self._engine.cancel(job)
             case Inspect():
                 return [Event(job, done=True, load=self._engine.load())]
             case DropAdapter(key):

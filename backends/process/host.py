@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from backends.base import Detokenize, Event, Generate, Grammar, ModelInfo, Tokenize
+from backends.base import Detokenize, Event, Generate, Grammar, Tokenize
 from backends.engine.grammar import Compiler
 from backends.engine.runtime import Engine, Tokenizer
 from backends.process import wire
@@ -52,18 +52,18 @@ class Host:
         threading.Thread(target=self._listen, daemon=True).start()
         try:
             if only_fetch:
-                self._send(fetched_bytes(spec, home))
+                self._send(wire.Fetched(fetched_bytes(spec, home)))
                 return
             engines = load_engines(spec, home)
             self._engine, self._controls = engines[0], Controls(engines)
             self._compiler = Compiler(self._engine.tokenizer)
         except Exception as error:
             log.debug("loading failed", exc_info=True)
-            self._send(explain(error))
+            self._send(wire.LoadFailed(explain(error)))
             return
         # What loading made lives for good, and would only lengthen each collection.
         gc.freeze()
-        self._send(self._engine.info)
+        self._send(wire.Loaded(self._engine.info))
         threading.Thread(target=self._pulse, args=[spec.step_timeout], daemon=True).start()
         while True:
             self._take_commands()
@@ -71,7 +71,7 @@ class Host:
             events = self._engine.step()
             self._step_began = None
             if events:
-                self._send(events)
+                self._report(*events)
 
     def _pulse(self, step_timeout: float) -> None:
         """Counts beats and not seconds, so that a paused machine fails no step."""
@@ -81,26 +81,26 @@ class Host:
             step, beats = self._step_began, beats + 1 if step == self._step_began else 0
             if step is not None and beats * wire.PULSE_SECONDS >= step_timeout:
                 os._exit(ipc.STUCK)
-            self._send([])
+            self._report()
 
     def _take_commands(self) -> None:
         while not (self._engine.busy and self._inbox.empty()):
             command, arrived = self._inbox.get()
-            if events := self._controls.obey(*command, arrived):
-                self._send(events)
+            if events := self._controls.obey(command, arrived):
+                self._report(*events)
 
     def _listen(self) -> None:
         """Ends the process when the gateway goes, even in the middle of a load or a step."""
         try:
             with suppress(OSError), self._connection.makefile("rb") as stream:
                 while header := stream.read(ipc.HEADER.size):
-                    self._dispatch(wire.read_command(stream.read(*ipc.HEADER.unpack(header))))
+                    self._dispatch(wire.commands.decode(stream.read(*ipc.HEADER.unpack(header))))
         except Exception:
             log.exception("the worker cannot read its commands")
         os._exit(0)
 
     def _dispatch(self, command: wire.Command) -> None:
-        job, request = command
+        job, request = command.job, getattr(command, "request", None)
         if isinstance(request, Tokenize) and _is_short(request.texts):
             self._convert(job, request)
         elif isinstance(request, Tokenize | Detokenize):
@@ -115,7 +115,7 @@ class Host:
         else:
             with self._preparing_lock:
                 if request is None and self._unprepared.pop(job, False):
-                    self._send([Event(job, done=True)])
+                    self._report(Event(job, done=True))
                 else:
                     self._inbox.put((command, time.monotonic()))
 
@@ -136,9 +136,9 @@ class Host:
             if not self._unprepared.pop(job, False):
                 return
             if request is None or compiled is None:
-                self._send([Event(job, done=True, error=error)])
+                self._report(Event(job, done=True, error=error, fault="request"))
             else:
-                command = wire.Command(job, replace(request, compiled=compiled))
+                command = wire.Submit(job, replace(request, compiled=compiled))
                 self._inbox.put((command, time.monotonic()))
 
     def _convert(self, job: int, request: Tokenize | Detokenize) -> None:
@@ -150,9 +150,12 @@ class Host:
                 event.texts = [tokenizer.decode(tokens) for tokens in request.inputs]
         except BaseException as error:  # A panic in Rust is not an Exception.
             event.error = f"the tokenizer failed: {explain(error)}"
-        self._send([event])
+        self._report(event)
 
-    def _send(self, message: list[Event] | ModelInfo | str | int) -> None:
+    def _report(self, *events: Event) -> None:
+        self._send(wire.Report(list(events)))
+
+    def _send(self, message: wire.Message) -> None:
         # If the gateway has gone, the listening thread is about to end the process.
         with self._send_lock, suppress(OSError):
             self._connection.sendall(wire.frame(message))

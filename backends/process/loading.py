@@ -61,7 +61,7 @@ def _add_draft_model(engine: GenerationEngine, spec: ModelSpec, home: Path) -> E
 def _warm(engine: Engine) -> None:
     """Touch the weights now, and find a model that cannot run before a user does."""
     tokens = engine.tokenizer.encode("Warm up.", True)[: engine.info.context // 2]
-    generates = engine.info.task == "generate"
+    generates = "generate" in engine.info.capabilities
     engine.add(0, Generate([tokens], max_tokens=2) if generates else Embed([tokens]), 0.0)
     while engine.busy:
         for event in engine.step():

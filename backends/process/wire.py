@@ -1,39 +1,64 @@
-"""The messages between the gateway and a worker process: MessagePack behind a length."""
+"""The messages between the gateway and a worker process: tagged MessagePack behind a length."""
 
-from typing import NamedTuple, get_args
+from typing import Any, Union, get_args
 
 import msgspec
 
 from backends.base import Event, ModelInfo, Request
 from backends.system.ipc import HEADER
 
-# A worker sends an empty list of events this often, to show that it lives.
+# A worker sends a report this often, even an empty one, to show that it lives.
 PULSE_SECONDS = 1.0
 
-_REQUEST_DECODERS = {kind.__name__: msgspec.msgpack.Decoder(kind) for kind in get_args(Request)}
-_commands = msgspec.msgpack.Decoder(tuple[int, str, msgspec.Raw])
 
-# A worker's first message says what it loaded, how many bytes it fetched, or why it could not.
-greetings = msgspec.msgpack.Decoder(ModelInfo | int | str)
-events = msgspec.msgpack.Decoder(list[Event])
+class Message(msgspec.Struct, tag=True, array_like=True):
+    pass
 
 
-class Command(NamedTuple):
+class Submit(Message):
     job: int
-    # None cancels the job.
-    request: Request | None
+    request: Any
 
 
-def frame(message: Command | list[Event] | ModelInfo | int | str) -> bytes:
-    if isinstance(message, Command):
-        body = msgspec.msgpack.encode(
-            (message.job, type(message.request).__name__, message.request)
-        )
-    else:
-        body = msgspec.msgpack.encode(message)
+class Cancel(Message):
+    job: int
+
+
+class Loaded(Message):
+    info: ModelInfo
+
+
+class Fetched(Message):
+    size_bytes: int
+
+
+class LoadFailed(Message):
+    reason: str
+
+
+class Report(Message):
+    events: list[Event]
+
+
+Command = Submit | Cancel
+# A worker's first message. All its later ones are reports.
+Greeting = Loaded | Fetched | LoadFailed
+
+# Requests are dataclasses, since plug-ins see them, and msgspec tags only its own structs. So each
+# kind of request travels in a Submit of its own.
+_SUBMITS = {
+    kind: msgspec.defstruct(f"Submit{kind.__name__}", [("request", kind)], bases=(Submit,))
+    for kind in get_args(Request)
+}
+
+commands: msgspec.msgpack.Decoder[Command]
+commands = msgspec.msgpack.Decoder(Union[Cancel, *_SUBMITS.values()])
+greetings: msgspec.msgpack.Decoder[Greeting] = msgspec.msgpack.Decoder(Greeting)
+reports = msgspec.msgpack.Decoder(Report)
+
+
+def frame(message: msgspec.Struct) -> bytes:
+    if isinstance(message, Submit):
+        message = _SUBMITS[type(message.request)](message.job, message.request)
+    body = msgspec.msgpack.encode(message)
     return HEADER.pack(len(body)) + body
-
-
-def read_command(body: bytes) -> Command:
-    job, kind, request = _commands.decode(body)
-    return Command(job, None if kind == "NoneType" else _REQUEST_DECODERS[kind].decode(request))

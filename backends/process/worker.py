@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 import logging
 import time
 from collections.abc import Awaitable, Callable
@@ -50,7 +51,7 @@ class Worker:
         self._new_link = spawn
         self._backoff = 0.0
         self._missed = 0
-        fields = spec.model_dump_json(include=set(ModelSpec.model_fields), exclude_defaults=True)
+        fields = json.dumps(spec.for_backend())
         self._arguments = [fields, str(home), log_level, log_format]
         self._process: Link | None = None
         self._supervisor: asyncio.Task[None] | None = None
@@ -59,11 +60,11 @@ class Worker:
         self._numbers = itertools.count(1)
 
     async def fetch(self) -> int:
-        size = await self._spawn("fetch")
-        assert isinstance(size, int)
+        greeting = await self._spawn("fetch")
+        assert isinstance(greeting, wire.Fetched)
         assert self._process is not None
         await self._process.end()
-        return size
+        return greeting.size_bytes
 
     async def start(self) -> ModelInfo:
         info = await self._launch()
@@ -84,13 +85,13 @@ class Worker:
         if isinstance(request, Grammar) and request.is_warm_up:
             self.warm_up = request
         job = next(self._numbers)
-        self._process.send(wire.Command(job, request))
+        self._process.send(wire.Submit(job, request))
         self._jobs[job] = _Job(listener)
         return job
 
     def cancel(self, job: int) -> None:
         if job in self._jobs and self._process is not None:
-            self._process.send(wire.Command(job, None))
+            self._process.send(wire.Cancel(job))
 
     async def close(self) -> None:
         self.state = "stopped"
@@ -101,21 +102,21 @@ class Worker:
             await self._process.end()
 
     async def _launch(self) -> ModelInfo:
-        info = await self._spawn("serve")
-        assert isinstance(info, ModelInfo)
+        greeting = await self._spawn("serve")
+        assert isinstance(greeting, wire.Loaded)
         self.state = "ready"
         self._ready.set()
         if self.warm_up:
             await self.submit(self.warm_up, lambda _: None)
-        return info
+        return greeting.info
 
-    async def _spawn(self, mode: str) -> ModelInfo | int:
+    async def _spawn(self, mode: str) -> wire.Loaded | wire.Fetched:
         process = self._process = await self._new_link([*self._arguments, mode])
-        message = await process.receive()
-        greeting: ModelInfo | int | str = wire.greetings.decode(message) if message else ""
-        if isinstance(greeting, str):
-            ending = await process.end()
-            raise LoadError(greeting or f"the worker {ending} while loading")
+        if not (message := await process.receive()):
+            raise LoadError(f"the worker {await process.end()} while loading")
+        if isinstance(greeting := wire.greetings.decode(message), wire.LoadFailed):
+            await process.end()
+            raise LoadError(greeting.reason)
         return greeting
 
     async def _supervise(self) -> None:
@@ -165,7 +166,7 @@ class Worker:
     async def _relay(self, link: Link) -> None:
         while message := await link.receive():
             self._missed = 0
-            for event in wire.events.decode(message):
+            for event in wire.reports.decode(message).events:
                 job = self._jobs.pop(event.job) if event.done else self._jobs[event.job]
                 job.usage = event.usage
                 job.listener(event)

@@ -2,7 +2,9 @@
 
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
+
+from pydantic import model_validator
 
 from backends.artifacts.hub import locate
 from backends.errors import LoadError
@@ -14,6 +16,15 @@ if TYPE_CHECKING:
 INSTALL_COMMAND = (
     'in Hearthgate\'s folder run `make install EXTRAS=torch` or `pip install ".[torch]"`'
 )
+_NOT_SERVED = "which the torch backend does not serve; use the llama backend"
+
+
+class Settings(ModelSpec):
+    @model_validator(mode="after")
+    def _names_no_quantisation(self) -> Self:
+        if quant := self.parsed_source.quant:
+            raise ValueError(f"{quant.upper()} is a GGUF format, {_NOT_SERVED}, or set `dtype`")
+        return self
 
 
 def is_installed() -> bool:
@@ -21,13 +32,9 @@ def is_installed() -> bool:
 
 
 def fetch(spec: ModelSpec, home: Path, *, refresh: bool = False) -> Path:
-    source = spec.parsed_source
-    advice = "which the torch backend does not serve; use the llama backend"
-    if source.quant:
-        raise LoadError(f"{source.quant.upper()} is a GGUF format, {advice}, or set `dtype`")
-    folder = locate(source, home, refresh=refresh)
+    folder = locate(spec.parsed_source, home, refresh=refresh)
     if not folder.is_dir():
-        raise LoadError(f"{spec.source} is a GGUF model, {advice}")
+        raise LoadError(f"{spec.source} is a GGUF model, {_NOT_SERVED}")
     return folder
 
 

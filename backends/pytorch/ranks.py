@@ -4,6 +4,7 @@ Rank 0 has a plain socket to each of the others, for its commands. A process tha
 sockets, and whoever sees one close exits too, so the group is always restarted whole.
 """
 
+import json
 import logging
 import os
 import select
@@ -37,7 +38,7 @@ def launched_address() -> tuple[str, int]:
 
 
 def follower_command(spec: ModelSpec, home: Path, address: tuple[str, int]) -> list[str]:
-    fields = spec.model_dump_json(include=set(ModelSpec.model_fields), exclude_defaults=True)
+    fields = json.dumps(spec.for_backend())
     program = [sys.executable, "-P", "-m", "backends.pytorch.follower"]
     return [*program, fields, str(home), address[0], str(address[1]), str(os.getpid())]
 

@@ -145,6 +145,6 @@ def _build_share(spec: ModelSpec, folder: Path, store: Any, rank: int) -> Engine
     )
     threads = spec.threads or max(1, usable_cores() // neighbours)
     engine = build(spec.model_copy(update={"device": device, "threads": threads}), folder)
-    if engine.info.task != "generate":
+    if "generate" not in engine.info.capabilities:
         raise LoadError("`tensor_parallel` is for models that generate; use `replicas`")
     return engine

@@ -1,6 +1,6 @@
 """Reading files as editors save them, and writing files that are whole or absent."""
 
-import codecs
+import io
 import json
 import os
 from collections.abc import Iterator
@@ -11,17 +11,19 @@ from typing import Any
 from backends.errors import LoadError
 
 
-def read_text(path: Path) -> str:
+def as_text(data: io.BufferedReader, errors: str = "strict") -> io.TextIOWrapper:
     """UTF-8 or, as PowerShell and Notepad can write it, UTF-16; any line ending."""
+    return io.TextIOWrapper(data, json.detect_encoding(data.peek(4)), errors)
+
+
+def read_text(path: Path) -> str:
     try:
-        data = path.read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        with path.open("rb") as data:
+            return as_text(data).read()
     except OSError as error:
         raise LoadError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise LoadError(f"{path} is not UTF-8 text (byte {error.start}); save it so") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json(path: Path, default: Any = None) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 from sqlalchemy import Connection, func, insert, or_, select, update
 
-from gateway.errors import APIError, quoted
+from gateway.errors import GatewayError, quoted
 from gateway.store.tables import keys
 from schemas.keys import CreatedKey, Key, KeyTerms, NewKey
 
@@ -45,9 +45,9 @@ def create(connection: Connection, new: NewKey) -> CreatedKey:
     in_use = select(keys.c.id).where(keys.c.name == new.name, keys.c.revoked_at.is_(None))
     if new.name in (SERVER_KEY.name, ANONYMOUS.name) or connection.scalar(in_use):
         message = f"The name {quoted(new.name)} is in use. Choose another."
-        raise APIError(message, param="name", code="name_in_use")
+        raise GatewayError(message, param="name", code="name_in_use")
     if connection.scalars(select(func.count()).select_from(keys)).one() >= MAX_KEYS:
-        raise APIError(f"The store has {MAX_KEYS} keys, the most that it takes.")
+        raise GatewayError(f"The store has {MAX_KEYS} keys, the most that it takes.")
     secret = f"hg-{secrets.token_hex(32)}"
     made = {"id": f"key_{secrets.token_hex(8)}", "hint": secret[:7], "created_at": int(time.time())}
     fields = new.model_dump() | made
@@ -60,7 +60,9 @@ def find(connection: Connection, name: str) -> Key:
     query = select(keys).where(or_(keys.c.id == name, keys.c.name == name))
     order = keys.c.id != name, keys.c.revoked_at.desc().nulls_first()
     if (row := connection.execute(query.order_by(*order)).mappings().first()) is None:
-        raise APIError(f"There is no key {quoted(name)}.", status=404, code="key_not_found")
+        raise GatewayError(
+            f"There is no key {quoted(name)}.", kind="not_found", code="key_not_found"
+        )
     return Key.model_construct(**row)
 
 
@@ -68,7 +70,9 @@ def change(connection: Connection, name: str, terms: KeyTerms) -> Key:
     _check_terms(terms)
     key = find(connection, name)
     if key.revoked_at is not None:
-        raise APIError(f"The key {quoted(name)} is revoked. Create another.", code="key_revoked")
+        raise GatewayError(
+            f"The key {quoted(name)} is revoked. Create another.", code="key_revoked"
+        )
     return _set(connection, key, terms.model_dump(exclude_unset=True))
 
 
@@ -85,4 +89,4 @@ def _set(connection: Connection, key: Key, values: dict[str, object]) -> Key:
 
 def _check_terms(terms: KeyTerms) -> None:
     if terms.expires_at is not None and terms.expires_at <= time.time():
-        raise APIError("The expiry is in the past.", param="expires_at")
+        raise GatewayError("The expiry is in the past.", param="expires_at")

@@ -10,11 +10,10 @@ from typing import Any, TypeVar
 
 from sqlalchemy import Connection
 
-from gateway.accounts import keys, ledger, shared_limits
-from gateway.accounts import unrecorded as leftovers
+from gateway.accounts import keys, ledger, shared_limits, unrecorded
 from gateway.accounts.ledger import Entry, Spending
-from gateway.errors import store_unavailable
-from gateway.store.database import Store, StoreError
+from gateway.errors import StoreError, as_gateway_error
+from gateway.store.database import Store
 from schemas.keys import Key
 
 log = logging.getLogger(__name__)
@@ -44,7 +43,7 @@ class LedgerWriter:
         self._failure: StoreError | None = None
         self._closing = False
         self._spent = Spending()
-        leftovers.take_in(store)
+        unrecorded.recover(store)
         self._apply(self._read_changes())
 
     def spent_in(self, period: str, key_id: str) -> int:
@@ -52,7 +51,7 @@ class LedgerWriter:
 
     def check_writable(self) -> None:
         if self._failure is not None:
-            raise store_unavailable(self._failure)
+            raise as_gateway_error(self._failure)
 
     async def record(self, entry: Entry) -> None:
         """Returns once it is committed. If that fails it raises, and the entry is kept."""
@@ -70,7 +69,7 @@ class LedgerWriter:
         self._waiters.append(written := asyncio.get_running_loop().create_future())
         self._wake.set()
         if failure := await written:
-            raise store_unavailable(failure)
+            raise as_gateway_error(failure)
 
     async def refresh(self) -> None:
         async with self._busy:
@@ -91,7 +90,7 @@ class LedgerWriter:
                 next_poll = time.monotonic() + POLL_SECONDS
             await self._flush()
         await self._flush()
-        leftovers.put_aside(self._store, self._queue)
+        unrecorded.save(self._store, self._queue)
         self._open.close()
 
     def stop(self) -> None:

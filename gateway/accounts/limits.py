@@ -5,10 +5,11 @@ import math
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
+from typing import Literal
 
 from gateway.accounts.ledger import periods
 from gateway.accounts.rates import Window
-from gateway.errors import APIError
+from gateway.errors import GatewayError, LimitError
 from schemas.keys import Key
 
 RATE_HEADERS = [
@@ -129,7 +130,7 @@ class Account:
             return
         message = f"This key may use {tpm} tokens a minute"
         if tokens > tpm:
-            raise _rate_limited(f"{message}, and the prompt has {tokens}. Shorten it.", "tokens")
+            raise LimitError(f"{message}, and the prompt has {tokens}. Shorten it.", "tokens", None)
         if wait := self.tokens.seconds_until(tpm - tokens):
             raise _rate_limited(f"{message}, and has used {self.tokens.used}.", "tokens", wait)
 
@@ -137,24 +138,17 @@ class Account:
         if (left := self.budget_left) is None or left >= needed:
             return
         state = f"has {left} left, and this request needs {needed}" if left else "is spent"
-        advice, headers = "Ask the server's admin to raise it", {"x-should-retry": "false"}
+        advice, seconds = "Ask the server's admin to raise it", None
         if resets_at := self.budget_resets_at:
             advice = f"It starts again on {resets_at:%Y-%m-%d} at 00:00 UTC"
-            headers["Retry-After"] = str(math.ceil(resets_at.timestamp() - time.time()))
+            seconds = math.ceil(resets_at.timestamp() - time.time())
         message = f"This key's budget of {self.key.budget} tokens {state}. {advice}."
-        code = "insufficient_quota"
-        raise APIError(message, status=429, kind=code, code=code, headers=headers)
+        raise LimitError(message, "budget", seconds)
 
 
-def unauthorized(message: str) -> APIError:
-    headers = {"WWW-Authenticate": "Bearer"}
-    return APIError(message, status=401, code="invalid_api_key", headers=headers)
+def unauthorized(message: str) -> GatewayError:
+    return GatewayError(message, kind="unauthenticated", code="invalid_api_key")
 
 
-def _rate_limited(message: str, unit: str, wait: float | None = None) -> APIError:
-    """With no `wait`, waiting would not help."""
-    headers = {"x-should-retry": "false"}
-    if wait is not None:
-        headers = {"Retry-After": str(math.ceil(wait))}
-        message += f" Try again in {math.ceil(wait)} s."
-    return APIError(message, status=429, kind=unit, code="rate_limit_exceeded", headers=headers)
+def _rate_limited(message: str, unit: Literal["requests", "tokens"], wait: float) -> LimitError:
+    return LimitError(f"{message} Try again in {math.ceil(wait)} s.", unit, math.ceil(wait))

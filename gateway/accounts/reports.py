@@ -16,7 +16,7 @@ from sqlalchemy import (
     union_all,
 )
 
-from gateway.errors import APIError
+from gateway.errors import GatewayError
 from gateway.store.tables import DAY, TOKEN_COUNTS, daily, requests
 
 COUNTS = ("requests", *TOKEN_COUNTS)
@@ -45,7 +45,7 @@ def totals(connection: Connection, report: Report) -> list[dict[str, Any]]:
     rows = connection.execute(query.limit(most and most + 1)).all()
     if most and len(rows) > most:
         message = f"The report has over {most} results. Lower `limit`, filter, or group by less."
-        raise APIError(message, param="group_by")
+        raise GatewayError(message, param="group_by")
     names = ("bucket", *report.group_by, *COUNTS)
     return [dict(zip(names, row, strict=True)) for row in rows]
 

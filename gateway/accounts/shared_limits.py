@@ -16,7 +16,8 @@ from sqlalchemy import Connection, Float, delete, func, insert, select, update
 from gateway.accounts.ledger import Entry, add_rows, periods
 from gateway.accounts.limits import Account
 from gateway.accounts.rates import MINUTE, Window
-from gateway.store.database import Store, StoreError
+from gateway.errors import StoreError
+from gateway.store.database import Store
 from gateway.store.tables import holds, rates, spending
 
 T = TypeVar("T")

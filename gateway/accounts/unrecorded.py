@@ -11,7 +11,7 @@ from gateway.store.database import Store
 log = logging.getLogger(__name__)
 
 
-def put_aside(store: Store, entries: Sequence[Entry]) -> None:
+def save(store: Store, entries: Sequence[Entry]) -> None:
     if not entries:
         return
     text = json.dumps([entry._asdict() for entry in entries])
@@ -24,7 +24,7 @@ def put_aside(store: Store, entries: Sequence[Entry]) -> None:
         log.error("these requests are not in the ledger (%s): %s", error.strerror, text)
 
 
-def take_in(store: Store) -> None:
+def recover(store: Store) -> None:
     for path in store.path.parent.glob("unrecorded-*.json"):
         try:
             entries = [Entry(**fields) for fields in json.loads(path.read_bytes())]

@@ -1,1 +1,1 @@
-"""The APIs, a folder each."""
+"""The APIs, a folder each. `registry.py` lists them."""

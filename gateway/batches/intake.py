@@ -1,6 +1,5 @@
 """Reads a batch's file into rows, a page at a time."""
 
-import codecs
 import io
 import json
 import zlib
@@ -9,11 +8,12 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from backends.system.files import as_text
 from gateway.batches import lines, records
 from gateway.batches.lines import Line
 from gateway.batches.records import Lease
-from gateway.errors import APIError, renaming
-from gateway.http.routing import parse_json
+from gateway.errors import GatewayError, validated
+from gateway.inference.parsing import parse_json
 from gateway.store import files
 from gateway.store.database import Store
 from schemas.openai.batches import Batch, BatchLine
@@ -32,14 +32,14 @@ _PROMPT_FIELDS = (
 
 
 def take_in(store: Store, lease: Lease, batch: Batch, longest: int) -> None:
-    """Raises APIError if the file as a whole cannot be used."""
+    """Raises GatewayError if the file as a whole cannot be used."""
     with store.reading() as connection:
         file = files.find(connection, lease.key_id, batch.input_file_id)
         done = lines.last_added(connection, batch.id)
     page, size, count = list[Line](), 0, 0
     for count, (number, text) in enumerate(_texts(files.opened(store, file), longest), 1):
         if count > MAX_LINES:
-            raise APIError(f"The file has over {MAX_LINES} requests.", code="too_many_lines")
+            raise GatewayError(f"The file has over {MAX_LINES} requests.", code="too_many_lines")
         if number > done:
             page.append(_read(number, text, batch.endpoint, longest))
             size += len(page[-1].data)
@@ -47,7 +47,7 @@ def take_in(store: Store, lease: Lease, batch: Batch, longest: int) -> None:
             _save(store, lease, page)
             page, size = [], 0
     if not count:
-        raise APIError("The file has no requests.", code="empty_file")
+        raise GatewayError("The file has no requests.", code="empty_file")
     _save(store, lease, page)
 
 
@@ -60,30 +60,32 @@ def _save(store: Store, lease: Lease, page: list[Line]) -> None:
 
 def _texts(data: io.BufferedReader, longest: int) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, numbered as an editor would. One that is too long is cut."""
-    is_wide = data.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    encoding, errors = ("utf-16", "replace") if is_wide else ("utf-8-sig", "surrogateescape")
-    stream, number = io.TextIOWrapper(data, encoding, errors), 0
-    while text := (rest := stream.readline(longest + 1)):
-        while rest and not rest.endswith("\n"):
-            rest = stream.readline(longest)
-        number += 1
-        if text.strip():
-            yield number, text.rstrip("\n")
+    # Bytes that are not UTF-8 are kept, so that only their own line fails.
+    stream, number = as_text(data, "surrogateescape"), 0
+    try:
+        while text := (rest := stream.readline(longest + 1)):
+            while rest and not rest.endswith("\n"):
+                rest = stream.readline(longest)
+            number += 1
+            if text.strip():
+                yield number, text.rstrip("\n")
+    except UnicodeError as error:
+        message = f"The file is not valid {stream.encoding} text. Save it as UTF-8."
+        raise GatewayError(message, code="invalid_json") from error
 
 
 def _read(number: int, text: str, endpoint: str, longest: int) -> Line:
     line = Line(number, "null", "", "waiting", b"")
     try:
         if len(text) > longest:
-            raise APIError("The line is longer than `max_body_mb`.", code="request_too_large")
+            raise GatewayError("The line is longer than `max_body_mb`.", code="request_too_large")
         fields = parse_json(text.encode(errors="surrogateescape"), "The line")
         if not isinstance(fields, dict):
-            raise APIError("The line must be one JSON object.", code="invalid_json")
-        with renaming({}):
-            line = line._replace(custom_id=_name_of(fields))
-            request = BatchLine.model_validate(fields)
+            raise GatewayError("The line must be one JSON object.", code="invalid_json")
+        line = line._replace(custom_id=_name_of(fields))
+        request = validated(BatchLine, fields)
         url = _check(request, endpoint)
-    except APIError as error:
+    except GatewayError as error:
         return line.refused(error)
     return line._replace(
         rank=_rank(request.body), data=b"%b %b" % (url.encode(), to_json(request.body))
@@ -98,9 +100,11 @@ def _name_of(fields: dict[str, Any]) -> str:
 def _check(request: BatchLine, endpoint: str) -> str:
     url = request.url or endpoint
     if not url or endpoint not in ("", url):
-        raise APIError(f"`url` must be {endpoint or 'given'}.", param="url", code="mismatched_url")
+        raise GatewayError(
+            f"`url` must be {endpoint or 'given'}.", param="url", code="mismatched_url"
+        )
     if request.body.get("stream") not in (None, False):
-        raise APIError("A batch's lines cannot `stream`.", param="body.stream")
+        raise GatewayError("A batch's lines cannot `stream`.", param="body.stream")
     return url
 
 

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from sqlalchemy import Connection, Select, delete, func, insert, select, tuple_, update
 
-from gateway.errors import APIError
+from gateway.errors import GatewayError
 from gateway.store.database import Store
 from gateway.store.ids import new_id
 from gateway.store.tables import batch_lines as table
@@ -24,13 +24,16 @@ class Line(NamedTuple):
     state: State
     data: bytes
 
-    def answered(self, status: int, request_id: str, body: bytes) -> "Line":
+    def answered(self, status: int, request_id: str, body: str) -> "Line":
         reply = json.loads(body)
         response = {"status_code": status, "request_id": request_id, "body": reply}
         return self._with(response, None if status == 200 else reply["error"])
 
-    def refused(self, error: APIError) -> "Line":
-        return self._with(None, error.reply.error.model_dump())
+    def refused(self, error: GatewayError) -> "Line":
+        about = {"param": error.param, "code": error.code}
+        return self._with(
+            None, {"message": error.message, "type": "invalid_request_error", **about}
+        )
 
     def _with(self, response: dict[str, Any] | None, error: dict[str, Any] | None) -> "Line":
         result = {"id": new_id("batch_req_"), "custom_id": json.loads(self.custom_id)}
@@ -49,7 +52,7 @@ def add(connection: Connection, batch_id: str, page: list[Line]) -> None:
     for line in page:
         if line.state == "waiting" and firsts.setdefault(line.custom_id, line.line) != line.line:
             message = f"Line {firsts[line.custom_id]} has the same `custom_id`."
-            error = APIError(message, param="custom_id", code="duplicate_custom_id")
+            error = GatewayError(message, param="custom_id", code="duplicate_custom_id")
             line = line.refused(error)._replace(rank="")
         rows.append(line._asdict() | {"batch_id": batch_id})
     connection.execute(insert(table), rows)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, Row, delete, func, insert, select, update
 
 from gateway.batches import lines
-from gateway.errors import APIError, quoted
+from gateway.errors import GatewayError, quoted
 from gateway.store import files
 from gateway.store.ids import new_id
 from gateway.store.pages import paged
@@ -44,7 +44,7 @@ def create(connection: Connection, key_id: str, batch: Batch) -> Batch:
     files.find(connection, key_id, batch.input_file_id)
     waiting = select(func.count()).where(batches.c.key_id == key_id, batches.c.is_open)
     if connection.scalars(waiting).one() >= MAX_OPEN_BATCHES:
-        raise APIError(
+        raise GatewayError(
             f"A key can have {MAX_OPEN_BATCHES} unfinished batches. Wait, or cancel some."
         )
     row = {"id": batch.id, "key_id": key_id, "is_open": True, "lease_until": 0}
@@ -58,7 +58,7 @@ def find(connection: Connection, key_id: str, id_: str) -> Batch:
     query = select(batches).where(batches.c.key_id == key_id, batches.c.id == id_)
     if (row := connection.execute(query).first()) is None:
         message = f"There is no batch {quoted(id_)} for this key."
-        raise APIError(message, status=404, code="batch_not_found")
+        raise GatewayError(message, kind="not_found", code="batch_not_found")
     return _shown(connection, row)
 
 
@@ -72,7 +72,9 @@ def cancel(connection: Connection, key_id: str, id_: str) -> Batch:
     if batch.status in ("cancelling", "cancelled"):
         return batch
     if batch.status in _ENDED:
-        raise APIError(f"The batch is {batch.status}, and cannot be cancelled.", code="batch_ended")
+        raise GatewayError(
+            f"The batch is {batch.status}, and cannot be cancelled.", code="batch_ended"
+        )
     connection.execute(update(batches).where(batches.c.id == id_).values(stops_at=0))
     return move(connection, batch, "cancelling")
 

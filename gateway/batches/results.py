@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 from gateway.batches import lines, records
 from gateway.batches.records import Lease
-from gateway.errors import APIError
+from gateway.errors import GatewayError
 from gateway.store import files
 from gateway.store.database import Store
 from schemas.common import TokenUsage
@@ -59,7 +59,9 @@ def _outputs(store: Store, batch: Batch, sums: Counter[str]) -> Iterator[bytes]:
 
 
 def _errors(store: Store, batch: Batch, status: BatchStatus) -> Iterator[bytes]:
-    not_run = APIError(f"The batch was {status} before this line finished.", code=f"batch_{status}")
+    not_run = GatewayError(
+        f"The batch was {status} before this line finished.", code=f"batch_{status}"
+    )
     for line in lines.in_order(store, batch.id):
         if line.state != "ok":
             yield (line if line.state == "failed" else line.refused(not_run)).data + b"\n"

@@ -8,11 +8,11 @@ from sqlalchemy import Connection
 
 from gateway.batches import lines, records
 from gateway.batches.intake import take_in
+from gateway.batches.line_runner import LineRunner
 from gateway.batches.lines import Line
 from gateway.batches.records import Lease
-from gateway.batches.requests import Desk, run_line
 from gateway.batches.results import conclude
-from gateway.errors import APIError
+from gateway.errors import GatewayError
 from schemas.openai.batches import Batch, BatchError, BatchErrors, BatchStatus
 
 # Lines are handed out beyond those that a model can run, so that its next step is full too.
@@ -22,9 +22,9 @@ _RENEWAL_SECONDS = 1.0
 
 
 class Run:
-    def __init__(self, desk: Desk, lease: Lease) -> None:
-        self._desk, self._lease = desk, lease
-        self._accounts, self._settings = desk.accounts, desk.catalog.machine.settings
+    def __init__(self, line_runner: LineRunner, lease: Lease) -> None:
+        self._line_runner, self._lease, self._service = line_runner, lease, line_runner.service
+        self._store, self._settings = self._service.accounts.store, self._service.settings
         # Set once the batch is cancelled or has expired.
         self._abandoned = asyncio.Event()
         self._check_now = asyncio.Event()
@@ -44,36 +44,36 @@ class Run:
         if not batch.in_progress_at:
             try:
                 longest = self._settings.max_body_mb * 2**20
-                await self._accounts.in_steps(take_in, lease, batch, longest)
-            except APIError as error:
-                await self._accounts.write(_fail, lease, error)
+                await self._store.in_steps(take_in, lease, batch, longest)
+            except GatewayError as error:
+                await self._store.write(_fail, lease, error)
                 return
-            await self._accounts.write(_advance, lease, "in_progress")
+            await self._store.write(_advance, lease, "in_progress")
         async with asyncio.TaskGroup() as tasks:
             both = [tasks.create_task(work) for work in (self._run_lines(), self._abandoned.wait())]
             await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
             for task in both:
                 task.cancel()
         # Results that were on their way to the store get there first.
-        await self._accounts.ledger.record_with(lambda _: True)
-        batch = await self._accounts.write(_advance, lease, "finalizing")
-        await self._accounts.in_steps(conclude, lease, batch, self._settings.retention_seconds)
+        await self._service.accounts.ledger.record_with(lambda _: True)
+        batch = await self._store.write(_advance, lease, "finalizing")
+        await self._store.in_steps(conclude, lease, batch, self._settings.retention_seconds)
 
     async def _run_lines(self) -> None:
         # The size of each line that runs.
         running: dict[asyncio.Task[None], int] = {}
         last: Line | None = None
         async with asyncio.TaskGroup() as tasks:
-            while page := await self._accounts.read(lines.next_waiting, self._lease.batch_id, last):
+            while page := await self._store.read(lines.next_waiting, self._lease.batch_id, last):
                 for last in page:
                     while self._is_full(running):
                         done, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
                         running = {task: size for task, size in running.items() if task not in done}
-                    work = run_line(self._desk, self._lease, last, self._abandoned)
+                    work = self._line_runner.run(self._lease, last, self._abandoned)
                     running[tasks.create_task(work)] = len(last.data)
 
     def _is_full(self, running: dict[asyncio.Task[None], int]) -> bool:
-        places = max(model.places for model in self._desk.catalog.models.values())
+        places = max(model.places for model in self._service.catalog.models.values())
         return len(running) >= places + _LINES_IN_HAND or sum(running.values()) > _BYTES_IN_FLIGHT
 
     async def _keep_lease(self) -> None:
@@ -84,7 +84,7 @@ class Run:
             await self._renew()
 
     async def _renew(self) -> Batch:
-        batch = await self._accounts.write(records.renew, self._lease)
+        batch = await self._store.write(records.renew, self._lease)
         if batch.cancelling_at or time.time() >= (batch.expires_at or float("inf")):
             self._abandoned.set()
         return batch
@@ -99,6 +99,8 @@ def _advance(connection: Connection, lease: Lease, status: BatchStatus) -> Batch
     return records.move(connection, batch, "cancelling", **times)
 
 
-def _fail(connection: Connection, lease: Lease, error: APIError) -> None:
-    errors = BatchErrors(data=[BatchError(**error.reply.error.model_dump())])
+def _fail(connection: Connection, lease: Lease, error: GatewayError) -> None:
+    errors = BatchErrors(
+        data=[BatchError(code=error.code, message=error.message, param=error.param)]
+    )
     records.move(connection, records.renew(connection, lease), "failed", errors=errors)

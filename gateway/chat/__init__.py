@@ -1,1 +1,1 @@
-"""From chat messages to a prompt."""
+"""Conversations: from one to a prompt and a grammar, and from a model's text to events."""

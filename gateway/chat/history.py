@@ -5,40 +5,38 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from gateway.chat.conversation import Message, ToolCall
 from gateway.chat.formats.base import ToolFormat
 from gateway.chat.formats.generic import Messages
-from schemas.openai.chat import FunctionCall, Message, ToolCall
-
-_ROLES = {"developer": "system", "function": "tool"}
 
 
 def plain(message: Message, form: ToolFormat) -> dict[str, Any]:
     """String content, and no key that has no value."""
-    result = {"role": _ROLES.get(message.role, message.role), "content": message.text}
-    result |= message.model_dump(include={"name", "reasoning_content"}, exclude_none=True)
-    # The older form has no ids, and some templates need them.
-    if result["role"] == "tool":
-        return result | {"tool_call_id": form.history_id(message.tool_call_id or "call_0")}
-    older = [ToolCall(function=message.function_call)] if message.function_call else []
+    optional = {"name": message.name, "reasoning_content": message.reasoning}
+    result: dict[str, Any] = {"role": message.role, "content": message.text}
+    result |= {key: value for key, value in optional.items() if value is not None}
+    # Some APIs have no ids for calls, and some templates need them.
+    if message.role == "tool":
+        return result | {"tool_call_id": form.history_id(message.call_id or "call_0")}
     calls = [
         {
             "id": form.history_id(call.id or "call_0"),
             "type": "function",
-            "function": _function(call.function),
+            "function": _function(call),
         }
-        for call in message.tool_calls or older
+        for call in message.calls
     ]
     return {**result, "tool_calls": calls} if calls else result
 
 
-def _function(function: FunctionCall) -> dict[str, Any]:
+def _function(call: ToolCall) -> dict[str, Any]:
     """Templates serialise the arguments themselves, so a string would be quoted twice."""
-    arguments = function.arguments
+    arguments = call.arguments
     if isinstance(arguments, str):
         # A call that a token limit cut short is not JSON, and stays as it is.
         with suppress(ValueError):
             arguments = from_json(arguments or "{}")
-    return {"name": function.name, "arguments": arguments}
+    return {"name": call.name, "arguments": arguments}
 
 
 def with_instructions(messages: Messages, instructions: list[str]) -> Messages:

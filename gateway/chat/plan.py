@@ -1,14 +1,14 @@
-"""From a chat request to its prompt, its grammar, and the shape of its reply."""
+"""From a conversation to its prompt, its grammar, and the shape of its reply."""
 
 from dataclasses import dataclass
 
+from gateway.chat.conversation import Conversation
 from gateway.chat.prompt import ChatFormat
 from gateway.chat.reader import ReplyShape
 from gateway.chat.reply_grammar import reply_rule
 from gateway.chat.tool_use import read_tool_use
 from gateway.constraints.answer import read_answer
 from gateway.constraints.builder import Constraint, GrammarBuilder
-from schemas.openai.chat import ChatPrompt
 
 
 @dataclass(frozen=True)
@@ -16,18 +16,18 @@ class ChatPlan:
     prompt: str
     constraint: Constraint | None
     shape: ReplyShape
-    is_legacy: bool
 
 
-def plan_chat(chat: ChatFormat, body: ChatPrompt, *, open_reply: bool = True) -> ChatPlan:
+def plan_chat(chat: ChatFormat, conversation: Conversation, *, open_reply: bool = True) -> ChatPlan:
     builder = GrammarBuilder()
-    answer, use = read_answer(body, builder), read_tool_use(body, builder)
-    level = body.reasoning_effort
+    answer = conversation.output and read_answer(conversation.output, builder)
+    use = read_tool_use(conversation.tools, conversation.tool_choice, builder)
+    level = conversation.reasoning_effort
     # Most templates that think have only the second, a switch.
     effort = {"reasoning_effort": level, "enable_thinking": level != "none"} if level else {}
     prompt = chat.render(
-        body.messages,
-        effort | body.chat_template_kwargs,
+        conversation.messages,
+        effort | conversation.template_options,
         tools=use.declared,
         instruction=answer.instruction if answer and chat.describes_schemas else None,
         open_reply=open_reply,
@@ -35,7 +35,7 @@ def plan_chat(chat: ChatFormat, body: ChatPrompt, *, open_reply: bool = True) ->
     state = chat.thinking.state(chat.source or "", prompt)
     shape = ReplyShape(chat.thinking, state, chat.tool_format, use.callable, answer is not None)
     constraint = None
-    if answer or use.is_present:
+    if answer or conversation.tools:
         start = reply_rule(
             shape,
             answer.rule if answer else None,
@@ -45,4 +45,4 @@ def plan_chat(chat: ChatFormat, body: ChatPrompt, *, open_reply: bool = True) ->
         )
         fields = [*([answer.param] if answer else []), *(["tools"] if use.callable else [])]
         constraint = builder.build(start, " or ".join(fields) or "tools")
-    return ChatPlan(prompt, constraint, shape, use.is_legacy)
+    return ChatPlan(prompt, constraint, shape)

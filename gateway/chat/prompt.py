@@ -8,12 +8,12 @@ from jinja2 import TemplateSyntaxError
 from backends.base import Vocabulary
 from backends.escaping import Escaper
 from gateway.chat import abilities, history
+from gateway.chat.conversation import Message
 from gateway.chat.formats import generic
 from gateway.chat.formats.generic import Messages
 from gateway.chat.template import compile_template
 from gateway.chat.thinking import thinking_of
-from gateway.errors import APIError, quoted
-from schemas.openai.chat import Message
+from gateway.errors import GatewayError, quoted
 
 Tools = list[dict[str, Any]]
 
@@ -62,17 +62,17 @@ class ChatFormat:
     ) -> str:
         if self.problem:
             advice = "Use /v1/completions, or set `chat_template` in its settings"
-            raise APIError(f"This model {self.problem}. {advice}.", param="model")
+            raise GatewayError(f"This model {self.problem}. {advice}.", param="model")
         arranged = self._arrange(messages, tools, instruction)
         variables = self._variables(arranged, tools if self._native else None, open_reply)
         for name in options.keys() & variables.keys():
-            raise APIError(
+            raise GatewayError(
                 f"`chat_template_kwargs` cannot set {quoted(name)}.", param="chat_template_kwargs"
             )
         try:
             text = self._template.render({"documents": None} | self._escape(options) | variables)
         except Exception as error:  # A template is a program, and can fail in any way.
-            raise APIError(
+            raise GatewayError(
                 f"The model's chat template refused the messages: {str(error)[:500]}",
                 param="messages",
             ) from error

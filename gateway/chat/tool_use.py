@@ -1,12 +1,12 @@
-"""What a request allows of tools, with the older `functions` form brought into today's."""
+"""What a conversation allows of tools, as the template and the grammar need it."""
 
 from dataclasses import dataclass
 from typing import Any
 
+from gateway.chat.conversation import Tool, ToolChoice
 from gateway.chat.formats.base import Offered, Tools
 from gateway.constraints.builder import GrammarBuilder
-from gateway.errors import APIError, quoted
-from schemas.openai.tools import AllowedTools, Function, Name, NamedTool, ToolFields
+from gateway.errors import GatewayError, quoted
 
 
 @dataclass(frozen=True)
@@ -14,75 +14,54 @@ class ToolUse:
     # As the chat template takes them.
     declared: list[dict[str, Any]]
     callable: Tools
-    # True if there are tools, even where none may be called.
-    is_present: bool
     must_call: bool
     parallel: bool
-    is_legacy: bool
 
 
-def read_tool_use(body: ToolFields, builder: GrammarBuilder) -> ToolUse:
-    if body.tools and body.functions:
-        raise APIError("Send `tools` or the older `functions`, not both.", param="functions")
-    field = "functions" if body.functions else "tools"
-    functions = body.functions or [tool.function for tool in body.tools]
+def read_tool_use(tools: list[Tool], choice: ToolChoice, builder: GrammarBuilder) -> ToolUse:
     positions: dict[str, int] = {}
-    for position, function in enumerate(functions):
-        if positions.setdefault(function.name, position) != position:
-            raise APIError(f"`{field}` has two named {quoted(function.name)}.", param=field)
-    mode, names = _read_choice(body, list(positions))
-    offered = {
-        n: _offer(functions[positions[n]], f"{field}[{positions[n]}]", builder) for n in names
-    }
+    for position, tool in enumerate(tools):
+        if positions.setdefault(tool.name, position) != position:
+            raise GatewayError(f"`tools` has two named {quoted(tool.name)}.", param="tools")
+    names = _callable(choice, list(positions))
     return ToolUse(
         # A model that sees tools which it may not call keeps trying to.
-        declared=list(map(_declare, functions)) if names else [],
-        callable=offered,
-        is_present=bool(functions),
-        must_call=mode in ("required", "named"),
-        parallel=body.parallel_tool_calls and mode != "named" and not body.functions,
-        is_legacy=bool(body.functions),
+        declared=list(map(_declare, tools)) if names else [],
+        callable={n: _offer(tools[positions[n]], f"tools[{positions[n]}]", builder) for n in names},
+        must_call=choice.mode in ("required", "named"),
+        parallel=choice.parallel and choice.mode != "named",
     )
 
 
-def _read_choice(body: ToolFields, declared: list[str]) -> tuple[str, list[str]]:
-    param = "tool_choice" if body.tool_choice else "function_call"
-    choice = body.tool_choice or body.function_call or "auto"
-    mode: str
-    if isinstance(choice, AllowedTools):
-        subset = choice.allowed_tools
-        mode, names = subset.mode, [tool.function.name for tool in subset.tools]
-    elif isinstance(choice, NamedTool | Name):
-        mode, names = "named", [choice.name if isinstance(choice, Name) else choice.function.name]
-    else:
-        mode, names = choice, [] if choice == "none" else declared
+def _callable(choice: ToolChoice, declared: list[str]) -> list[str]:
+    names = [] if choice.mode == "none" else choice.names or declared
     for name in set(names) - set(declared):
-        raise APIError(
-            f"`{param}` names {quoted(name)}, which is not among the tools.", param=param
-        )
-    if mode == "required" and not names:
-        raise APIError(f"`{param}` requires a call, but there are no `tools`.", param=param)
-    return mode, names
+        message = f"`tool_choice` names {quoted(name)}, which is not among the tools."
+        raise GatewayError(message, param="tool_choice")
+    if choice.mode == "required" and not names:
+        message = "`tool_choice` requires a call, but there are no `tools`."
+        raise GatewayError(message, param="tool_choice")
+    return names
 
 
-def _parameters(function: Function) -> dict[str, Any]:
-    return function.parameters or {"type": "object", "properties": {}}
+def _parameters(tool: Tool) -> dict[str, Any]:
+    return tool.parameters or {"type": "object", "properties": {}}
 
 
-def _declare(function: Function) -> dict[str, Any]:
-    fields = {"name": function.name, "description": function.description or ""}
-    return {"type": "function", "function": fields | {"parameters": _parameters(function)}}
+def _declare(tool: Tool) -> dict[str, Any]:
+    fields = {"name": tool.name, "description": tool.description or ""}
+    return {"type": "function", "function": fields | {"parameters": _parameters(tool)}}
 
 
-def _offer(function: Function, param: str, builder: GrammarBuilder) -> Offered:
-    schema = _parameters(function)
+def _offer(tool: Tool, param: str, builder: GrammarBuilder) -> Offered:
+    schema = _parameters(tool)
     if schema.get("type", "object") != "object":
-        raise APIError(f'`{param}` must have parameters of type "object".', param=param)
+        raise GatewayError(f'`{param}` must have parameters of type "object".', param=param)
     schema = schema | {"type": "object"}
     described = {key for key, value in schema.items() if value} - {"type", "title", "description"}
     if not described:
         schema["additionalProperties"] = False
-    parameters = builder.read_schema(schema, param, function.strict)
+    parameters = builder.read_schema(schema, param, tool.strict)
     # An old draft drops what stands beside a reference, and arguments must be an object.
     parameters.root["type"] = "object"
-    return Offered(function.name, parameters, param, function.strict)
+    return Offered(tool.name, parameters, param, tool.strict)

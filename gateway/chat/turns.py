@@ -2,9 +2,7 @@
 
 from collections.abc import Sequence
 
-from schemas.openai.chat import Message
-
-_INSTRUCTIONS, _RESULTS = ("system", "developer"), ("tool", "function")
+from gateway.chat.conversation import Message
 
 
 def droppable(messages: Sequence[Message]) -> list[list[int]]:
@@ -13,7 +11,7 @@ def droppable(messages: Sequence[Message]) -> list[list[int]]:
     A turn starts at a user message, and a step at an assistant message. Instructions, the last
     question and the last step are in no group, and a call is never parted from its result.
     """
-    spoken = [at for at, message in enumerate(messages) if message.role not in _INSTRUCTIONS]
+    spoken = [at for at, message in enumerate(messages) if message.role != "system"]
     turns = _split(messages, spoken, "user")
     steps = _split(messages, turns[-1], "assistant")[1:-1] if turns else []
     return turns[:-1] + [step for step in steps if all(messages[at].role != "user" for at in step)]
@@ -26,7 +24,7 @@ def _split(messages: Sequence[Message], positions: list[int], opener: str) -> li
     for at in reversed(positions):
         role = messages[at].role
         groups[-1].append(at)
-        has_open_result = role in _RESULTS or (has_open_result and role != "assistant")
+        has_open_result = role == "tool" or (has_open_result and role != "assistant")
         if role == opener and not has_open_result:
             groups.append([])
     return [group[::-1] for group in reversed(groups) if group]

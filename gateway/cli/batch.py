@@ -20,7 +20,7 @@ def batch(
 ) -> None:
     """Run a file of requests with no server. If it is stopped, the same command goes on."""
     from gateway.cli.offline_batch import run_file
-    from gateway.errors import APIError
+    from gateway.errors import GatewayError
 
     errors = output.with_suffix(".errors.jsonl") if output.name else output
     if not file.is_file():
@@ -29,7 +29,7 @@ def batch(
         raise ConfigError(f"--output: {output} is a folder or would replace the input")
     try:
         done, seconds, resumed = run_file(read_settings(config, model), file, output, errors)
-    except APIError as error:
+    except GatewayError as error:
         raise ConfigError(str(error)) from error
     assert done.usage is not None
     counts, read, written = done.request_counts, done.usage.input_tokens, done.usage.output_tokens

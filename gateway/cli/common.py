@@ -33,7 +33,7 @@ def read_settings(config: Path | None, models: list[str] | None = None, **flags:
 
 @contextmanager
 def open_store(settings: "Settings", *, create: bool = False) -> Iterator["Store"]:
-    from gateway.errors import APIError
+    from gateway.errors import GatewayError
     from gateway.store.database import FILE_NAME, connect
 
     if not (create or settings.server.database or (settings.server.home / FILE_NAME).exists()):
@@ -44,7 +44,7 @@ def open_store(settings: "Settings", *, create: bool = False) -> Iterator["Store
     try:
         with closing(connect(settings.server)) as store:
             yield store
-    except APIError as error:
+    except GatewayError as error:
         raise ConfigError(str(error)) from error
 
 

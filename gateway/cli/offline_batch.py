@@ -17,9 +17,9 @@ from backends.errors import ConfigError
 from backends.system.files import atomic
 from gateway.accounts.keys import ANONYMOUS
 from gateway.accounts.registry import AccountRegistry
-from gateway.app import create_service
+from gateway.app import Gateway
 from gateway.batches import records
-from gateway.errors import APIError
+from gateway.errors import GatewayError
 from gateway.models.catalog import Catalog
 from gateway.settings import Settings
 from gateway.store import files
@@ -61,7 +61,7 @@ def _batch_for(store: Store, source: Path) -> Batch:
         id_ = f"batch_{hashlib.file_digest(data, 'sha256').hexdigest()}"
         with store.writing() as connection:
             records.keep_only(connection, id_)
-            with suppress(APIError):
+            with suppress(GatewayError):
                 return records.find(connection, _OWNER, id_)
         data.seek(0)
         parts = iter(partial(data.read, files.PART_BYTES), b"")
@@ -77,8 +77,8 @@ async def _run(settings: Settings, store: Store, batch: Batch) -> Finished:
     """Models are loaded when a line first asks for them."""
     accounts, catalog = AccountRegistry(store, None), Catalog(settings)
     catalog.machine.is_starting = False
-    bookkeeping = asyncio.create_task(accounts.ledger.run())
-    running = asyncio.create_task(create_service(settings.server, catalog, accounts).batches.run())
+    recording = asyncio.create_task(accounts.ledger.run())
+    running = asyncio.create_task(Gateway(settings.server, catalog, accounts).batches.run())
     began, resumed = time.monotonic(), batch.request_counts.completed
     try:
         batch = await _follow(accounts, batch)
@@ -88,7 +88,7 @@ async def _run(settings: Settings, store: Store, batch: Batch) -> Finished:
         await asyncio.wait([running])
         await catalog.close()
         accounts.ledger.stop()
-        await bookkeeping
+        await recording
 
 
 async def _follow(accounts: AccountRegistry, batch: Batch) -> Batch:
@@ -98,7 +98,7 @@ async def _follow(accounts: AccountRegistry, batch: Batch) -> Batch:
             # Counting takes longer as there are more lines.
             await asyncio.sleep(max(0.25, counts.total / 50_000))
             accounts.ledger.check_writable()
-            batch = await accounts.read(records.find, _OWNER, batch.id)
+            batch = await accounts.store.read(records.find, _OWNER, batch.id)
             counts = batch.request_counts
             bar.total = counts.total or None
             bar.update(counts.completed + counts.failed - bar.n)

@@ -1,18 +1,30 @@
-"""The constraint that a request puts on its reply's text, under whichever field it came."""
+"""The form that a reply's text is held to, and its part of a grammar."""
 
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 from pydantic_core import from_json
 
 from gateway.constraints.builder import Constraint, GrammarBuilder, literal
-from gateway.errors import APIError
-from schemas.openai.constraints import ConstraintFields
+from gateway.errors import GatewayError
 
-_ANY_OBJECT = {"type": "object"}
+ANY_OBJECT = {"type": "object"}
+
+
+@dataclass(frozen=True)
+class OutputFormat:
+    kind: Literal["json", "regex", "choice", "grammar"]
+    # A JSON Schema or its text, a pattern, a list of strings, or a Lark or GBNF grammar.
+    value: Any
+    # The field of the request that it came in, for errors.
+    param: str
+    name: str = ""
+    description: str = ""
+    # Refuse a schema that cannot be enforced in full.
+    strict: bool = False
 
 
 @dataclass(frozen=True)
@@ -24,73 +36,37 @@ class Answer:
     instruction: str | None = None
 
 
-def text_constraint(body: ConstraintFields) -> Constraint | None:
+def text_constraint(output: OutputFormat) -> Constraint:
     """For a reply that is nothing but the answer."""
     builder = GrammarBuilder()
-    answer = read_answer(body, builder)
-    return builder.build(answer.rule, answer.param) if answer else None
+    return builder.build(read_answer(output, builder).rule, output.param)
 
 
-def read_answer(body: ConstraintFields, builder: GrammarBuilder) -> Answer | None:
-    asked = [each for each in _candidates(body) if each[2] is not None]
-    if len(asked) > 1:
-        message = f"`{asked[0][0]}` and `{asked[1][0]}` both constrain the reply. Send only one."
-        raise APIError(message, param=asked[1][0])
-    if not asked:
-        return None
-    [(param, kind, value)] = asked
-    if kind == "json":
-        return _json_answer(body, builder, param, value)
-    if kind == "regex":
+def read_answer(output: OutputFormat, builder: GrammarBuilder) -> Answer:
+    value = output.value
+    if output.kind == "json":
+        return _json_answer(output, builder)
+    if output.kind == "regex":
         # As in Python and JSON Schema, \d is what people mean by a digit.
         lark = f"start: /{regex_to_lark(value, 'dw')}/"
-    elif kind == "choice":
+    elif output.kind == "choice":
         lark = f"start: CHOICE\nCHOICE: {' | '.join(literal(each) or '/(?:)/' for each in value)}"
     else:
-        lark = _to_lark(value, param)
-    return Answer(param, builder.include({"lark_grammar": lark}))
+        lark = _to_lark(value, output.param)
+    return Answer(output.param, builder.include({"lark_grammar": lark}))
 
 
-def _candidates(body: ConstraintFields) -> list[tuple[str, str, Any]]:
-    form, nested = body.response_format, body.structured_outputs
-    schema = (
-        form.json_schema.schema_
-        if form.json_schema and form.type == "json_schema"
-        else form.schema_
-    )
-    return [
-        ("response_format", "json", None if form.type == "text" else _or_any_object(schema)),
-        ("guided_json", "json", body.guided_json),
-        ("json_schema", "json", body.json_schema),
-        ("guided_regex", "regex", body.guided_regex),
-        ("guided_choice", "choice", body.guided_choice),
-        ("grammar", "grammar", body.grammar or None),
-        ("guided_grammar", "grammar", body.guided_grammar or None),
-        ("structured_outputs.json", "json", nested.json_),
-        ("structured_outputs.json_object", "json", _ANY_OBJECT if nested.json_object else None),
-        ("structured_outputs.regex", "regex", nested.regex),
-        ("structured_outputs.choice", "choice", nested.choice),
-        ("structured_outputs.grammar", "grammar", nested.grammar),
-    ]
-
-
-def _or_any_object(schema: Any) -> Any:
-    return _ANY_OBJECT if schema is None else schema
-
-
-def _json_answer(
-    body: ConstraintFields, builder: GrammarBuilder, param: str, schema: Any
-) -> Answer:
+def _json_answer(output: OutputFormat, builder: GrammarBuilder) -> Answer:
+    schema, param = output.value, output.param
     if isinstance(schema, str):
         try:
             schema = from_json(schema, allow_inf_nan=False)
         except ValueError as error:
-            raise APIError(f"`{param}` is not valid JSON: {error}.", param=param) from error
-    details = body.response_format.json_schema
-    rule = builder.json(builder.read_schema(schema, param, strict=bool(details and details.strict)))
-    if schema == _ANY_OBJECT:
+            raise GatewayError(f"`{param}` is not valid JSON: {error}.", param=param) from error
+    rule = builder.json(builder.read_schema(schema, param, output.strict))
+    if schema == ANY_OBJECT:
         return Answer(param, rule, "Give your answer as a JSON object.")
-    purpose = f"{details.description}\n" if details and details.description else ""
+    purpose = f"{output.description}\n" if output.description else ""
     spelled = json.dumps(schema, ensure_ascii=False)
     return Answer(
         param, rule, f"{purpose}Give your answer as JSON that fits this schema:\n{spelled}"
@@ -102,4 +78,4 @@ def _to_lark(grammar: str, param: str) -> str:
         return str(any_to_lark(grammar.removeprefix("\ufeff").replace("\r\n", "\n")))
     except Exception as error:  # The converter raises plain exceptions.
         message = f"`{param}` is neither Lark nor valid GBNF: {str(error)[:300]}"
-        raise APIError(message, param=param, code="invalid_grammar") from error
+        raise GatewayError(message, param=param, code="invalid_grammar") from error

@@ -10,7 +10,7 @@ from typing import Any
 
 from gateway.constraints.references import Schema, SchemaError
 from gateway.constraints.schema import Enforceable, enforceable
-from gateway.errors import APIError
+from gateway.errors import GatewayError
 
 MAX_SCHEMA_CHARACTERS = 2**20
 MAX_GRAMMAR_CHARACTERS = 2**23
@@ -54,7 +54,7 @@ class GrammarBuilder:
         self._grammars.append(json.dumps(grammar | {"name": name}))
         self._size += len(self._grammars[-1])
         if self._size > MAX_GRAMMAR_CHARACTERS:
-            raise APIError(
+            raise GatewayError(
                 f"The schemas make a grammar of over {MAX_GRAMMAR_CHARACTERS} characters."
             )
         return f"@{name}"
@@ -69,7 +69,7 @@ class GrammarBuilder:
             result = enforceable(schema)
         except SchemaError as error:
             message = f"`{param}` has an invalid schema: {error}."
-            raise APIError(message, param=param, code="invalid_json_schema") from error
+            raise GatewayError(message, param=param, code="invalid_json_schema") from error
         self.leave_unenforced(result.unenforced, param, strict)
         return result
 
@@ -80,7 +80,7 @@ class GrammarBuilder:
                 f"`{param}` uses {names} in a way that cannot be enforced. Remove that, or turn "
                 "`strict` off to have the rest enforced."
             )
-            raise APIError(message, param=param, code="invalid_json_schema")
+            raise GatewayError(message, param=param, code="invalid_json_schema")
         self._unenforced |= keywords
 
     def build(self, start: str, param: str) -> Constraint:

@@ -16,7 +16,7 @@ from gateway.constraints.logic import Logic
 from gateway.constraints.references import References, Schema, SchemaError
 
 MAX_DEPTH = 64
-# Bounds the rewriting, which can visit a part more than once.
+# Bounds the rewriting, which can context a part more than once.
 MAX_NODES = 100_000
 _MOST_BRANCHES = 128
 _LARGEST_EXACT = 2**53

@@ -9,14 +9,12 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway.accounts.registry import AccountRegistry
-from gateway.apis import console
-from gateway.errors import APIError, quoted
-from gateway.inference.context import visit_of
+from gateway.errors import GatewayError, quoted
+from gateway.http.api import api_of, context_of
+from gateway.http.errors import error_response
 from gateway.settings import ServerSettings
 
-PUBLIC_PATHS = frozenset({"/health", *console.FILES})
-
-# Raises APIError to refuse.
+# Raises GatewayError to refuse.
 Check = Callable[[Scope], None]
 
 
@@ -29,34 +27,34 @@ class Guard:
         app = self._app
         try:
             self._check(scope)
-        except APIError as refusal:
-            app = refusal.response()
+        except GatewayError as refusal:
+            app = error_response(scope, refusal)
         await app(scope, receive, send)
 
 
 def key_check(settings: ServerSettings, accounts: AccountRegistry) -> Check:
-    public = PUBLIC_PATHS | ({"/metrics"} if settings.public_metrics else set())
+    also_public = "/metrics" if settings.public_metrics else None
 
     def check(scope: Scope) -> None:
-        if scope["path"] in public and scope["method"] in ("GET", "HEAD"):
+        api, path = api_of(scope), scope["path"]
+        if scope["method"] in ("GET", "HEAD") and (path in api.public_paths or path == also_public):
             return
-        visit, headers = visit_of(scope), Headers(scope=scope)
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        visit.account = accounts.identify(token.strip() if scheme.lower() == "bearer" else "")
-        visit.account.check_active()
+        context, headers = context_of(scope), Headers(scope=scope)
+        context.account = accounts.identify(api.read_key(headers), api.key_header)
+        context.account.check_active()
         # Under `no_auth`, a stranger must not be able to make the first key.
         is_owner = accounts.is_open and _is_from_this_machine(scope, headers, settings)
-        visit.is_admin = visit.account.key.admin or is_owner
+        context.is_admin = context.account.key.admin or is_owner
 
     return check
 
 
 def check_admin(scope: Scope) -> None:
-    visit = visit_of(scope)
+    context = context_of(scope)
     # Only a public path gets this far without an account.
-    if visit.account is not None and not visit.is_admin:
+    if context.account is not None and not context.is_admin:
         message = "This route needs an admin key. `hearthgate keys create NAME --admin` makes one."
-        raise APIError(message, status=403, code="admin_key_required")
+        raise GatewayError(message, kind="forbidden", code="admin_key_required")
 
 
 def browser_check(settings: ServerSettings, accounts: AccountRegistry) -> Check:
@@ -72,11 +70,11 @@ def browser_check(settings: ServerSettings, accounts: AccountRegistry) -> Check:
                 f"The Host {quoted(host)} is refused: without an API key, this server answers only "
                 "to localhost. Create a key, or start it with --api-key or --no-auth."
             )
-            raise APIError(message, status=403, code="host_not_allowed")
+            raise GatewayError(message, kind="forbidden", code="host_not_allowed")
         allowed = ("", f"http://{host}", f"https://{host}", *settings.cors_origins)
         if origin not in allowed and "*" not in allowed:
             message = f"The Origin {quoted(origin)} is refused. Add it to `cors_origins`."
-            raise APIError(message, status=403, code="origin_not_allowed")
+            raise GatewayError(message, kind="forbidden", code="origin_not_allowed")
 
     return check
 

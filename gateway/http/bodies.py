@@ -5,8 +5,9 @@ import asyncio
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from gateway.errors import APIError, unavailable
-from gateway.inference.context import visit_of
+from gateway.errors import GatewayError, unavailable
+from gateway.http.api import api_of, context_of
+from gateway.http.errors import error_response
 
 # All bodies together may take this much memory, or four times the largest if that is more.
 BODIES_BYTES = 2**28
@@ -26,19 +27,19 @@ class WhileConnected:
         self._room = max(BODIES_BYTES, 4 * max_body_mb * 2**20)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if (scope["method"], scope["path"]) == ("POST", "/v1/files"):
+        if scope["method"] == "POST" and scope["path"] in api_of(scope).upload_paths:
             await self._app(scope, self._limited(scope, receive), send)
             return
         try:
             try:
                 body = await self._read_body(scope, receive)
-            except APIError as error:
-                await error.response()(scope, receive, send)
+            except GatewayError as error:
+                await error_response(scope, error)(scope, receive, send)
                 return
             if body is not None:
                 await self._handle(scope, body, receive, send)
         finally:
-            self._room += visit_of(scope).body_bytes
+            self._room += context_of(scope).body_bytes
 
     async def _handle(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         unread: list[Message] = [{"type": "http.request", "body": body}]
@@ -63,13 +64,13 @@ class WhileConnected:
 
     async def _read_body(self, scope: Scope, receive: Receive) -> bytes | None:
         self._check_size(int(Headers(scope=scope).get("content-length", 0)))
-        body, visit = bytearray(), visit_of(scope)
+        body, context = bytearray(), context_of(scope)
         while (message := await receive())["type"] == "http.request":
             body += (part := message.get("body", b""))
-            visit.body_bytes += len(part)
+            context.body_bytes += len(part)
             self._room -= len(part)
-            self._check_size(visit.body_bytes)
-            if self._room < 0 and visit.body_bytes > ORDINARY_BODY_BYTES:
+            self._check_size(context.body_bytes)
+            if self._room < 0 and context.body_bytes > ORDINARY_BODY_BYTES:
                 full = "The server holds as many large requests as it can. Try again shortly."
                 raise unavailable(full, "server_busy")
             if not message.get("more_body"):
@@ -95,4 +96,4 @@ class WhileConnected:
 def _check(size: int, megabytes: int, setting: str) -> None:
     if size > megabytes * 2**20:
         message = f"The body is over {megabytes} MB. Split it, or raise `{setting}`."
-        raise APIError(message, status=413, code="request_too_large")
+        raise GatewayError(message, kind="too_large", code="request_too_large")

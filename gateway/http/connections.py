@@ -8,7 +8,8 @@ from typing import Any, cast
 
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from gateway.errors import APIError
+from gateway.errors import HTTPError
+from gateway.http.api import WordError
 
 MAX_CONNECTIONS = 10_000
 MAX_HEAD_BYTES = 2**16
@@ -20,8 +21,8 @@ _FILES_FOR_OTHER_USES = 256
 class ConnectionMonitor:
     """Looks over all connections once a second, which costs less than a timer for each."""
 
-    def __init__(self, patience: float) -> None:
-        self.patience = patience
+    def __init__(self, patience: float, word_error: WordError) -> None:
+        self.patience, self.word_error = patience, word_error
         self.most = max(1, min(MAX_CONNECTIONS, _most_open_files() - _FILES_FOR_OTHER_USES))
         # Those that have no request under way, the longest idle first.
         self.idle: dict[Protocol, None] = {}
@@ -63,7 +64,7 @@ class Protocol(HttpToolsProtocol):
         super().data_received(data)
         if self._head_bytes > MAX_HEAD_BYTES and not self._is_in_body:
             message = f"The request's address and headers are over {MAX_HEAD_BYTES} bytes."
-            self.refuse(APIError(message, status=431, code="request_too_large"))
+            self.refuse(HTTPError(message, 431, "request_too_large"))
 
     def on_headers_complete(self) -> None:
         self.monitor.idle.pop(self, None)
@@ -90,7 +91,7 @@ class Protocol(HttpToolsProtocol):
         super().on_response_complete()
 
     def send_400_response(self, msg: str) -> None:
-        self.refuse(APIError("The request is not valid HTTP/1.1.", code="bad_request"))
+        self.refuse(HTTPError("The request is not valid HTTP/1.1.", 400, "bad_request"))
 
     def check(self, now: float) -> None:
         patience, unsent = self.monitor.patience, self.transport.get_write_buffer_size()
@@ -102,9 +103,9 @@ class Protocol(HttpToolsProtocol):
             self._due = now + patience
         elif self._due and now > self._due:
             message = "The request came too slowly: see `client_timeout_seconds`."
-            self.refuse(APIError(message, status=408, code="request_timeout"))
+            self.refuse(HTTPError(message, 408, "request_timeout"))
 
-    def refuse(self, error: APIError) -> None:
+    def refuse(self, error: HTTPError) -> None:
         self.monitor.idle.pop(self, None)
         is_replying = (
             self.cycle and self.cycle.response_started and not self.cycle.response_complete
@@ -112,11 +113,12 @@ class Protocol(HttpToolsProtocol):
         # A client that has asked nothing would take an error for the answer to its next request.
         has_asked = self._head_bytes or self._is_in_body
         if has_asked and not (is_replying or self.transport.is_closing()):
-            body = error.reply.model_dump_json().encode()
+            status, worded = self.monitor.word_error(error, error.status)
+            body = worded.model_dump_json().encode()
             head = (
                 b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n"
             )
-            self.transport.write(STATUS_LINE[error.status] + head % len(body) + body)
+            self.transport.write(STATUS_LINE[status] + head % len(body) + body)
         self.transport.close()
 
 

@@ -1,67 +1,79 @@
-"""Calls the routes that reach a model directly, and checks large bodies off the event loop.
+"""Sends each request to its route.
 
-FastAPI's middleware, routing and dependencies are a fifth of a short request's cost. These routes
-need none of it: each takes a body and a Call. This is also where a request turns to an upstream,
-or to a fallback.
+Inference routes are called directly, since FastAPI's middleware, routing and dependencies would be
+a fifth of a short request's cost. FastAPI documents them, and serves all other routes.
 """
 
-import logging
-from collections.abc import Iterable
-from functools import partial
-from typing import Any, get_type_hints
+from collections.abc import Sequence
 
-from fastapi import APIRouter, FastAPI, Request, Response
-from fastapi.routing import APIRoute
-from pydantic import BaseModel
-from starlette.types import Receive, Scope, Send
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.responses import Response, StreamingResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from gateway.errors import as_api_error, renaming
-from gateway.http.routing import parse_json
-from gateway.inference.attempt import Call
-from gateway.inference.service import with_fallbacks
-from gateway.inference.upstream.relay import TASKS, Relay
-from gateway.models.catalog import Target
+from backends.errors import BackendError
+from gateway.errors import (
+    GatewayError,
+    HTTPError,
+    StoreError,
+    as_gateway_error,
+    from_validation,
+    quoted,
+)
+from gateway.http.api import API, context_of
+from gateway.http.errors import error_response
+from gateway.http.replies import Stream, Whole
+from gateway.http.streaming import StreamResponse
+from gateway.inference.service import InferenceService
 
-log = logging.getLogger(__name__)
 
-
-class Shortcut:
-    def __init__(self, api: FastAPI, routers: Iterable[APIRouter]) -> None:
-        """The routers are for any key, and `api` has them too, to document them."""
-        self._api = api
-        self._routes = {
-            route.path: (route, get_type_hints(route.endpoint)["body"])
-            for router in routers
-            for route in router.routes
-            if isinstance(route, APIRoute) and "body" in get_type_hints(route.endpoint)
-        }
+class Dispatcher:
+    def __init__(self, apis: Sequence[API], others: FastAPI, service: InferenceService) -> None:
+        self._others, self._service = others, service
+        routers = [router for api in apis for router in api.routers]
+        self._endpoints = {each.path: each for router in routers for each in router.endpoints}
+        # A handler for Exception alone would also log each as a crash.
+        expected = GatewayError, BackendError, StoreError, RequestValidationError, HTTPException
+        for kind in (*expected, Exception):
+            others.add_exception_handler(kind, _handle_error)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["method"] != "POST" or scope["path"] not in self._routes:
-            await self._api(scope, receive, send)
+        if scope["method"] != "POST" or (endpoint := self._endpoints.get(scope["path"])) is None:
+            await self._others(scope, receive, send)
             return
         try:
-            response = await self._answer(scope, (await receive())["body"])
-        except Exception as error:
-            refusal = as_api_error(error)
-            if refusal.reply.error.code == "internal_error":
-                log.exception("a request failed")
-            response = refusal.response()
+            body = (await receive())["body"]
+            response = self._response(await endpoint.answer(self._service, context_of(scope), body))
+        except Exception as failure:
+            error = as_gateway_error(failure)
+            response = error_response(scope, error)
         await response(scope, receive, send)
 
-    async def _answer(self, scope: Scope, data: bytes) -> Response:
-        scope.update(app=self._api, route=self._routes[scope["path"]][0])
-        call = Call(Request(scope))
-        fields = await call.prepare(partial(parse_json, data), is_simple=True)
-        return await with_fallbacks(partial(self._attempt, scope["path"]), call, fields)
+    def _response(self, reply: Whole | Stream) -> ASGIApp:
+        if isinstance(reply, Stream):
+            return StreamResponse(reply, self._service.settings.heartbeat_seconds)
+        if isinstance(reply.body, str):
+            return Response(reply.body, 200, reply.headers, "application/json")
+        return StreamingResponse(reply.body, 200, reply.headers, "application/json")
 
-    async def _attempt(self, path: str, call: Call, target: Target | None, fields: Any) -> Response:
-        if target and target.model.upstream and path in TASKS:
-            return await Relay(call, target, path, fields).respond()
-        route, wire_type = self._routes[path]
-        with renaming({}):
-            body = await call.prepare(partial(wire_type.model_validate, fields), is_simple=True)
-        reply: Response | BaseModel = await route.endpoint(body, call)
-        if isinstance(reply, Response):
-            return reply
-        return Response(reply.model_dump_json(), media_type="application/json")
+
+async def _handle_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = _from_routing(request, error)
+    elif isinstance(error, RequestValidationError):
+        # FastAPI's locations start with where the value came from: the body or the query.
+        problem = error.errors()[0]
+        error = from_validation({**problem, "loc": problem["loc"][1:]})
+    return error_response(request.scope, as_gateway_error(error))
+
+
+def _from_routing(request: Request, error: HTTPException) -> GatewayError:
+    route = quoted(f"{request.method} {request.scope['path']}")
+    if error.status_code == 404:
+        hint = "The base URL should end in /v1, and /docs lists the routes"
+        message = f"There is no route {route}. {hint}."
+        return GatewayError(message, kind="not_found", code="unknown_url")
+    allowed = (error.headers or {}).get("Allow")
+    message = f"{route}: {error.detail}." + (f" Use {allowed}." if allowed else "")
+    return HTTPError(message, error.status_code, "bad_request", error.headers)

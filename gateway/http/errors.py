@@ -1,42 +1,41 @@
-"""Makes FastAPI answer with our errors."""
+"""An error's status and headers. Its body is worded by the API that the request was for."""
 
-from fastapi import FastAPI, Request
-from fastapi.exceptions import RequestValidationError
-from starlette.exceptions import HTTPException
 from starlette.responses import Response
+from starlette.types import Scope
 
-from backends.errors import BackendError
-from gateway.errors import APIError, as_api_error, from_validation, quoted
-from gateway.store.database import StoreError
+from gateway.errors import GatewayError, HTTPError, Kind, LimitError
+from gateway.http.api import api_of, context_of
 
-
-def _from_routing(request: Request, error: HTTPException) -> APIError:
-    route = quoted(f"{request.method} {request.scope['path']}")
-    if error.status_code == 404:
-        hint = "The base URL should end in /v1, and /docs lists the routes"
-        return APIError(f"There is no route {route}. {hint}.", status=404, code="unknown_url")
-    allowed = (error.headers or {}).get("Allow")
-    message = f"{route}: {error.detail}." + (f" Use {allowed}." if allowed else "")
-    return APIError(message, status=error.status_code, code="bad_request", headers=error.headers)
-
-
-async def _handle(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        return _from_routing(request, error).response()
-    if isinstance(error, RequestValidationError):
-        # FastAPI's locations start with where the value came from: the body or the query.
-        problem = error.errors()[0]
-        return from_validation({**problem, "loc": problem["loc"][1:]}).response()
-    return as_api_error(error).response()
+_STATUSES: dict[Kind, int] = {
+    "invalid": 400,
+    "unauthenticated": 401,
+    "forbidden": 403,
+    "not_found": 404,
+    "conflict": 409,
+    "too_large": 413,
+    "limited": 429,
+    "failed": 500,
+    "unavailable": 503,
+}
 
 
-def install_error_handlers(app: FastAPI) -> None:
-    for kind in (
-        APIError,
-        BackendError,
-        StoreError,
-        RequestValidationError,
-        HTTPException,
-        Exception,
-    ):
-        app.add_exception_handler(kind, _handle)
+def status_of(error: GatewayError) -> int:
+    return error.status if isinstance(error, HTTPError) else _STATUSES[error.kind]
+
+
+def error_response(scope: Scope, error: GatewayError) -> Response:
+    context_of(scope).error = error.code
+    status, body = api_of(scope).word_error(error, status_of(error))
+    return Response(body.model_dump_json(), status, _headers(error), "application/json")
+
+
+def _headers(error: GatewayError) -> dict[str, str]:
+    if isinstance(error, HTTPError):
+        return error.headers
+    headers = {"WWW-Authenticate": "Bearer"} if error.kind == "unauthenticated" else {}
+    if error.retry_seconds is not None:
+        headers["Retry-After"] = str(error.retry_seconds)
+    # SDKs would otherwise retry any 429 within seconds.
+    if isinstance(error, LimitError) and (error.limit == "budget" or error.retry_seconds is None):
+        headers["x-should-retry"] = "false"
+    return headers

@@ -1,21 +1,26 @@
 """A router whose routes are for admins unless it says otherwise, and read JSON strictly."""
 
-import codecs
 import re
 from collections.abc import Callable, Coroutine
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar, get_type_hints
 
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.routing import APIRoute
-from pydantic_core import from_json
+from pydantic import BaseModel
 
+from gateway.accounts.limits import Account
 from gateway.accounts.registry import AccountRegistry
-from gateway.errors import APIError
 from gateway.http.access import check_admin
+from gateway.http.api import context_of
+from gateway.http.endpoint import Endpoint, Handler
+from gateway.inference.attempt import Attempt
+from gateway.inference.parsing import parse_json
 from gateway.models.catalog import Catalog
+from gateway.settings import ServerSettings
+from gateway.store.threaded import ThreadedStore
 from schemas.common import ErrorReply
-from schemas.tgi import TGIError
 
+H = TypeVar("H", bound=Handler)
 _BRACKETS = re.compile(rb"(?:\[\]|%5B%5D)=", re.IGNORECASE)
 
 
@@ -55,29 +60,38 @@ class _AdminRoute(_JSONRoute):
         return check_and_handle
 
 
-def parse_json(body: bytes, what: str = "The body") -> Any:
-    """Unlike the json module, this refuses NaN, lone surrogates and nesting past 200 levels."""
-    try:
-        return from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
-    except ValueError as error:
-        cause = str(error)
-        if "hex escape" in cause or "unicode code point" in cause:
-            cause = f"a string has a lone surrogate or is not UTF-8 ({cause})"
-        raise APIError(f"{what} is not valid JSON: {cause}.", code="invalid_json") from error
+class Router(APIRouter):
+    def __init__(
+        self, callers: Literal["admins", "any key"] = "admins", errors: type[BaseModel] = ErrorReply
+    ) -> None:
+        # Declaring these also stops FastAPI from documenting a 422 that is never sent.
+        failures: dict[int | str, dict[str, Any]] = {
+            "4XX": {"model": errors, "description": "The request is at fault."},
+            "5XX": {"model": errors, "description": "The server is busy (503) or has failed."},
+        }
+        route_class = _AdminRoute if callers == "admins" else _JSONRoute
+        super().__init__(route_class=route_class, responses=failures)
+        self.endpoints: list[Endpoint] = []
 
+    def inference(
+        self,
+        path: str,
+        operation: str | None,
+        *,
+        passthrough: Handler | None = None,
+        has_token_ids: Callable[[dict[str, Any]], bool] = lambda _: False,
+        **documentation: Any,
+    ) -> Callable[[H], H]:
+        """Declares a POST that reaches a model. Its handler takes `body` and `attempt`."""
+        assert self.route_class is _JSONRoute, "inference routes are for any key"
 
-def new_router(
-    callers: Literal["admins", "any key"] = "admins", errors: Literal["openai", "tgi"] = "openai"
-) -> APIRouter:
-    # Declaring these also stops FastAPI from documenting a 422 that is never sent.
-    shape = TGIError if errors == "tgi" else ErrorReply
-    failures: dict[int | str, dict[str, Any]] = {
-        "4XX": {"model": shape, "description": "The request is at fault."},
-        "5XX": {"model": shape, "description": "The server is busy (503) or has failed."},
-    }
-    if callers == "admins":
-        return APIRouter(route_class=_AdminRoute, responses=failures)
-    return APIRouter(route_class=_JSONRoute, responses=failures)
+        def declare(handler: H) -> H:
+            wire_type = get_type_hints(handler)["body"]
+            endpoint = Endpoint(path, wire_type, handler, operation, passthrough, has_token_ids)
+            self.endpoints.append(endpoint)
+            return self.post(path, **documentation)(handler)
+
+        return declare
 
 
 def also_streams(chunk: str) -> dict[int | str, dict[str, Any]]:
@@ -87,13 +101,19 @@ def also_streams(chunk: str) -> dict[int | str, dict[str, Any]]:
     return {200: {"description": description, "content": {"text/event-stream": {"schema": schema}}}}
 
 
-async def _catalog(request: Request) -> Any:
-    return request.app.state.catalog
+def _provided(read: Callable[[Request], Any]) -> Any:
+    # FastAPI would run a plain function on a thread.
+    async def provide(request: Request) -> Any:
+        return read(request)
+
+    return Depends(provide)
 
 
-async def _directory(request: Request) -> Any:
-    return request.app.state.accounts
-
-
-CurrentCatalog = Annotated[Catalog, Depends(_catalog)]
-CurrentDirectory = Annotated[AccountRegistry, Depends(_directory)]
+CurrentAccount = Annotated[Account, _provided(lambda r: context_of(r.scope).account)]
+CurrentAttempt = Annotated[
+    Attempt, _provided(lambda r: r.app.state.service.attempt(context_of(r.scope)))
+]
+CurrentCatalog = Annotated[Catalog, _provided(lambda r: r.app.state.service.catalog)]
+CurrentAccounts = Annotated[AccountRegistry, _provided(lambda r: r.app.state.service.accounts)]
+CurrentStore = Annotated[ThreadedStore, _provided(lambda r: r.app.state.service.accounts.store)]
+CurrentSettings = Annotated[ServerSettings, _provided(lambda r: r.app.state.service.settings)]

@@ -1,93 +1,74 @@
-"""Sends a reply's chunks as server-sent events."""
+"""Sends a stream. It is worded as fast as the model writes, however slowly the client reads.
+
+So a client that stalls holds no place, no budget and no model, and is in the ledger.
+"""
 
 import asyncio
 import io
-import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 
 from pydantic import BaseModel
 from starlette.responses import StreamingResponse
+from starlette.types import Receive, Scope, Send
 
-from backends.errors import BackendError
-from gateway.errors import APIError, as_api_error
-from gateway.inference.attempt import Call
-
-log = logging.getLogger(__name__)
+from gateway.errors import GatewayError, as_gateway_error
+from gateway.http.api import context_of
+from gateway.http.replies import Stream
+from gateway.inference.context import RequestContext
 
 # Of one stream that its client has yet to read.
 MAX_UNSENT_CHARACTERS = 2**26
-
-Steps = AsyncIterator[list[BaseModel]]
-
-
-class Framing:
-    """How an API wraps its events. This is the way of OpenAI's chat."""
-
-    ending = "data: [DONE]\n\n"
-
-    def event(self, data: BaseModel) -> str:
-        text = data.model_dump_json(by_alias=True)
-        if not text.isascii():
-            # Some clients split lines as str.splitlines does, which is at these too.
-            for separator in "\x85\u2028\u2029":
-                text = text.replace(separator, f"\\u{ord(separator):04x}")
-        return f"data: {text}\n\n"
-
-    def failure(self, error: APIError) -> list[BaseModel]:
-        return [error.reply]
+# The second keeps nginx from holding the stream back.
+_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
-def event_stream(
-    steps: Steps, call: Call, headers: dict[str, str], framing: Framing | None = None
-) -> StreamingResponse:
-    # The second header keeps nginx from holding the stream back.
-    headers = headers | {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    return StreamingResponse(server_sent(steps, call, framing), 200, headers, "text/event-stream")
-
-
-def server_sent(steps: Steps, call: Call, framing: Framing | None = None) -> AsyncIterator[str]:
-    """The reply is worded as fast as the model writes it, however slowly the client reads.
-
-    So a client that stalls holds no place, no budget and no model, and is in the ledger.
-    """
-    outbox = _Outbox(framing or Framing())
-    call.reader = asyncio.create_task(outbox.fill(steps, call))
-    return outbox.drain()
-
-
-class _Outbox:
-    def __init__(self, framing: Framing) -> None:
-        self._framing = framing
+class StreamResponse:
+    def __init__(self, stream: Stream, heartbeat_seconds: float) -> None:
+        self._stream, self._heartbeat_seconds = stream, heartbeat_seconds
         self._unsent = io.StringIO()
         self._news = asyncio.Event()
         self._is_whole = False
 
-    async def fill(self, steps: Steps, call: Call) -> None:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        stream, filling = self._stream, asyncio.create_task(self._fill(context_of(scope)))
+        headers = {**stream.headers, **_HEADERS}
         try:
-            async for events in steps:
+            response = StreamingResponse(self._drain(), 200, headers, stream.framing.media_type)
+            await response.stream_response(send)
+        finally:
+            filling.cancel()
+
+    async def _fill(self, context: RequestContext) -> None:
+        try:
+            async for messages in self._stream.steps:
                 if self._unsent.tell() > MAX_UNSENT_CHARACTERS:
-                    call.stop()
-                    raise APIError("The client reads the stream too slowly.", code="slow_client")
-                self._add(events)
-        except Exception as error:
-            # The SDK takes a stream that merely ends for a success.
-            if not isinstance(error, APIError | BackendError):
-                log.exception("a stream failed")
-            refusal = as_api_error(error)
-            call.visit.error = refusal.reply.error.code
-            self._add(self._framing.failure(refusal))
-        self._unsent.write(self._framing.ending)
+                    raise GatewayError(
+                        "The client reads the stream too slowly.", code="slow_client"
+                    )
+                self._add(messages)
+        except Exception as failure:
+            error = as_gateway_error(failure)
+            context.error = error.code
+            if context.stop:
+                await context.stop()
+            self._add(self._stream.framing.failure(error))
+        self._unsent.write(self._stream.framing.ending)
         self._is_whole = True
         self._news.set()
 
-    async def drain(self) -> AsyncIterator[str]:
-        is_last = False
+    async def _drain(self) -> AsyncIterator[str]:
+        loop, is_last = asyncio.get_running_loop(), False
         while not is_last:
+            timer = loop.call_later(self._heartbeat_seconds, self._news.set)
             await self._news.wait()
+            timer.cancel()
+            if not (self._unsent.tell() or self._is_whole):
+                self._add(self._stream.heartbeat())
             self._news.clear()
             text, self._unsent, is_last = self._unsent.getvalue(), io.StringIO(), self._is_whole
             yield text
 
-    def _add(self, events: list[BaseModel]) -> None:
-        self._unsent.writelines(map(self._framing.event, events))
-        self._news.set()
+    def _add(self, messages: Sequence[BaseModel]) -> None:
+        if messages:
+            self._unsent.writelines(map(self._stream.framing.frame, messages))
+            self._news.set()

@@ -1,27 +1,21 @@
-"""One HTTP request's use of a model: the one admission path and the one accounting path."""
+"""One request's try at one model: the one path for admission, and the one for accounting."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
-from dataclasses import replace
-from typing import Annotated, TypeVar
+from typing import Any, TypeVar
 
-from fastapi import Depends, Request
-
-from backends import base
-from backends.base import Delta, Embed, Event, Generate, Score, Task, Usage
+from backends.base import Task, Usage
 from backends.errors import BackendError
 from gateway.accounts.lease import QuotaLease
 from gateway.accounts.ledger import IN_BATCH, Entry
 from gateway.accounts.registry import AccountRegistry
-from gateway.errors import APIError, unavailable
-from gateway.inference.context import Outcome, Work, visit_of
+from gateway.errors import GatewayError, unavailable
+from gateway.inference.context import Outcome, RequestContext, Work
 from gateway.models.catalog import Catalog, Target
-from gateway.models.job import Job
 from gateway.models.served import ServedModel
-from gateway.settings import ServerSettings
 
 log = logging.getLogger(__name__)
 
@@ -29,200 +23,142 @@ T = TypeVar("T")
 _SMALL_BODY_BYTES = 8192
 
 
-class Call:
-    def __init__(self, request: Request) -> None:
-        self.visit = visit_of(request.scope)
-        assert self.visit.account is not None
-        self.account = self.visit.account
-        self.catalog: Catalog = request.app.state.catalog
-        self.settings: ServerSettings = request.app.state.settings
-        self.model: ServedModel
-        self.work: Work
-        # A task that reads the events in the handler's place, and what counts any that are left.
-        self.reader: asyncio.Task[None] | None = None
-        self.read_leftovers: Callable[[list[Delta]], object] | None = None
-        self.accounts: AccountRegistry = request.app.state.accounts
-        self._ledger = self.accounts.ledger
-        self._in_batch = self.visit.recorder is not None
-        self._id = self.visit.id + (f"-{self.visit.rows + 1}" if self.visit.rows else "")
-        self.ticket = QuotaLease(
-            self.account, self.accounts.shared_limits, self._id, not self._in_batch
+class Attempt:
+    def __init__(
+        self,
+        context: RequestContext,
+        catalog: Catalog,
+        accounts: AccountRegistry,
+        earlier: "Attempt | None" = None,
+    ) -> None:
+        """`earlier` is the same request's try at another model, which has counted it already."""
+        assert context.account is not None
+        self.context, self.catalog, self.key = context, catalog, context.account.key
+        self.settings, self.store = catalog.machine.settings, accounts.store
+        self.in_batch = context.recorder is not None
+        self._id = context.id + (f"-{context.rows + 1}" if context.rows else "")
+        self.lease = QuotaLease(
+            context.account, accounts.shared_limits, self._id, not self.in_batch
         )
-        # Runs first when the handler has ended, and may bring `work.usage` up to date.
-        self.on_close: Callable[[], Awaitable[None]] | None = None
-        self._outcome: Outcome | None = None
-        self._target: Target
+        self.lease.is_rated = bool(earlier and earlier.lease.is_rated)
+        self._ledger = accounts.ledger
         self._held = ExitStack()
-        self._job: Job | None = None
+        self._stop_work: Callable[[], Awaitable[None]] | None = None
+        self._outcome: Outcome | None = None
         self._is_admitted = False
         self._user = ""
 
-    @property
-    def scope(self) -> str:
-        """Whose cached work this call may use."""
-        return "" if self.settings.share_prefix_cache else self.account.key.id
+    def find(self, name: str | None, task: Task | None = None) -> Target:
+        return self.catalog.find(name, self.key.models, task)
 
-    async def admit(
-        self, name: str | None, task: Task | None = None, user: str = ""
-    ) -> ServedModel:
-        """Pass the key's limits and take a place in the queue, before any work is spent."""
-        allowed = self.account.key.models
-        target = self.catalog.find(name, allowed, task)
-        if target.model.upstream:
-            message = (
-                f"Another server runs the model {target.id!r}, and this route is not passed on."
-            )
-            raise APIError(message, param="model", code="unsupported_parameter")
-        self.catalog.check_task(target, task, allowed)
-        await self.enter(name, target, user)
-        await self._load(target)
-        self.catalog.check_task(target, task, allowed)
-        return self.model
+    def is_upstream(self, name: str) -> bool:
+        return self.catalog.is_upstream(name, self.key.models)
 
-    async def enter(self, name: str | None, target: Target, user: str) -> None:
-        """The part of `admit` that a model on another server has too."""
-        visit, queue, owner = self.visit, target.model.queue, self.account.key.id
-        self._target, self._user, is_new = target, user, not visit.admissions
-        visit.asked_model, visit.model, visit.base_model = name, target.id, target.model.name
-        self._ledger.check_writable()
-        self.ticket.check(is_new=is_new)
-        if not self._in_batch:
-            if not queue.enter(owner):
-                state = f"The model {target.id!r} has {queue.total} requests, all that it queues"
-                raise unavailable(f"{state}. Try again shortly.", "queue_full")
-            self._held.callback(queue.leave, owner)
-        self._held.callback(self.ticket.leave)
-        self._is_admitted, visit.cleanup = True, self.close
-        visit.admissions += 1
-        await self.ticket.enter(is_new=is_new)
-
-    async def prepare(self, work: Callable[[], T], *, is_simple: bool) -> T:
+    async def prepare(self, work: Callable[[], T], *, is_simple: bool = True) -> T:
         """On a thread, unless the request is so small and simple that the thread costs more."""
-        if is_simple and self.visit.body_bytes <= _SMALL_BODY_BYTES:
+        if is_simple and self.context.body_bytes <= _SMALL_BODY_BYTES:
             return work()
         return await asyncio.to_thread(work)
 
-    async def ask(self, request: base.Request) -> Event:
-        """For a request that is not billed, and is answered in one event."""
-        self._job = Job(self.model.backend)
-        await self._job.submit(request)
-        event = await self._job.next()
-        assert event is not None
-        return event
+    async def admit(
+        self, name: str | None, target: Target, user: str, stop_work: Callable[[], Awaitable[None]]
+    ) -> None:
+        """Passes the key's limits and takes a place in the model's queue.
 
-    async def start(self, request: Generate | Score | Embed) -> None:
-        request = replace(request, owner=self.account.key.id)
-        if not isinstance(request, Embed):
-            adapter = self._target.adapter.spec if self._target.adapter else None
-            request = replace(request, scope=self.scope, adapter=adapter)
-        if isinstance(request, Generate):
-            request = await self._within_budget(request)
-            request = replace(request, remember_draws=self.settings.remember_draws)
-        else:
-            tokens = sum(map(len, request.inputs))
-            await self.ticket.reserve(tokens, tokens, tokens)
-        if not isinstance(request, Score):
-            request = replace(request, background=self._in_batch)
+        If the request ends before it has settled, `stop_work` ends its work and counts it.
+        """
+        context, queue, is_new = self.context, target.model.queue, not self.context.admissions
+        context.asked_model, context.model, context.base_model = name, target.id, target.model.name
         self._ledger.check_writable()
-        self.work = Work(self.model.info.task, request, lead_seconds=self.visit.seconds)
-        self._job = Job(self.model.backend, self._count)
-        await self._job.submit(request)
-        self.visit.work = self.work
+        self.lease.check(is_new=is_new)
+        if not self.in_batch:
+            if not queue.enter(self.key.id):
+                state = f"The model {target.id!r} has {queue.total} requests, all that it queues"
+                raise unavailable(f"{state}. Try again shortly.", "queue_full")
+            self._held.callback(queue.leave, self.key.id)
+        self._held.callback(self.lease.leave)
+        self._is_admitted, self._user, self._stop_work = True, user, stop_work
+        context.stop = self.close
+        context.admissions += 1
+        await self.lease.enter(is_new=is_new)
 
-    async def next(self, timeout: float | None = None) -> Event | None:
-        """The started request's next event. After the last, `settle` before replying."""
-        assert self._job is not None
+    async def load(self, target: Target) -> ServedModel:
+        """The model and any adapter then stay in memory until the attempt ends."""
+        if adapter := target.adapter:
+            adapter.hold()
+            self._held.callback(adapter.release)
         try:
-            return await self._job.next(timeout)
-        except BackendError:
-            with suppress(APIError):
-                await self.settle("failed")
-            raise
+            served = await target.model.acquire()
+            self._held.callback(target.model.release)
+            if adapter:
+                await served.load_adapter(adapter.spec)
+        except BackendError as error:
+            if adapter:
+                log.error("cannot load the adapter %r: %s", adapter.name, error)
+            # The cause may name the server's files.
+            cause = f": {error}" if self.context.is_admin else "; the server's log says why"
+            raise unavailable(f"The model {target.id!r} cannot be loaded{cause}.") from error
+        return served
 
-    def stop(self) -> None:
-        if self._job is not None:
-            self._job.cancel()
+    def begin(self, task: Task, request: Any = None) -> Work:
+        """From here on the attempt gets a row in the ledger, unless it is waived."""
+        self._ledger.check_writable()
+        self.context.work = Work(task, request, lead_seconds=self.context.seconds)
+        return self.context.work
+
+    def waive(self) -> None:
+        """The model never took the work, and the caller has had nothing."""
+        self.context.work = None
+
+    def count(self, usage: Usage) -> None:
+        """`usage` is the running total."""
+        if work := self.context.work:
+            self.lease.count_written(usage.completion_tokens - work.usage.completion_tokens)
+            work.usage = usage
 
     async def settle(self, outcome: Outcome = "ok") -> None:
-        """Give back what the call holds, and return once the ledger has what it used."""
+        """Gives back what the attempt holds, and returns once the ledger has what it used."""
         self._outcome = self._outcome or outcome
-        if not self._in_batch:
+        if not self.in_batch:
             await self._record(self._outcome)
+
+    async def close(self) -> None:
+        """If it has not settled, it failed or its client went."""
+        if self._stop_work and self._is_admitted:
+            await self._stop_work()
+        self._stop_work = None
+        with suppress(GatewayError):
+            await self._record(self._outcome or ("failed" if self.context.error else "cancelled"))
 
     async def _record(self, outcome: Outcome) -> None:
         if not self._is_admitted:
             return
         self._is_admitted = False
         self._held.close()
-        work = self.visit.work
+        work = self.context.work
         try:
             if work:
                 work.outcome = outcome
-                self.visit.rows += 1
+                self.context.rows += 1
                 # This counts the tokens as spent before any request that waits for them can run.
-                await (self.visit.recorder or self._ledger.record)(self._entry(work))
-        except APIError:
+                await (self.context.recorder or self._ledger.record)(self._entry(work))
+        except GatewayError:
             assert work is not None
             work.outcome = "failed" if outcome == "ok" else outcome
             raise
         finally:
-            self.ticket.end(has_entry=work is not None)
-
-    async def _load(self, target: Target) -> None:
-        if adapter := target.adapter:
-            adapter.hold()
-            self._held.callback(adapter.release)
-        try:
-            self.model = await target.model.acquire()
-            self._held.callback(target.model.release)
-            if adapter:
-                await self.model.load_adapter(adapter.spec)
-        except BackendError as error:
-            if adapter:
-                log.error("cannot load the adapter %r: %s", adapter.name, error)
-            # The cause may name the server's files.
-            cause = f": {error}" if self.visit.is_admin else "; the server's log says why"
-            raise unavailable(f"The model {target.id!r} cannot be loaded{cause}.") from error
-
-    async def _within_budget(self, request: Generate) -> Generate:
-        prompt, choices = sum(map(len, request.prompts)), len(request.prompts) * request.n
-        context = self.model.info.context
-        longest = context if request.max_tokens is None else request.max_tokens
-        if request.anchor is None:
-            longest = min(longest, context - min(map(len, request.prompts)))
-        least, most = prompt + choices * min(1, longest), prompt + choices * longest
-        if (granted := await self.ticket.reserve(prompt, least, most)) == most:
-            return request
-        return replace(request, max_tokens=(granted - prompt) // choices)
-
-    def _count(self, usage: Usage) -> None:
-        self.ticket.count_written(usage.completion_tokens - self.work.usage.completion_tokens)
-        self.work.usage = usage
-
-    async def close(self) -> None:
-        """The handler has ended. If it has not settled, it failed or its client went."""
-        if self.reader is not None:
-            self.reader.cancel()
-        if self.on_close and self._is_admitted:
-            await self.on_close()
-        if self._job is not None and self._is_admitted:
-            await self._job.stop()
-            if self.read_leftovers:
-                self.read_leftovers(self._job.unread())
-        self.reader = self.read_leftovers = self.on_close = None
-        with suppress(APIError):
-            await self._record(self._outcome or ("failed" if self.visit.error else "cancelled"))
+            self.lease.end(has_entry=work is not None)
 
     def _entry(self, work: Work) -> Entry:
         usage = work.usage
         return Entry(
             id=self._id,
             ended_at=int(time.time()),
-            task=IN_BATCH * self._in_batch + work.task,
-            key_id=self.account.key.id,
-            model=self._target.id,
+            task=IN_BATCH * self.in_batch + work.task,
+            key_id=self.key.id,
+            model=self.context.model or "",
             end_user=self._user,
-            route=self.visit.route,
+            route=self.context.route,
             outcome=work.outcome,
             prompt_tokens=usage.prompt_tokens,
             cached_tokens=usage.cached_tokens,
@@ -231,13 +167,6 @@ class Call:
             queue_ms=usage.queue_seconds * 1000,
             prompt_ms=usage.prompt_seconds * 1000,
             generation_ms=usage.generation_seconds * 1000,
-            total_ms=self.visit.seconds * 1000,
+            total_ms=self.context.seconds * 1000,
             estimated=work.is_estimated,
         )
-
-
-async def _open_call(request: Request) -> Call:
-    return Call(request)
-
-
-CurrentCall = Annotated[Call, Depends(_open_call)]

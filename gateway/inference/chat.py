@@ -1,43 +1,53 @@
-"""From a chat's body to its running job, for each API that is a chat underneath."""
+"""Answers a conversation, on a local model or on an upstream."""
 
-from gateway.apis.openai.chat.encode import ChatDialect
-from gateway.apis.openai.replies import Reply
-from gateway.errors import APIError
-from gateway.inference.attempt import Call
-from gateway.inference.generation import build_request, start
+from gateway.chat.conversation import Conversation
+from gateway.chat.parser import ChatParser
+from gateway.errors import GatewayError
+from gateway.inference.attempt import Attempt
+from gateway.inference.generation import Generation, build_request, generate
+from gateway.inference.local import LocalExecutor
 from gateway.inference.overflow import fit_chat
-from gateway.inference.prompts import check_characters, check_prompts, tokenize
-from schemas.openai.chat import ChatRequest
+from gateway.inference.prompts import check_characters, check_prompts
+from gateway.inference.upstream.chat import chat_upstream
 
 # In contexts. It is searched after each wrong guess.
 LONGEST_PREDICTION = 4
 
 
-async def start_chat(
-    call: Call, body: ChatRequest, *, truncate: bool = False
-) -> tuple[Reply, dict[str, str]]:
-    """`truncate` drops old turns even where the model's settings do not."""
-    model = await call.admit(body.model, "generate", body.end_user)
-    plan, prompt, dropped = await fit_chat(call, body, truncate=truncate)
-    check_prompts(model.info, [prompt], "messages", reply=1)
+async def chat(
+    attempt: Attempt, name: str, conversation: Conversation, user: str = ""
+) -> Generation:
+    """`user` is for whom the key's holder is calling, which goes in the ledger."""
+    if attempt.is_upstream(name):
+        return await chat_upstream(attempt, name, conversation, user)
+    executor = await LocalExecutor.admit(attempt, name, "generate", user)
+    plan, prompt, dropped = await fit_chat(executor, conversation)
+    check_prompts(executor.model.info, [prompt], "messages", reply=1)
     request = build_request(
-        model,
-        body,
+        executor.model,
+        conversation.settings,
         [prompt],
-        logprobs=body.top_logprobs if body.logprobs else None,
         starts_text=not plan.shape.has_answer,
-        markers=model.chat.markers,
-        prediction=await _read_prediction(call, body.prediction.text) if body.prediction else [],
+        markers=executor.model.chat.markers,
+        prediction=await _read_prediction(executor, conversation.prediction),
     )
-    headers = await start(call, request, plan.constraint)
-    dialect = ChatDialect(plan, body.n, body.logprobs)
-    return Reply(call, dialect, body.model, body.n, dropped), headers
+    parsers = [ChatParser(plan.shape) for _ in range(request.n)]
+    return await generate(executor, request, plan.constraint, parsers, dropped)
 
 
-async def _read_prediction(call: Call, text: str) -> list[int]:
-    check_characters(call.model.info, len(text), "prediction")
-    [tokens] = await tokenize(call, [call.model.escaper.escape(text)], add_special=False)
-    if len(tokens) > (most := LONGEST_PREDICTION * call.model.info.context):
+async def count_tokens(attempt: Attempt, name: str, conversation: Conversation) -> int:
+    """The length of the prompt that a conversation makes. It is not billed."""
+    executor = await LocalExecutor.admit(attempt, name, "generate")
+    return len((await fit_chat(executor, conversation))[1])
+
+
+async def _read_prediction(executor: LocalExecutor, text: str) -> list[int]:
+    if not text:
+        return []
+    model = executor.model
+    check_characters(model.info, len(text), "prediction")
+    [tokens] = await executor.tokenize([text], model.escaper.escape, add_special=False)
+    if len(tokens) > (most := LONGEST_PREDICTION * model.info.context):
         message = f"`prediction` has {len(tokens)} tokens; the most for this model is {most}."
-        raise APIError(message, param="prediction")
+        raise GatewayError(message, param="prediction")
     return tokens

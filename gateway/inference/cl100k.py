@@ -9,7 +9,7 @@ import time
 import tiktoken
 
 from backends.system.logs import one_line
-from gateway.errors import APIError
+from gateway.errors import GatewayError
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ cl100k = Download()
 
 async def decode_cl100k(inputs: list[list[int]]) -> list[str]:
     if (encoding := await cl100k.needed()) is None:
-        raise APIError(
+        raise GatewayError(
             "Token arrays are read with tiktoken's cl100k_base vocabulary, which this server could "
             "not download. Send text (in LangChain: check_embedding_ctx_length=False), or start "
             "the server with TIKTOKEN_CACHE_DIR set to a folder that holds the vocabulary.",
@@ -70,7 +70,7 @@ async def decode_cl100k(inputs: list[list[int]]) -> list[str]:
     try:
         return await asyncio.to_thread(lambda: [encoding.decode(tokens) for tokens in inputs])
     except (KeyError, OverflowError) as error:
-        raise APIError(
+        raise GatewayError(
             "`input` has a token id outside cl100k_base, which token arrays are read as. For the "
             'model\'s own ids, set `token_arrays = "native"` in its settings.',
             param="input",

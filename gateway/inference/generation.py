@@ -1,80 +1,155 @@
-"""What the generating routes share: from a body and its prompts to a running job."""
+"""What chats and text completions share: from prompts to a running job, and on to events."""
 
-from dataclasses import replace
-from typing import Any
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Protocol
 
-from starlette.responses import Response
-
-from backends.base import Generate, Grammar, Sampling
-from backends.errors import BackendError
-from gateway.apis.openai.replies import Reply
+from backends import base
+from backends.base import Delta, Generate, Grammar, Sampling
+from backends.errors import RequestError
+from gateway.chat.conversation import GenerationSettings
+from gateway.chat.events import Choice, ChoiceEvent, Event, Finish, Usage
 from gateway.constraints.builder import Constraint
-from gateway.errors import APIError
-from gateway.http.streaming import event_stream
-from gateway.inference.attempt import Call
+from gateway.errors import GatewayError
+from gateway.inference.context import RequestContext
+from gateway.inference.local import LocalExecutor
 from gateway.inference.overflow import anchor_for
 from gateway.inference.prompts import check_token_ids
 from gateway.models.served import ServedModel
-from schemas.openai.generation import GenerationRequest, SamplingFields
+from schemas.common import Dropped, Timings
 
-UNENFORCED_HEADER = "x-unenforced-keywords"
 # A sliding context would not end a reply, whatever `max_tokens` is.
 LONGEST_REPLY = 2**20
-_SAMPLING_FIELDS = set(SamplingFields.model_fields)
+
+
+@dataclass
+class Generation:
+    """A reply that is under way. Its steps may be read once."""
+
+    # The events of each step. The last step has the last Finish, and then the Usage.
+    steps: AsyncIterator[Sequence[Event]]
+    choices: int = 1
+    # Keywords of the request's schemas that its grammar does not hold the reply to.
+    unenforced: frozenset[str] = frozenset()
+
+    async def whole(self) -> tuple[list[Choice], Usage]:
+        choices = [Choice() for _ in range(self.choices)]
+        async for events in self.steps:
+            for event in events:
+                if isinstance(event, Usage):
+                    usage = event
+                else:
+                    choices[event.choice].add(event)
+        return choices, usage
+
+
+class Parser(Protocol):
+    """Reads one choice."""
+
+    reasoning_tokens: int
+
+    def parse(self, delta: Delta) -> list[ChoiceEvent]: ...
 
 
 def build_request(
-    model: ServedModel, body: GenerationRequest, prompts: list[list[int]], **options: Any
+    model: ServedModel, settings: GenerationSettings, prompts: list[list[int]], **options: Any
 ) -> Generate:
-    check_token_ids(model.info, body.logit_bias, "logit_bias")
-    check_token_ids(model.info, body.stop_token_ids, "stop_token_ids")
-    sampling: dict[str, Any] = (
-        model.info.sampling_defaults
-        | model.settings.defaults.model_dump(exclude_none=True)
-        | body.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
-    )
-    max_tokens, slides = sampling.pop("max_tokens", None), model.settings.overflow == "shift"
+    check_token_ids(model.info, settings.logit_bias, "logit_bias")
+    check_token_ids(model.info, settings.stop_tokens, "stop_token_ids")
+    sampling: dict[str, Any] = model.defaults | settings.sampling
+    usual_limit, slides = sampling.pop("max_tokens", None), model.settings.overflow == "shift"
+    max_tokens = usual_limit if settings.max_tokens is None else settings.max_tokens
     return Generate(
         prompts,
         max_tokens=max_tokens and min(max_tokens, max(LONGEST_REPLY, model.info.context)),
         anchor=anchor_for(model, prompts) if slides else None,
-        sampling=Sampling(**sampling, logit_bias=body.logit_bias, seed=body.seed),
-        n=body.n,
-        stop=list(body.stop),
-        stop_tokens=body.stop_token_ids,
-        ignore_eos=body.ignore_eos,
-        stream=body.stream,
+        sampling=Sampling(**sampling, logit_bias=settings.logit_bias, seed=settings.seed),
+        n=settings.n,
+        stop=settings.stop,
+        stop_tokens=settings.stop_tokens,
+        ignore_eos=settings.ignore_eos,
+        logprobs=settings.logprobs,
+        stream=settings.stream,
         **options,
     )
 
 
-async def start(call: Call, request: Generate, constraint: Constraint | None) -> dict[str, str]:
-    """Returns the headers for its reply."""
-    headers = {}
-    if constraint is not None:
-        request = replace(request, grammar=constraint.source, markers=call.model.chat.markers)
-        await _compile(call, constraint, request.markers)
-        if constraint.unenforced:
-            headers[UNENFORCED_HEADER] = ", ".join(sorted(constraint.unenforced))
-    await call.start(request)
-    return headers
+async def generate(
+    executor: LocalExecutor,
+    request: Generate,
+    constraint: Constraint | None,
+    parsers: Sequence[Parser],
+    dropped: Dropped,
+) -> Generation:
+    if constraint:
+        request = replace(request, grammar=constraint.source, markers=executor.model.chat.markers)
+        # Compiled first, so that a bad grammar is refused before a stream has begun.
+        try:
+            await executor.ask(Grammar(constraint.source, request.markers, executor.scope))
+        except RequestError as error:
+            raise _unenforceable(constraint, error) from error
+    await executor.start(request, partial(_parse, executor.attempt.context, parsers))
+    steps = _steps(executor, constraint, parsers, dropped)
+    return Generation(steps, len(parsers), constraint.unenforced if constraint else frozenset())
 
 
-async def respond(
-    call: Call, body: GenerationRequest, reply: Reply, headers: dict[str, str]
-) -> Response:
-    if not body.stream:
-        return Response((await reply.whole()).model_dump_json(), 200, headers, "application/json")
-    chunks = reply.chunks(call.settings.heartbeat_seconds, body.stream_options.include_usage)
-    return event_stream(chunks, call, headers)
+def timings(usage: base.Usage) -> Timings:
+    # The first token comes out of the prompt's pass.
+    later_tokens, seconds = max(0, usage.completion_tokens - 1), usage.generation_seconds
+    return Timings(
+        queue_ms=round(usage.queue_seconds * 1000, 2),
+        prompt_ms=round(usage.prompt_seconds * 1000, 2),
+        generation_ms=round(seconds * 1000, 2),
+        forward_passes=usage.passes,
+        tokens_per_second=round(later_tokens / seconds, 2) if seconds else 0.0,
+    )
 
 
-async def _compile(call: Call, constraint: Constraint, markers: tuple[str, ...]) -> None:
-    """Before any header is sent, so that a bad grammar is a 400."""
+async def _steps(
+    executor: LocalExecutor,
+    constraint: Constraint | None,
+    parsers: Sequence[Parser],
+    dropped: Dropped,
+) -> AsyncIterator[Sequence[Event]]:
+    context = executor.attempt.context
     try:
-        await call.ask(Grammar(constraint.source, markers, call.scope))
-    except BackendError as error:
-        if call.model.backend.state != "ready":
-            raise
-        message = f"`{constraint.param}` cannot be enforced: {error}"
-        raise APIError(message, param=constraint.param, code="invalid_grammar") from error
+        while not (news := await executor.next()).done:
+            if events := _parse(context, parsers, news.deltas):
+                yield events
+    except RequestError as error:
+        raise _unenforceable(constraint, error) if constraint else error from None
+    events = _parse(context, parsers, news.deltas)
+    # The last Finish is among these events, so no caller has its reply whole before this.
+    await executor.attempt.settle()
+    yield [*events, _usage(news.usage, sum(each.reasoning_tokens for each in parsers), dropped)]
+
+
+def _parse(
+    context: RequestContext, parsers: Sequence[Parser], deltas: list[Delta]
+) -> list[ChoiceEvent]:
+    events = [event for delta in deltas for event in parsers[delta.index].parse(delta)]
+    if work := context.work:
+        work.reasoning_tokens = sum(each.reasoning_tokens for each in parsers)
+        work.finish_reasons |= {e.choice: e.reason for e in events if isinstance(e, Finish)}
+    return events
+
+
+def _usage(usage: base.Usage, reasoning_tokens: int, dropped: Dropped) -> Usage:
+    if dropped.tokens is not None:
+        dropped.tokens += usage.dropped_tokens
+    return Usage(
+        prompt_tokens=usage.prompt_tokens,
+        cached_tokens=usage.cached_tokens,
+        completion_tokens=usage.completion_tokens,
+        reasoning_tokens=reasoning_tokens,
+        accepted_prediction_tokens=usage.accepted_tokens,
+        rejected_prediction_tokens=usage.rejected_tokens,
+        timings=timings(usage),
+        dropped=dropped if dropped.messages or dropped.tokens else None,
+    )
+
+
+def _unenforceable(constraint: Constraint, cause: RequestError) -> GatewayError:
+    message = f"`{constraint.param}` cannot be enforced: {cause}"
+    return GatewayError(message, param=constraint.param, code="invalid_grammar")

@@ -1,16 +1,17 @@
 """Fits a prompt into the context, as the model's `overflow` setting says."""
 
 from dataclasses import dataclass
+from functools import partial
 
+from msgspec.structs import replace
+
+from gateway.chat.conversation import Conversation, GenerationSettings
 from gateway.chat.plan import ChatPlan, plan_chat
 from gateway.chat.turns import droppable
-from gateway.inference.attempt import Call
-from gateway.inference.prompts import check_characters, most_characters, tokenize
+from gateway.inference.local import LocalExecutor
+from gateway.inference.prompts import check_characters, most_characters
 from gateway.models.served import ServedModel
-from schemas.openai.chat import ChatPrompt, ChatRequest
-from schemas.openai.generation import Dropped, GenerationRequest
-
-_COSTLY_FIELDS = ChatPrompt.model_fields.keys() - {"messages"}
+from schemas.common import Dropped
 
 
 @dataclass(frozen=True)
@@ -28,31 +29,33 @@ def anchor_for(model: ServedModel, prompts: list[list[int]]) -> int:
 
 
 async def fit_chat(
-    call: Call, body: ChatRequest, *, truncate: bool = False
+    executor: LocalExecutor, conversation: Conversation
 ) -> tuple[ChatPlan, list[int], Dropped]:
     """The prompt is still too long if nothing more could go."""
-    model, dropped = call.model, Dropped()
-    truncate = truncate or model.settings.overflow != "error"
+    model, dropped = executor.model, Dropped()
+    truncate = conversation.truncate or model.settings.overflow != "error"
     if not truncate:
-        check_characters(model.info, sum(len(each.text) for each in body.messages), "messages")
-    reading = whole = await _read(call, body)
-    if truncate and not _fits(reading, _room(model, body)):
-        reading, dropped.messages = await _drop_turns(call, body, whole)
+        check_characters(
+            model.info, sum(len(each.text) for each in conversation.messages), "messages"
+        )
+    reading = whole = await _read(executor, conversation)
+    if truncate and not _fits(reading, _room(model, conversation.settings)):
+        reading, dropped.messages = await _drop_turns(executor, conversation, whole)
     # Tools and schemas are part of the prompt too.
     check_characters(model.info, len(reading.plan.prompt), "messages")
     assert reading.tokens is not None
     tokens = reading.tokens
     if model.settings.overflow == "shift":
-        [tokens], _ = fit_texts(model, body, [tokens])
+        [tokens], _ = fit_texts(model, conversation.settings, [tokens])
     dropped.tokens = None if whole.tokens is None else len(whole.tokens) - len(tokens)
     return reading.plan, tokens, dropped
 
 
 def fit_texts(
-    model: ServedModel, body: GenerationRequest, prompts: list[list[int]]
+    model: ServedModel, settings: GenerationSettings, prompts: list[list[int]]
 ) -> tuple[list[list[int]], Dropped]:
     """Text has no turns, so it loses the tokens that follow the anchor."""
-    room, anchor = _room(model, body), anchor_for(model, prompts)
+    room, anchor = _room(model, settings), anchor_for(model, prompts)
     if model.settings.overflow == "error":
         return prompts, Dropped()
     anchor = min(anchor, room - 1)
@@ -60,24 +63,26 @@ def fit_texts(
     return cut, Dropped(tokens=sum(map(len, prompts)) - sum(map(len, cut)))
 
 
-def _room(model: ServedModel, body: GenerationRequest) -> int:
+def _room(model: ServedModel, settings: GenerationSettings) -> int:
     """For the prompt. One that only just fitted would leave a reply nothing."""
     context = model.info.context
     if model.settings.overflow == "shift":
         return context - 1
-    wanted = body.max_tokens or model.settings.defaults.max_tokens or context // 4
+    wanted = settings.max_tokens or model.settings.defaults.max_tokens or context // 4
     return context - min(wanted, context // 2)
 
 
-async def _drop_turns(call: Call, body: ChatRequest, whole: _Reading) -> tuple[_Reading, int]:
+async def _drop_turns(
+    executor: LocalExecutor, conversation: Conversation, whole: _Reading
+) -> tuple[_Reading, int]:
     """As few groups as will do, found by halving. If none will, all of them."""
-    groups, room = droppable(body.messages), _room(call.model, body)
+    groups, room = droppable(conversation.messages), _room(executor.model, conversation.settings)
     best, too_few, enough = (whole, 0), 0, len(groups) + 1
     while enough - too_few > 1:
         count = (too_few + enough) // 2
         gone = {at for group in groups[:count] for at in group}
-        kept = [message for at, message in enumerate(body.messages) if at not in gone]
-        reading = await _read(call, body.model_copy(update={"messages": kept}))
+        kept = [message for at, message in enumerate(conversation.messages) if at not in gone]
+        reading = await _read(executor, replace(conversation, messages=kept))
         if _fits(reading, room) or count == len(groups):
             best, enough = (reading, len(gone)), count
         else:
@@ -85,12 +90,13 @@ async def _drop_turns(call: Call, body: ChatRequest, whole: _Reading) -> tuple[_
     return best
 
 
-async def _read(call: Call, body: ChatRequest) -> _Reading:
-    is_simple = body.model_fields_set.isdisjoint(_COSTLY_FIELDS)
-    plan = await call.prepare(lambda: plan_chat(call.model.chat, body), is_simple=is_simple)
-    if len(plan.prompt) > most_characters(call.model.info):
+async def _read(executor: LocalExecutor, conversation: Conversation) -> _Reading:
+    is_simple = not (conversation.tools or conversation.output or conversation.template_options)
+    work = partial(plan_chat, executor.model.chat, conversation)
+    plan = await executor.attempt.prepare(work, is_simple=is_simple)
+    if len(plan.prompt) > most_characters(executor.model.info):
         return _Reading(plan, None)
-    return _Reading(plan, (await tokenize(call, [plan.prompt], add_special=False))[0])
+    return _Reading(plan, (await executor.tokenize([plan.prompt], add_special=False))[0])
 
 
 def _fits(reading: _Reading, room: int) -> bool:

@@ -1,11 +1,10 @@
-"""Tokenises prompts, and refuses those that a model cannot take."""
+"""Refuses the prompts that a model cannot take."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 
-from backends.base import ModelInfo, Tokenize
+from backends.base import ModelInfo
 from backends.escaping import Escaper
-from gateway.errors import APIError
-from gateway.inference.attempt import Call
+from gateway.errors import GatewayError
 
 # Text that is shorter than this is always tokenised, so that its count is exact.
 ALWAYS_READ_CHARACTERS = 2**18
@@ -24,19 +23,6 @@ def check_characters(info: ModelInfo, length: int, param: str) -> None:
         raise too_long(info, f"at least {-(-length // info.vocabulary.longest_token)}", param)
 
 
-async def tokenize(
-    call: Call, texts: list[str], *, add_special: bool, truncate: int | None = None
-) -> list[list[int]]:
-    return (await call.ask(Tokenize(texts, add_special, truncate))).tokens
-
-
-async def tokenize_escaped(
-    call: Call, escape: Callable[[str], str], texts: list[str], truncate: int | None = None
-) -> list[list[int]]:
-    escaped = await call.prepare(lambda: list(map(escape, texts)), is_simple=True)
-    return await tokenize(call, escaped, add_special=True, truncate=truncate)
-
-
 def check_prompts(info: ModelInfo, prompts: Sequence[list[int]], param: str, reply: int) -> None:
     """`reply` is how many tokens of the context must be left over."""
     for index, tokens in enumerate(prompts):
@@ -53,16 +39,16 @@ def check_token_ids(info: ModelInfo, tokens: Collection[int], param: str) -> Non
     for token in (min(tokens, default=0), max(tokens, default=0)):
         if not 0 <= token < size:
             message = f"`{param}` has the token id {token}; this model's run from 0 to {size - 1}."
-            raise APIError(message, param=param)
+            raise GatewayError(message, param=param)
 
 
-def empty_prompt(param: str) -> APIError:
-    return APIError(f"`{param}` is empty; the model needs at least one token.", param=param)
+def empty_prompt(param: str) -> GatewayError:
+    return GatewayError(f"`{param}` is empty; the model needs at least one token.", param=param)
 
 
-def too_long(info: ModelInfo, count: str, param: str) -> APIError:
+def too_long(info: ModelInfo, count: str, param: str) -> GatewayError:
     # LangChain recognises an overflow by "prompt is too long" and "exceeds the context window".
-    if info.task == "embed":
+    if info.capabilities == {"embed"}:
         need, advice = "", 'Split it, or set `overflow = "truncate"` for the model'
     else:
         need, advice = " with a reply", "Shorten it, or raise the model's `context` setting"
@@ -70,4 +56,4 @@ def too_long(info: ModelInfo, count: str, param: str) -> APIError:
         f"The prompt is too long: `{param}` has {count} tokens, which{need} exceeds the context "
         f"window of {info.context} tokens. {advice}."
     )
-    return APIError(message, param=param, code="context_length_exceeded")
+    return GatewayError(message, param=param, code="context_length_exceeded")

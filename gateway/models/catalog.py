@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from backends.base import Task
 from backends.errors import BackendError, LoadError
-from gateway.errors import APIError, quoted, unavailable
+from gateway.errors import GatewayError, quoted, unavailable
 from gateway.models.adapters import NamedAdapter
 from gateway.models.machine import Machine
 from gateway.models.managed import ManagedModel
@@ -34,14 +34,13 @@ class Target(NamedTuple):
     def names(self) -> list[str]:
         return [self.id, *([] if self.adapter else self.model.settings.aliases)]
 
-    @property
-    def task(self) -> Task | None:
-        """None until it has been loaded."""
-        return self.model.info.task if self.model.info else None
+    def may_serve(self, task: Task) -> bool:
+        """Nothing is known of a model until it has been loaded, nor ever of an upstream."""
+        return self.model.info is None or task in self.model.info.capabilities
 
 
 def _unfitness(target: Target, task: Task) -> tuple[bool, ...]:
-    return target.task != task, bool(target.model.upstream), bool(target.task)
+    return not target.may_serve(task), bool(target.model.upstream), target.model.info is None
 
 
 class Catalog:
@@ -104,35 +103,40 @@ class Catalog:
         problem = "does not exist" + ("" if allowed is None else ", or this key may not use it")
         advice = f"Use one of: {offered}" if offered else "None of its models is served here"
         message = f"The model {quoted(name or '')} {problem}. {advice}."
-        raise APIError(message, status=404, param="model", code="model_not_found")
+        raise GatewayError(message, kind="not_found", param="model", code="model_not_found")
 
-    def route(self, name: object, allowed: Collection[str] | None) -> list[Target]:
-        """The model that a request names, then those of its fallbacks that the key may use."""
-        if not isinstance(name, str) or (first := self._lookup(name, allowed)) is None:
-            return []
-        names = [] if first.adapter else first.model.settings.fallbacks
-        return [first, *filter(None, (self._lookup(each, allowed) for each in names))]
+    def fallbacks(self, name: str, allowed: Collection[str] | None) -> list[Target]:
+        """Those of a model's fallbacks that the key may use."""
+        first = self._lookup(name, allowed)
+        names = first.model.settings.fallbacks if first and not first.adapter else []
+        return [*filter(None, (self._lookup(each, allowed) for each in names))]
 
-    def check_task(
+    def is_upstream(self, name: str, allowed: Collection[str] | None) -> bool:
+        return bool((target := self._lookup(name, allowed)) and target.model.upstream)
+
+    def check_capable(
         self, target: Target, task: Task | None, allowed: Collection[str] | None
     ) -> None:
-        if task and target.task and task != target.task:
-            fitting = ", ".join(e.id for e in self.permitted(allowed) if e.task in (task, None))
+        if task and (info := target.model.info) and not target.may_serve(task):
+            fitting = ", ".join(each.id for each in self.permitted(allowed) if each.may_serve(task))
             advice = (
                 f"For this route use {fitting}" if fitting else "No model here serves this route"
             )
-            message = f"The model {quoted(target.id)} serves {_ROUTES[target.task]}. {advice}."
-            raise APIError(message, param="model")
+            routes = " and ".join(text for its, text in _ROUTES.items() if its in info.capabilities)
+            message = f"The model {quoted(target.id)} serves {routes}. {advice}."
+            raise GatewayError(message, param="model")
 
     def check_adapter_name(self, name: str, *, may_replace: bool) -> None:
         if name in self.adapters and not may_replace:
             message = f"The adapter {quoted(name)} is loaded. Unload it, or send `load_inplace`."
-            raise APIError(message, param="lora_name", code="name_in_use")
+            raise GatewayError(message, param="lora_name", code="name_in_use")
         if name in self._ids:
             message = f"The name {quoted(name)} is a model's. Choose another."
-            raise APIError(message, param="lora_name", code="name_in_use")
+            raise GatewayError(message, param="lora_name", code="name_in_use")
         if name not in self.adapters and len(self.adapters) >= MAX_ADAPTERS:
-            raise APIError(f"{MAX_ADAPTERS} adapters are loaded, which is the most. Unload one.")
+            raise GatewayError(
+                f"{MAX_ADAPTERS} adapters are loaded, which is the most. Unload one."
+            )
 
     def _lookup(self, name: str, allowed: Collection[str] | None) -> Target | None:
         if not self._allows(allowed, id_ := self._id_of(name)):

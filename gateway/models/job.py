@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 
 from backends.base import Backend, Delta, Event, Request, Usage
-from backends.errors import BackendError
+from backends.errors import BackendError, RequestError
 
 
 class Job:
@@ -20,33 +20,23 @@ class Job:
     async def submit(self, request: Request) -> None:
         self._number = await self._backend.submit(request, self._deliver)
 
-    async def next(self, timeout: float | None = None) -> Event | None:
-        """None if nothing came in time."""
-        if not self._events:
+    async def next(self) -> Event:
+        while not self._events:
             self._news.clear()
-            loop = asyncio.get_running_loop()
-            timer = None if timeout is None else loop.call_later(timeout, self._news.set)
             await self._news.wait()
-            if timer:
-                timer.cancel()
-        event = self._events.popleft() if self._events else None
-        if event and event.error is not None:
-            raise BackendError(event.error)
+        if (event := self._events.popleft()).error is not None:
+            raise (RequestError if event.fault == "request" else BackendError)(event.error)
         return event
 
-    def cancel(self) -> None:
+    async def stop(self) -> list[Delta]:
+        """Cancels it if it still runs, waits for its last count, and returns what is unread."""
         if self._number is not None and not self._is_done:
             self._backend.cancel(self._number)
-
-    async def stop(self) -> None:
-        """Cancel it if it still runs, and wait for its last count."""
-        self.cancel()
-        while self._number is not None and not self._is_done:
-            self._news.clear()
-            await self._news.wait()
-
-    def unread(self) -> list[Delta]:
-        return [delta for event in self._events for delta in event.deltas]
+            while not self._is_done:
+                self._news.clear()
+                await self._news.wait()
+        events, self._events = self._events, deque()
+        return [delta for event in events for delta in event.deltas]
 
     def _deliver(self, event: Event) -> None:
         if self._on_usage:

@@ -54,9 +54,9 @@ class ManagedModel:
         self.upstream: Upstream | None = None
         if settings.is_upstream:
             # Only a server that has one pays for importing an HTTP client.
-            from gateway.models import upstream as client
+            from gateway.models import upstream
 
-            self.upstream = client.Upstream(name, settings)
+            self.upstream = upstream.Upstream(name, settings)
 
     @property
     def state(self) -> str:

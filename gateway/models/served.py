@@ -32,6 +32,7 @@ class ServedModel:
         self.backend = backend
         self.info = info
         self.load = Load()
+        self.defaults = info.sampling_defaults | settings.defaults.model_dump(exclude_none=True)
         self.escaper = Escaper(info.vocabulary.control_tokens)
         template = settings.chat_template or info.chat_template
         self.chat = ChatFormat(
@@ -47,9 +48,7 @@ class ServedModel:
     async def ask(self, request: Request) -> Event:
         """For a request that is answered in one event."""
         await (job := Job(self.backend)).submit(request)
-        event = await job.next()
-        assert event is not None
-        return event
+        return await job.next()
 
     def tell(self, request: Request) -> None:
         """For a request whose answer does not matter, nor whether the worker lives to give it."""
@@ -63,7 +62,7 @@ class ServedModel:
 
     async def warm_grammars(self) -> None:
         """The first grammar indexes the vocabulary, which would pause every running stream."""
-        if self.info.task == "generate":
+        if "generate" in self.info.capabilities:
             with suppress(BackendError):
                 await self.ask(Grammar('start: "a"', self.chat.markers, is_warm_up=True))
 
@@ -92,7 +91,7 @@ class ServedModel:
         settings, info = self.settings, self.info
         if settings.chat_template and self.chat.problem:
             raise LoadError(f"its `chat_template` setting {self.chat.problem}")
-        if settings.overflow == "shift" and info.task != "generate":
+        if settings.overflow == "shift" and "generate" not in info.capabilities:
             raise LoadError('`overflow = "shift"` is for models that generate')
         if (settings.anchor_tokens or 0) > info.context // 2:
             raise LoadError(f"`anchor_tokens` can be at most half the context of {info.context}")

@@ -6,16 +6,19 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from gateway.errors import APIError
+from gateway.errors import HTTPError
 
 
-class UpstreamError(APIError):
+class UpstreamError(HTTPError):
     """Unlike our own 429, an upstream's is a reason to try a fallback."""
+
+    # The upstream's own word for it.
+    type: str | None = None
 
 
 def broken(name: str, what: str, status: int = 502) -> UpstreamError:
     code = "upstream_timeout" if status == 504 else "upstream_error"
-    return UpstreamError(f"The server behind {name!r} {what}.", status=status, code=code)
+    return UpstreamError(f"The server behind {name!r} {what}.", status, code)
 
 
 def from_reply(name: str, status: int, headers: Mapping[str, str], text: str) -> UpstreamError:
@@ -39,11 +42,7 @@ def from_body(
     found = body.get("error") or body.get("detail") or body
     detail = found if isinstance(found, dict) else {"message": str(found)}
     texts = {key: value[:2000] for key, value in detail.items() if isinstance(value, str)}
-    return UpstreamError(
-        texts.get("message") or f"The server behind {name!r} failed with status {status}.",
-        status=status,
-        param=texts.get("param"),
-        code=texts.get("code", "upstream_error"),
-        kind=texts.get("type"),
-        headers=headers,
-    )
+    message = texts.get("message") or f"The server behind {name!r} failed with status {status}."
+    error = UpstreamError(message, status, texts.get("code", "upstream_error"), headers)
+    error.param, error.type = texts.get("param"), texts.get("type")
+    return error

@@ -21,7 +21,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from backends.artifacts.sources import Source
 from backends.spec import AnyCase, ModelSpec, default_home
 from schemas.admin import AdapterScale
-from schemas.openai.generation import SamplingFields
+from schemas.sampling import SamplingFields
 
 DEFAULT_MODELS = {
     "chat": {"source": "HuggingFaceTB/SmolLM2-360M-Instruct"},

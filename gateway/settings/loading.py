@@ -13,7 +13,8 @@ from pydantic import ValidationError
 from pydantic_settings import EnvSettingsSource
 
 from backends.artifacts.sources import Source
-from backends.errors import ConfigError
+from backends.errors import ConfigError, LoadError
+from backends.registry import Loader, loader_named
 from backends.system.files import read_text
 from gateway.settings import (
     DEFAULT_MODELS,
@@ -30,6 +31,11 @@ log = logging.getLogger(__name__)
 Table = dict[str, Any]
 
 _SECTIONS = ("server", "models", "cluster")
+_MODEL_KEYS = [
+    *ModelSettings.model_fields,
+    *(f"defaults.{each}" for each in Defaults.model_fields),
+    *(f"prices.{each}" for each in Prices.model_fields),
+]
 # What pasting from a page or a file manager brings along.
 _TOML_HINTS = {
     r'"[A-Za-z]:\\': "put a Windows path in single quotes",
@@ -44,7 +50,10 @@ def load_settings(file: Path | None = None, models: Sequence[str] = (), **flags:
     path, document = _read_document(file)
     server = _server_settings(path, _table(document, "server", path), flags)
     tables = _table(document, "models", path)
-    configured = {name: _model_settings(path, name, _table(tables, name, path)) for name in tables}
+    configured = {
+        name: _model_settings(path, name, _table(tables, name, path), server.backend)
+        for name in tables
+    }
     available = configured or {
         name: ModelSettings(**table) for name, table in DEFAULT_MODELS.items()
     }
@@ -124,23 +133,23 @@ def _cluster_settings(path: Path, table: Table) -> ClusterSettings:
         raise ConfigError(f"{path}: [cluster] `address`: {_reason(error)}") from error
 
 
-def _model_settings(path: Path, name: str, table: Table) -> ModelSettings:
+def _model_settings(path: Path, name: str, table: Table, backend: str | None) -> ModelSettings:
     for key, inner in table.items():
         if isinstance(inner, dict) and "source" in inner:
             raise ConfigError(f'{path}: an id with a dot needs quotes: [models."{name}.{key}"]')
     try:
+        loader = _owner_of_other_keys(table, backend)
         model = ModelSettings.model_validate(table)
+        if loader:
+            loader.validate(model)
+    except LoadError as error:
+        raise ConfigError(f"{path}: [models.{name}] {error}") from error
     except ValidationError as error:
         # A misspelt key also makes the right one missing, and is the more useful to hear of.
         problem = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
         key = ".".join(map(str, problem["loc"]))
-        known = [
-            *ModelSettings.model_fields,
-            *(f"defaults.{each}" for each in Defaults.model_fields),
-            *(f"prices.{each}" for each in Prices.model_fields),
-        ]
         reason = (
-            _unknown(key, known)
+            _unknown(key, _MODEL_KEYS)
             if problem["type"] == "extra_forbidden"
             else f"`{key}`: {_reason(error)}".removeprefix("``: ")
         )
@@ -151,6 +160,18 @@ def _model_settings(path: Path, name: str, table: Table) -> ModelSettings:
     if model.chat_template is not None and "{" not in model.chat_template:
         model.chat_template = read_text(path.parent / Path(model.chat_template).expanduser())
     return model
+
+
+def _owner_of_other_keys(table: Table, default_backend: str | None) -> Loader | None:
+    """Keys that the gateway does not know are the backend's. Only then is it imported here."""
+    name = str(table.get("backend", "auto")).strip().lower()
+    name = default_backend or name if name == "auto" else name
+    others = table.keys() - ModelSettings.model_fields.keys()
+    loader = loader_named(name) if others and name not in ("auto", "openai") else None
+    own = loader.settings_type.model_fields if loader else {}
+    for key in others - own.keys():
+        raise LoadError(_unknown(key, [*_MODEL_KEYS, *own]))
+    return loader
 
 
 def _beside(file: Path, source: str) -> str:

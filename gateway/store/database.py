@@ -11,6 +11,7 @@ from sqlalchemy import Connection, Engine, NullPool, QueuePool, create_engine, i
 from sqlalchemy.exc import DatabaseError
 
 from backends.errors import ConfigError
+from gateway.errors import StoreError
 from gateway.settings import ServerSettings
 
 FILE_NAME = "hearthgate.db"
@@ -28,13 +29,6 @@ _CAUSES = {
     sqlite3.SQLITE_NOTADB: "it is not an SQLite file; restore it from a backup",
     sqlite3.SQLITE_CORRUPT: "it is damaged; restore it from a backup",
 }
-
-
-class StoreError(ConfigError):
-    def __init__(self, path: Path | str, cause: str) -> None:
-        super().__init__(f"cannot use the store {path}: {cause}")
-        # For clients, who need not know the path.
-        self.cause = cause
 
 
 class Store:

@@ -8,8 +8,8 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, delete, func, insert, select, update
 
-from gateway.errors import APIError, quoted
-from gateway.store.database import Store, StoreError
+from gateway.errors import GatewayError, StoreError, quoted
+from gateway.store.database import Store
 from gateway.store.ids import new_id
 from gateway.store.pages import paged
 from gateway.store.tables import DAY, file_parts, files
@@ -64,14 +64,14 @@ def check_room(connection: Connection, key_id: str, size: int) -> None:
     number, total = connection.execute(held).one()
     if number >= MAX_FILES or total + size > MAX_BYTES:
         limits = f"{MAX_FILES} files and {MAX_BYTES // 10**9} GB"
-        raise APIError(f"A key can store {limits}. Delete some files.", code="storage_full")
+        raise GatewayError(f"A key can store {limits}. Delete some files.", code="storage_full")
 
 
 def find(connection: Connection, key_id: str, id_: str) -> File:
     query = select(files).where(_visible(key_id), files.c.id == id_)
     if (row := connection.execute(query).mappings().first()) is None:
         message = f"There is no file {quoted(id_)} for this key; it may have expired."
-        raise APIError(message, status=404, code="file_not_found")
+        raise GatewayError(message, kind="not_found", code="file_not_found")
     return File.model_validate(row)
 
 
@@ -88,7 +88,9 @@ def read(store: Store, file: File) -> Iterator[bytes]:
         with store.reading() as connection:
             part = connection.scalar(select(file_parts.c.data).where(*wanted))
         if part is None:
-            raise APIError(f"The file {file.id} was deleted.", status=404, code="file_not_found")
+            raise GatewayError(
+                f"The file {file.id} was deleted.", kind="not_found", code="file_not_found"
+            )
         yield part
 
 

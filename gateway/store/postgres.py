@@ -12,15 +12,9 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from backends.errors import ConfigError
 from backends.system.logs import one_line
+from gateway.errors import StoreError
 from gateway.store import tables
-from gateway.store.database import (
-    FILE_NAME,
-    VERSIONS,
-    Store,
-    StoreError,
-    check_version,
-    known_version,
-)
+from gateway.store.database import FILE_NAME, VERSIONS, Store, check_version, known_version
 
 # Unless the URL says otherwise. A database that has gone silent must not hold requests for long.
 _PATIENCE = {"connect_timeout": 5, "keepalives_idle": 10, "tcp_user_timeout": 15_000}

@@ -1,33 +1,60 @@
-"""Deletes what has expired, a little at a time, so that the ledger never waits long."""
+"""The store as the event loop uses it: each query runs on a thread."""
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, suppress
+from typing import Any, TypeVar
 
 from sqlalchemy import Connection
 
-from gateway.accounts.registry import AccountRegistry
-from gateway.batches import lines
-from gateway.errors import APIError
-from gateway.store import files, responses
+from gateway.errors import GatewayError, StoreError, as_gateway_error
+from gateway.store.database import Store
+from gateway.store.files import PAUSE_SECONDS
 
-_SWEEP_SECONDS = 60
-
-
-async def sweep(accounts: AccountRegistry, *kinds: Callable[[Connection], bool]) -> None:
-    # The ledger reports a store that cannot be written.
-    with suppress(APIError):
-        for remove_some in kinds:
-            while await accounts.write(remove_some):
-                await asyncio.sleep(files.PAUSE_SECONDS)
+T = TypeVar("T")
 
 
-async def keep_sweeping(accounts: AccountRegistry) -> None:
-    while True:
-        await sweep(
-            accounts,
-            responses.remove_some_expired,
-            files.remove_some_expired,
-            lines.remove_some_finished,
-        )
-        await asyncio.sleep(_SWEEP_SECONDS)
+class ThreadedStore:
+    def __init__(self, database: Store) -> None:
+        self.database = database
+        # Threads of their own, so that a long report holds up no prompt and no revocation.
+        self._readers, self._writer = ThreadPoolExecutor(2), ThreadPoolExecutor(1)
+        self._long_jobs = ThreadPoolExecutor(4)
+
+    async def read(self, query: Callable[..., T], *arguments: Any) -> T:
+        """`query` takes a connection, then the arguments."""
+        return await _run(self._readers, self.database.reading, query, *arguments)
+
+    async def write(self, action: Callable[..., T], *arguments: Any) -> T:
+        """As `read`, in a transaction."""
+        return await _run(self._writer, self.database.writing, action, *arguments)
+
+    async def in_steps(self, work: Callable[..., T], *arguments: Any) -> T:
+        """For long work that has its own transactions. It takes the store, then the arguments."""
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._long_jobs, work, self.database, *arguments)
+
+    async def sweep(self, *kinds: Callable[[Connection], bool]) -> None:
+        """Deletes a little at a time, so that the ledger never waits long."""
+        # The ledger reports a store that cannot be written.
+        with suppress(GatewayError):
+            for remove_some in kinds:
+                while await self.write(remove_some):
+                    await asyncio.sleep(PAUSE_SECONDS)
+
+
+async def _run(
+    threads: ThreadPoolExecutor,
+    connect: Callable[[], AbstractContextManager[Connection]],
+    work: Callable[..., T],
+    *arguments: Any,
+) -> T:
+    def connected() -> T:
+        with connect() as connection:
+            return work(connection, *arguments)
+
+    try:
+        return await asyncio.get_running_loop().run_in_executor(threads, connected)
+    except StoreError as error:
+        raise as_gateway_error(error) from error

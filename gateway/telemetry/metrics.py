@@ -59,22 +59,22 @@ class Metrics:
         ProcessCollector(registry=registry)
         registry.register(self)
 
-    def observe(self, visit: RequestContext) -> None:
-        self._series("requests", visit.route, visit.status).inc()
-        if (work := visit.work) is None:
+    def observe(self, context: RequestContext) -> None:
+        self._series("requests", context.route, context.status).inc()
+        if (work := context.work) is None:
             return
-        self._series("model_requests", visit.base_model, work.outcome).inc()
+        self._series("model_requests", context.base_model, work.outcome).inc()
         for name, count in (
             ("prompt_tokens", work.usage.prompt_tokens),
             ("cached_tokens", work.usage.cached_tokens),
             ("completion_tokens", work.usage.completion_tokens),
             ("reasoning_tokens", work.reasoning_tokens),
         ):
-            self._series(name, visit.base_model).inc(count)
-        times = visit.seconds, work.first_token_seconds, work.seconds_per_token
+            self._series(name, context.base_model).inc(count)
+        times = context.seconds, work.first_token_seconds, work.seconds_per_token
         for name, seconds in zip(_HISTOGRAMS, times, strict=True):
             if seconds is not None:
-                self._series(name, visit.base_model).observe(seconds)
+                self._series(name, context.base_model).observe(seconds)
 
     def collect(self) -> Iterator[Metric]:
         readings = {name: self._read(model) for name, model in self._catalog.models.items()}

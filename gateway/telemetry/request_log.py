@@ -11,23 +11,23 @@ _POLLED = ("/health", "/metrics", "/admin/models")
 _LONGEST_PATH = 200
 
 
-def log_visit(visit: RequestContext) -> None:
-    polled = visit.route in _POLLED and visit.status in (200, 503)
-    level = logging.DEBUG if polled or visit.recorder else logging.INFO
+def log_request(context: RequestContext) -> None:
+    polled = context.route in _POLLED and context.status in (200, 503)
+    level = logging.DEBUG if polled or context.recorder else logging.INFO
     if not log.isEnabledFor(level):
         return
     fields = {
-        "id": visit.id,
-        "method": visit.scope["method"],
-        "path": visit.scope["path"][:_LONGEST_PATH],
-        "status": visit.status,
-        "error": visit.error,
-        "client": (visit.scope.get("client") or [None])[0],
-        "key": visit.account and visit.account.key.name,
-        "model": visit.model,
-        "ms": _milliseconds(visit.seconds),
+        "id": context.id,
+        "method": context.method,
+        "path": context.path[:_LONGEST_PATH],
+        "status": context.status,
+        "error": context.error,
+        "client": context.client,
+        "key": context.account and context.account.key.name,
+        "model": context.model,
+        "ms": _milliseconds(context.seconds),
     }
-    if work := visit.work:
+    if work := context.work:
         fields |= {
             "outcome": work.outcome,
             "estimated": work.is_estimated or None,

@@ -11,21 +11,10 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
-from starlette.datastructures import Headers
 
 from backends.base import Generate
 from gateway.inference.context import RequestContext, Work
-from schemas.tgi import TGI_PATHS
 
-_OPERATIONS = {
-    "/v1/chat/completions": "chat",
-    "/v1/completions": "text_completion",
-    "/v1/responses": "chat",
-    **dict.fromkeys(TGI_PATHS, "text_completion"),
-    **dict.fromkeys(("/v1/rerank", "/v2/rerank"), "rerank"),
-    "/v1/decisions": "decisions",
-    "/v1/embeddings": "embeddings",
-}
 _SAMPLING = ("temperature", "top_p", "top_k", "frequency_penalty", "presence_penalty")
 
 
@@ -39,36 +28,38 @@ class Tracing:
         provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(url)))
         self._tracer = provider.get_tracer("hearthgate")
 
-    def observe(self, visit: RequestContext) -> None:
+    def observe(self, context: RequestContext) -> None:
         """The span is made afterwards, so that tracing holds up no reply."""
-        if visit.route not in _OPERATIONS or visit.scope["method"] != "POST":
+        if context.operation is None:
             return
+        headers = {name.decode(): value.decode("latin-1") for name, value in context.headers}
         span = self._tracer.start_span(
-            f"{_OPERATIONS[visit.route]} {visit.asked_model or ''}".strip(),
-            TraceContextTextMapPropagator().extract(Headers(scope=visit.scope)),
+            f"{context.operation} {context.asked_model or ''}".strip(),
+            TraceContextTextMapPropagator().extract(headers),
             SpanKind.SERVER,
-            {name: value for name, value in _attributes(visit).items() if value is not None},
-            start_time=time.time_ns() - int(visit.seconds * 1e9),
+            {name: value for name, value in _attributes(context).items() if value is not None},
+            start_time=time.time_ns() - int(context.seconds * 1e9),
         )
-        if visit.error:
+        if context.error:
             span.set_status(StatusCode.ERROR)
         span.end()
 
 
-def _attributes(visit: RequestContext) -> dict[str, Any]:
+def _attributes(context: RequestContext) -> dict[str, Any]:
     attributes = {
-        "gen_ai.operation.name": _OPERATIONS[visit.route],
+        "gen_ai.operation.name": context.operation,
         "gen_ai.provider.name": "hearthgate",
-        "gen_ai.request.model": visit.asked_model,
-        "gen_ai.response.model": visit.model,
-        "http.request.method": visit.scope["method"],
-        "http.route": visit.route,
-        "http.response.status_code": visit.status,
-        "error.type": visit.error,
-        "hearthgate.request_id": visit.id,
-        "hearthgate.key": visit.account and visit.account.key.name,
+        "gen_ai.request.model": context.asked_model,
+        "gen_ai.response.model": context.model,
+        "gen_ai.response.id": context.reply_id,
+        "http.request.method": context.method,
+        "http.route": context.route,
+        "http.response.status_code": context.status,
+        "error.type": context.error,
+        "hearthgate.request_id": context.id,
+        "hearthgate.key": context.account and context.account.key.name,
     }
-    if work := visit.work:
+    if work := context.work:
         attributes["hearthgate.outcome"] = work.outcome
         attributes["gen_ai.usage.input_tokens"] = work.usage.prompt_tokens
         if isinstance(work.request, Generate):
@@ -81,7 +72,6 @@ def _of_generation(work: Work, request: Generate) -> dict[str, Any]:
         "gen_ai.request.max_tokens": request.max_tokens,
         "gen_ai.request.choice.count": request.n,
         "gen_ai.request.stream": request.stream,
-        "gen_ai.response.id": work.reply_id,
         "gen_ai.response.finish_reasons": [each for _, each in sorted(work.finish_reasons.items())],
         "gen_ai.response.time_to_first_chunk": work.first_token_seconds if request.stream else None,
         "gen_ai.usage.output_tokens": work.usage.completion_tokens,

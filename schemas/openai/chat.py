@@ -6,12 +6,7 @@ from pydantic import BaseModel, Field, field_validator, model_validator
 
 from schemas.common import Items, Omitted, RequestModel, expecting, refusal
 from schemas.openai.constraints import ConstraintFields
-from schemas.openai.generation import (
-    MAX_TOP_LOGPROBS,
-    GenerationReply,
-    GenerationRequest,
-    TokenLimit,
-)
+from schemas.openai.generation import GenerationReply, GenerationRequest
 from schemas.openai.tools import (
     CalledFunction,
     FunctionDelta,
@@ -19,6 +14,7 @@ from schemas.openai.tools import (
     ToolCallDelta,
     ToolFields,
 )
+from schemas.sampling import MAX_TOP_LOGPROBS, TokenLimit
 
 MAX_MESSAGES = 10_000
 # Text parts or tool calls, in one message.

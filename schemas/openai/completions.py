@@ -5,12 +5,8 @@ from typing import Literal, Self
 from pydantic import BaseModel, Field, model_validator
 
 from schemas.common import TextsOrTokens, refusal
-from schemas.openai.generation import (
-    MAX_TOP_LOGPROBS,
-    FinishReason,
-    GenerationReply,
-    GenerationRequest,
-)
+from schemas.openai.generation import FinishReason, GenerationReply, GenerationRequest
+from schemas.sampling import MAX_TOP_LOGPROBS
 
 
 class CompletionRequest(GenerationRequest):

@@ -1,65 +1,23 @@
 """What chat and text completions share."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel
 
-from schemas.common import Items, Omitted, RequestModel, Timings, TokenIds, UserFields, expecting
+from schemas.common import Dropped, Omitted, RequestModel, Timings, UserFields
 from schemas.openai.constraints import ConstraintFields
-
-MAX_SAMPLES = 128
-MAX_STOPS = 256
-MAX_STOP_LENGTH = 1024
-MAX_STOP_TOKENS = 1024
-MAX_BIASES = 10_000
-MAX_TOP_LOGPROBS = 20
+from schemas.sampling import GenerationOptions
 
 FinishReason = Literal["stop", "length"]
-TokenLimit = Annotated[int, Field(ge=0, lt=2**63)]
-Stops = Annotated[
-    str | Annotated[Items[str], Field(max_length=MAX_STOPS)],
-    expecting(f"a string or a list of up to {MAX_STOPS} strings"),
-]
-
-
-class SamplingFields(BaseModel):
-    """An absent field falls back on the model's settings, then on its generation config."""
-
-    temperature: float | None = Field(None, ge=0, le=2)
-    top_p: float | None = Field(None, ge=0, le=1)
-    top_k: int | None = Field(None, ge=-1, lt=2**31, description="0 or -1 keeps every token.")
-    min_p: float | None = Field(None, ge=0, le=1)
-    presence_penalty: float | None = Field(None, ge=-2, le=2)
-    frequency_penalty: float | None = Field(None, ge=-2, le=2)
-    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
-    max_tokens: TokenLimit | None = Field(None, description="Default: until the context is full.")
 
 
 class StreamOptions(RequestModel, frozen=True):
     include_usage: bool = False
 
 
-class GenerationRequest(RequestModel, SamplingFields, ConstraintFields, UserFields):
+class GenerationRequest(GenerationOptions, ConstraintFields, UserFields):
     model: str
-    n: int = Field(1, ge=1, le=MAX_SAMPLES)
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    logit_bias: Annotated[
-        dict[int, Annotated[float, Field(ge=-100, le=100)]],
-        Field(fail_fast=True, max_length=MAX_BIASES),
-    ] = {}
-    stop: Stops = []
-    stop_token_ids: TokenIds = Field([], max_length=MAX_STOP_TOKENS)
-    ignore_eos: bool = False
-    stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-
-    @field_validator("stop")
-    @classmethod
-    def _list_stops(cls, stop: str | list[str]) -> list[str]:
-        stops = [stop] if isinstance(stop, str) else stop
-        if any(len(each) > MAX_STOP_LENGTH for each in stops):
-            raise ValueError(f"A stop string can have at most {MAX_STOP_LENGTH} characters")
-        return [each for each in stops if each]
 
 
 class PromptTokensDetails(BaseModel):
@@ -78,13 +36,6 @@ class CompletionUsage(BaseModel):
     total_tokens: int
     prompt_tokens_details: PromptTokensDetails
     completion_tokens_details: CompletionTokensDetails
-
-
-class Dropped(BaseModel):
-    """What did not fit in the context."""
-
-    messages: int = 0
-    tokens: int | None = Field(0, description="Null if the prompt was too long to count.")
 
 
 class GenerationReply(BaseModel):

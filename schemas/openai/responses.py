@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from schemas.common import (
+    Dropped,
     Items,
     Metadata,
     Omitted,
@@ -16,9 +17,9 @@ from schemas.common import (
 )
 from schemas.openai.chat import MAX_MESSAGES
 from schemas.openai.constraints import JSONSchema
-from schemas.openai.generation import MAX_TOP_LOGPROBS, Dropped, TokenLimit
 from schemas.openai.response_items import Item, SentItem
 from schemas.openai.tools import MAX_TOOLS, Function
+from schemas.sampling import MAX_TOP_LOGPROBS, GenerationOptions, TokenLimit
 
 LOGPROBS = "message.output_text.logprobs"
 
@@ -117,6 +118,12 @@ class ResponseRequest(RequestModel, ResponseOptions, UserFields):
     @classmethod
     def _only_functions(cls, choice: Any) -> Any:
         return _refuse_hosted(choice, "function", "allowed_tools")
+
+
+class FurtherFields(GenerationOptions):
+    """Those of a chat that a response takes too, although OpenAI's does not."""
+
+    chat_template_kwargs: dict[str, Any] = {}
 
 
 class Incomplete(BaseModel):

@@ -3,7 +3,8 @@
 from pydantic import Field
 
 from schemas.common import RequestModel, UserFields
-from schemas.openai.generation import MAX_SAMPLES, StreamOptions, TokenLimit
+from schemas.openai.generation import StreamOptions
+from schemas.sampling import MAX_SAMPLES, TokenLimit
 
 
 class Relayed(RequestModel, UserFields):

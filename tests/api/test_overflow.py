@@ -1,7 +1,7 @@
 import pytest
 
+from gateway.chat.conversation import Message
 from gateway.chat.turns import droppable
-from schemas.openai.chat import Message
 from tests.support import scripted
 from tests.support.scripted import say
 from tests.support.server import serving
@@ -33,7 +33,7 @@ def short(tmp_path_factory):
     ],
 )
 def test_turns_go_whole_and_calls_stay_with_their_results(roles, groups):
-    assert droppable([Message(role=ROLES[role], content="") for role in roles]) == groups
+    assert droppable([Message(ROLES[role]) for role in roles]) == groups
 
 
 def conversation(turns):

@@ -10,7 +10,7 @@ import sys
 import pytest
 from playwright.sync_api import Error, expect
 
-from gateway.apis.console import FILES
+from gateway.apis.console.files import FILES
 from tests.support import scripted
 from tests.support.accounts import ADMIN, Holder, ledger, new_key
 from tests.support.scripted import say

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from backends.base import Vocabulary
 from backends.engine.stops import TextStream
 from backends.escaping import Escaper
+from gateway.apis.openai.chat.decode import decode_prompt
 from gateway.chat.abilities import NATIVE_FORMATS
 from gateway.chat.plan import plan_chat
 from gateway.chat.prompt import ChatFormat
@@ -81,7 +82,9 @@ def chat_format(source):
 
 def prepare(source, **fields):
     chat = chat_format(source)
-    plan = plan_chat(chat, ChatPrompt(**{"messages": user("Hi"), "tools": TOOLS} | fields))
+    plan = plan_chat(
+        chat, decode_prompt(ChatPrompt(**{"messages": user("Hi"), "tools": TOOLS} | fields))
+    )
     lead = (
         f"Hm.{chat.thinking.closer}{chat.thinking.gap}"
         if plan.shape.thinking_state == "open"

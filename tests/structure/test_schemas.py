@@ -3,7 +3,7 @@ import json
 import jsonschema
 import pytest
 
-from gateway.errors import APIError
+from gateway.errors import GatewayError
 from tests.support.grammars import accepts, for_schema, ramble
 
 INT, TEXT = {"type": "integer"}, {"type": "string"}
@@ -155,5 +155,5 @@ def nested(depth):
     ids=range(6),
 )
 def test_a_bad_schema_is_refused_with_its_cause(schema, cause):
-    with pytest.raises(APIError, match=cause):
+    with pytest.raises(GatewayError, match=cause):
         for_schema(schema)

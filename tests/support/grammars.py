@@ -4,8 +4,7 @@ import numpy as np
 
 from backends.base import Grammar
 from backends.engine.grammar import Compiler
-from gateway.constraints.answer import text_constraint
-from schemas.openai.constraints import ConstraintFields
+from gateway.constraints.answer import OutputFormat, text_constraint
 from tests.support.scripted import END, PIECES, ScriptedTokenizer
 
 _compiler = Compiler(ScriptedTokenizer())
@@ -16,7 +15,7 @@ def compiled(source, markers=()):
 
 
 def for_schema(schema):
-    constraint = text_constraint(ConstraintFields(guided_json=schema))
+    constraint = text_constraint(OutputFormat("json", schema, "guided_json"))
     return compiled(constraint.source), constraint.unenforced
 
 

@@ -175,10 +175,10 @@ class Replicas:
         def hear(event: Event) -> None:
             events.append(event)
             if len(events) == len(ready):
-                errors = (each.error for each in events if each.error and not each.lost)
+                failures = (each for each in events if each.error and not each.lost)
                 loads = [astuple(each.load) for each in events if each.load]
                 load = Load(*map(sum, zip(*loads, strict=True)))
-                listener(Event(number, done=True, error=next(errors, None), load=load))
+                listener(replace(next(failures, Event(0, done=True)), job=number, load=load))
 
         for at in ready:
             await self.members[at].submit(request, hear)

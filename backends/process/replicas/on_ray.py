@@ -122,11 +122,13 @@ class RayLink:
 
     async def _for_the_node(self, command: wire.Command, files: dict[str, bytes]) -> wire.Command:
         """An adapter's files are on the gateway's disk, and go along the first time it is named."""
-        job, request = command
+        if isinstance(command, wire.Cancel):
+            return command
+        job, request = command.job, command.request
         if isinstance(request, Adapter):
-            return wire.Command(job, await self._ship(request, files))
+            return wire.Submit(job, await self._ship(request, files))
         if isinstance(request, Generate | Score) and request.adapter:
-            return wire.Command(
+            return wire.Submit(
                 job, replace(request, adapter=await self._ship(request.adapter, files))
             )
         return command

@@ -1,7 +1,9 @@
 """Which replica a request goes to."""
 
 from collections.abc import Mapping
-from itertools import count, islice
+from itertools import count
+
+from cachetools import LRUCache
 
 from backends.base import Embed, Generate, Score
 
@@ -20,8 +22,8 @@ class Router:
 
     def __init__(self, replicas: int, *, by_prefix: bool) -> None:
         self._by_prefix = by_prefix
-        # For each replica, hashes of prefixes: the least recently sent first.
-        self._sent: list[dict[int, None]] = [{} for _ in range(replicas)]
+        # For each replica, the hashes of the prefixes that it was sent.
+        self._sent = [LRUCache[int, None](_REMEMBERED_BLOCKS) for _ in range(replicas)]
         self._clock, self._chosen_at = count(1), [0] * replicas
 
     def choose(self, request: Work, loads: Mapping[int, int]) -> int:
@@ -33,7 +35,8 @@ class Router:
                 (at for at, load in loads.items() if load <= most),
                 key=lambda at: (-self._held(at, prefixes), loads[at], self._chosen_at[at]),
             )
-            self._remember(self._sent[chosen], prefixes)
+            # Backwards, so that a prompt is forgotten from its end.
+            self._sent[chosen].update(dict.fromkeys(reversed(prefixes)))
         else:
             chosen = min(loads, key=self._chosen_at.__getitem__)
         self._chosen_at[chosen] = next(self._clock)
@@ -46,13 +49,6 @@ class Router:
         sent = self._sent[replica]
         blocks = next((at for at, each in enumerate(prefixes) if each not in sent), len(prefixes))
         return blocks if blocks >= _LEAST_BLOCKS else 0
-
-    def _remember(self, sent: dict[int, None], prefixes: list[int]) -> None:
-        # Backwards, so that a prompt is forgotten from its end.
-        for each in reversed(prefixes):
-            sent[each] = sent.pop(each, None)
-        for stale in list(islice(sent, max(0, len(sent) - _REMEMBERED_BLOCKS))):
-            del sent[stale]
 
 
 def _prefixes(request: Work) -> list[int]:

@@ -4,19 +4,19 @@ import asyncio
 from pathlib import Path
 
 from backends.artifacts.adapters import PEFT_CONFIG, locate_adapter
-from backends.errors import BackendError, LoadError
+from backends.errors import LoadError, RequestError
 from backends.system.files import read_json
 from gateway.apis.admin.models import loaded
 from gateway.apis.openai.models import card
-from gateway.errors import APIError, quoted
-from gateway.http.routing import CurrentCatalog, new_router
+from gateway.errors import GatewayError, quoted
+from gateway.http.routing import CurrentCatalog, Router
 from gateway.models.adapters import NamedAdapter
 from gateway.models.catalog import Catalog, Target
 from gateway.models.managed import ManagedModel
 from schemas.admin import LoadAdapter, UnloadAdapter
 from schemas.openai.models import Model
 
-router = new_router()
+router = Router()
 
 
 @router.post("/v1/load_lora_adapter")
@@ -38,7 +38,7 @@ async def load_lora_adapter(body: LoadAdapter, catalog: CurrentCatalog) -> Model
             # Another call may have taken the name meanwhile.
             catalog.check_adapter_name(name, may_replace=body.load_inplace)
             unlisted, catalog.adapters[name] = catalog.adapters.get(name), adapter
-        except BackendError as error:
+        except RequestError as error:
             raise _refusal(body, error) from error
         finally:
             if unlisted:
@@ -51,7 +51,7 @@ async def unload_lora_adapter(body: UnloadAdapter, catalog: CurrentCatalog) -> M
     """Its running requests finish."""
     if (adapter := catalog.adapters.pop(body.lora_name, None)) is None:
         message = f"There is no adapter {quoted(body.lora_name)}."
-        raise APIError(message, status=404, param="lora_name", code="model_not_found")
+        raise GatewayError(message, kind="not_found", param="lora_name", code="model_not_found")
     adapter.release()
     unloaded = card(Target(adapter.name, adapter.base, adapter), adapter.name)
     return unloaded.model_copy(update={"state": "unloaded"})
@@ -65,18 +65,16 @@ def _trained_on(folder: Path, path: str) -> str:
 
 def _likely_base(catalog: Catalog, trained_on: str) -> ManagedModel:
     able = [
-        each
-        for each in catalog.permitted(None)
-        if not each.adapter and each.task in ("generate", None)
+        each for each in catalog.permitted(None) if not each.adapter and each.may_serve("generate")
     ]
     able = [each for each in able if not each.model.upstream]
     named = [each for each in able if each.model.settings.parsed_source.location == trained_on]
     if len(named or able) != 1:
         choices = ", ".join(each.id for each in able) or "a model that generates"
-        raise APIError(f"Send `model`, to say which is the base: {choices}.", param="model")
+        raise GatewayError(f"Send `model`, to say which is the base: {choices}.", param="model")
     return (named or able)[0].model
 
 
-def _refusal(body: LoadAdapter, cause: Exception) -> APIError:
+def _refusal(body: LoadAdapter, cause: Exception) -> GatewayError:
     message = f"The adapter {quoted(body.lora_path)} cannot be loaded: {cause}."
-    return APIError(message, param="lora_path", code="invalid_adapter")
+    return GatewayError(message, param="lora_path", code="invalid_adapter")

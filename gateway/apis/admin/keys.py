@@ -3,35 +3,35 @@
 from fastapi import Response
 
 from gateway.accounts import keys
-from gateway.http.routing import CurrentDirectory, new_router
+from gateway.http.routing import CurrentAccounts, Router
 from schemas.keys import CreatedKey, Key, KeyList, KeyTerms, NewKey
 
-router = new_router()
+router = Router()
 
 
 @router.post("/admin/keys")
-async def create_key(body: NewKey, accounts: CurrentDirectory, response: Response) -> CreatedKey:
+async def create_key(body: NewKey, accounts: CurrentAccounts, response: Response) -> CreatedKey:
     response.headers["Cache-Control"] = "no-store"
     return await accounts.change(keys.create, body)
 
 
 @router.get("/admin/keys")
-async def list_keys(accounts: CurrentDirectory) -> KeyList:
+async def list_keys(accounts: CurrentAccounts) -> KeyList:
     """Oldest first, revoked ones included."""
-    return KeyList(data=list((await accounts.read(keys.by_digest)).values()))
+    return KeyList(data=list((await accounts.store.read(keys.by_digest)).values()))
 
 
 @router.get("/admin/keys/{name:path}")
-async def retrieve_key(name: str, accounts: CurrentDirectory) -> Key:
-    return await accounts.read(keys.find, name)
+async def retrieve_key(name: str, accounts: CurrentAccounts) -> Key:
+    return await accounts.store.read(keys.find, name)
 
 
 @router.patch("/admin/keys/{name:path}")
-async def update_key(name: str, body: KeyTerms, accounts: CurrentDirectory) -> Key:
+async def update_key(name: str, body: KeyTerms, accounts: CurrentAccounts) -> Key:
     return await accounts.change(keys.change, name, body)
 
 
 @router.delete("/admin/keys/{name:path}")
-async def revoke_key(name: str, accounts: CurrentDirectory) -> Key:
+async def revoke_key(name: str, accounts: CurrentAccounts) -> Key:
     """Its running requests finish, and its usage stays in the ledger."""
     return await accounts.change(keys.revoke, name)

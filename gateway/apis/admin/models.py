@@ -7,8 +7,8 @@ from contextlib import asynccontextmanager
 
 from backends.errors import LoadError
 from gateway.apis.openai.models import card
-from gateway.errors import APIError, quoted, unavailable
-from gateway.http.routing import CurrentCatalog, new_router
+from gateway.errors import GatewayError, quoted, unavailable
+from gateway.http.routing import CurrentCatalog, Router
 from gateway.models.catalog import Catalog, Target
 from gateway.models.managed import ManagedModel
 from gateway.models.served import ServedModel
@@ -21,7 +21,7 @@ from schemas.admin import (
     TensorList,
 )
 
-router = new_router()
+router = Router()
 
 
 @router.get("/admin/models")
@@ -34,7 +34,7 @@ async def list_model_states(catalog: CurrentCatalog) -> ModelStatusList:
 @router.get("/admin/models/{model:path}/tensors")
 async def list_tensors(model: str, catalog: CurrentCatalog) -> TensorList:
     if (info := _find(catalog, model).info) is None:
-        raise APIError(f"The model {quoted(model)} has not been loaded yet. Load it first.")
+        raise GatewayError(f"The model {quoted(model)} has not been loaded yet. Load it first.")
     return TensorList(
         data=[
             Tensor(name=each.name, shape=list(each.shape), dtype=each.dtype, bytes=each.size_bytes)
@@ -62,7 +62,7 @@ async def unload_model(model: str, catalog: CurrentCatalog) -> ModelStatus:
         await catalog.machine.unload_when_idle(managed := _find(catalog, model))
     except TimeoutError:
         message = f"The model {quoted(model)} still has running requests, and stays loaded."
-        raise APIError(message, status=409, code="model_busy") from None
+        raise GatewayError(message, kind="conflict", code="model_busy") from None
     return await _status(catalog, managed)
 
 
@@ -81,7 +81,7 @@ async def loaded(managed: ManagedModel) -> AsyncIterator[ServedModel]:
 def _find(catalog: Catalog, name: str) -> ManagedModel:
     if (target := catalog.find(name)).adapter:
         message = f"{quoted(name)} is an adapter of the model {target.model.name!r}."
-        raise APIError(f"{message} See /v1/unload_lora_adapter.", param="model")
+        raise GatewayError(f"{message} See /v1/unload_lora_adapter.", param="model")
     return target.model
 
 

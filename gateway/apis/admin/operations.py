@@ -6,15 +6,15 @@ from fastapi import Request, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import generate_latest
 
-from gateway.http.routing import CurrentCatalog, CurrentDirectory, new_router
+from gateway.http.routing import CurrentAccounts, CurrentCatalog, Router
 from schemas.openai.models import Health
 
-router = new_router()
+router = Router()
 
 
 @router.head("/health", include_in_schema=False)
 @router.get("/health", openapi_extra={"security": []})
-async def health(catalog: CurrentCatalog, accounts: CurrentDirectory) -> Health:
+async def health(catalog: CurrentCatalog, accounts: CurrentAccounts) -> Health:
     """200 only when the server can answer and the ledger can be written. Needs no key."""
     catalog.check_health()
     accounts.ledger.check_writable()

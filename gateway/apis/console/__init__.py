@@ -1,11 +1,8 @@
-"""The web console's files, by the path that each is served at."""
+"""The web console, whose pages call the other APIs as any client does."""
 
-from pathlib import Path
+from gateway.apis.console import routes
+from gateway.apis.console.files import FILES
+from gateway.apis.openai.errors import word_error
+from gateway.http.api import API
 
-_STATIC = Path(__file__).with_name("static")
-
-FILES = {"/": _STATIC / "index.html"} | {
-    f"/console/{path.name}": path
-    for path in _STATIC.iterdir()
-    if path.suffix in (".js", ".css", ".svg")
-}
+api = API([routes.router], word_error, public_paths=frozenset(FILES))

@@ -3,8 +3,8 @@
 from fastapi import HTTPException, Request
 from fastapi.responses import Response
 
-from gateway.apis.console import FILES
-from gateway.http.routing import new_router
+from gateway.apis.console.files import FILES
+from gateway.http.routing import Router
 
 # Trusted Types make the browser itself refuse any string that a script would use as markup.
 _POLICY = (
@@ -26,7 +26,7 @@ _TYPES = {
     ".svg": "image/svg+xml",
 }
 
-router = new_router("any key")
+router = Router("any key")
 
 
 @router.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)

@@ -4,12 +4,9 @@ import asyncio
 from functools import partial
 from itertools import islice
 
-from fastapi import Response
-
 from backends.base import Event, Score
-from gateway.apis.openai.replies import timings
-from gateway.http.routing import new_router
-from gateway.inference.attempt import CurrentCall
+from gateway.http.replies import Whole
+from gateway.http.routing import CurrentAttempt, CurrentSettings, Router
 from gateway.inference.decisions.answers import answer
 from gateway.inference.decisions.evidence import Evidence, read_evidence
 from gateway.inference.decisions.fields import read_fields
@@ -17,7 +14,8 @@ from gateway.inference.decisions.planner import Planner
 from gateway.inference.decisions.presets import load_presets
 from gateway.inference.decisions.questions import Question, read_questions
 from gateway.inference.decisions.tree import Forest
-from gateway.inference.prompts import tokenize
+from gateway.inference.generation import timings
+from gateway.inference.local import LocalExecutor
 from schemas.common import InputTokensDetails
 from schemas.decisions import (
     Decision,
@@ -26,28 +24,24 @@ from schemas.decisions import (
     PresetList,
 )
 
-router = new_router("any key")
+router = Router("any key")
 
 
-@router.post("/v1/decisions", response_model=Decision)
-async def create_decision(body: DecisionRequest, call: CurrentCall) -> Response:
+@router.inference("/v1/decisions", "decisions", response_model=Decision)
+async def create_decision(body: DecisionRequest, attempt: CurrentAttempt) -> Whole:
     """The probabilities are the model's own, and are not calibrated."""
-    model = await call.admit(body.model, "generate", body.end_user)
+    executor = await LocalExecutor.admit(attempt, body.model, "generate", body.end_user)
     evidence, questions = await asyncio.to_thread(_read, body)
-    planner = Planner(model, partial(tokenize, call, add_special=False), evidence)
+    planner = Planner(executor.model, partial(executor.tokenize, add_special=False), evidence)
     forest = await planner.plan(questions)
-    await call.start(Score(forest.stretches))
-    event = await call.next()
-    assert event is not None
-    await call.settle()
-    reply = await asyncio.to_thread(_reply, body, questions, forest, event)
-    return Response(reply, media_type="application/json")
+    event = await executor.run("generate", Score(forest.stretches))
+    return Whole(await asyncio.to_thread(_reply, body, questions, forest, event))
 
 
 @router.get("/v1/decisions/presets")
-async def list_presets(call: CurrentCall) -> PresetList:
+async def list_presets(settings: CurrentSettings) -> PresetList:
     """Examples for the console. The folder is read at each call."""
-    return await asyncio.to_thread(load_presets, call.settings.preset_folder)
+    return await asyncio.to_thread(load_presets, settings.preset_folder)
 
 
 def _read(body: DecisionRequest) -> tuple[Evidence, list[Question]]:

@@ -7,19 +7,21 @@ from sqlalchemy import Connection
 
 from gateway.accounts.ledger import periods
 from gateway.accounts.reports import COUNTS, Report, totals
-from gateway.http.routing import CurrentDirectory, new_router
-from gateway.inference.attempt import CurrentCall
+from gateway.http.routing import (
+    CurrentAccount,
+    CurrentStore,
+    Router,
+)
 from gateway.store.tables import DAY
 from schemas.openai.usage import OwnUsage, Remaining
 
-router = new_router("any key")
+router = Router("any key")
 
 
 @router.get("/v1/usage")
-async def own_usage(call: CurrentCall, accounts: CurrentDirectory) -> OwnUsage:
+async def own_usage(account: CurrentAccount, store: CurrentStore) -> OwnUsage:
     """What the calling key has used, and what is left of its limits. It counts against none."""
-    account = call.account
-    usage = await accounts.read(_by_period, account.key.id)
+    usage = await store.read(_by_period, account.key.id)
     key, resets_at = account.key, account.budget_resets_at
     remaining = Remaining(
         rpm=key.rpm and max(0, key.rpm - account.requests.used),

@@ -1,13 +1,13 @@
 """POST /tokenize, POST /detokenize and GET /tokenizer_info"""
 
-import asyncio
-
 from backends.base import Detokenize
+from gateway.apis.openai.chat.decode import decode_prompt, names_for
 from gateway.chat.plan import plan_chat
-from gateway.errors import APIError
-from gateway.http.routing import new_router
-from gateway.inference.attempt import CurrentCall
-from gateway.inference.prompts import check_token_ids, tokenize, verbatim
+from gateway.chat.prompt import ChatFormat
+from gateway.errors import GatewayError, renaming
+from gateway.http.routing import CurrentAttempt, Router
+from gateway.inference.local import LocalExecutor
+from gateway.inference.prompts import check_token_ids, verbatim
 from schemas.tokenizer import (
     MAX_TOKENIZE_LENGTH,
     DetokenizeRequest,
@@ -17,35 +17,33 @@ from schemas.tokenizer import (
     Tokens,
 )
 
-router = new_router("any key")
+router = Router("any key")
 
 
-@router.post("/tokenize")
-async def tokenize_text(body: TokenizeRequest, call: CurrentCall) -> Tokens:
+@router.inference("/tokenize", None, has_token_ids=lambda _: True)
+async def tokenize_text(body: TokenizeRequest, attempt: CurrentAttempt) -> Tokens:
     """The ids that a completion's `prompt`, or a chat's `messages`, would become."""
-    model = await call.admit(body.model)
+    executor = await LocalExecutor.admit(attempt, body.model)
+    model = executor.model
     if body.prompt is not None:
-        [tokens] = await tokenize(
-            call, [verbatim(body.prompt)], add_special=body.add_special_tokens
-        )
+        adds = body.add_special_tokens
+        [tokens] = await executor.tokenize([body.prompt], verbatim, add_special=adds)
     else:
-        opens = body.add_generation_prompt
-        text = (await asyncio.to_thread(plan_chat, model.chat, body, open_reply=opens)).prompt
-        if len(text) > MAX_TOKENIZE_LENGTH:
-            raise APIError(f"The chat has over {MAX_TOKENIZE_LENGTH} characters.", param="messages")
-        [tokens] = await tokenize(call, [text], add_special=False)
+        text = await attempt.prepare(lambda: _render(model.chat, body), is_simple=False)
+        [tokens] = await executor.tokenize([text], add_special=False)
     return Tokens(tokens=tokens, count=len(tokens), max_model_len=model.info.context)
 
 
-@router.post("/detokenize")
-async def detokenize(body: DetokenizeRequest, call: CurrentCall) -> Text:
-    check_token_ids((await call.admit(body.model)).info, body.tokens, "tokens")
-    return Text(prompt=(await call.ask(Detokenize([body.tokens]))).texts[0])
+@router.inference("/detokenize", None, has_token_ids=lambda _: True)
+async def detokenize(body: DetokenizeRequest, attempt: CurrentAttempt) -> Text:
+    executor = await LocalExecutor.admit(attempt, body.model)
+    check_token_ids(executor.model.info, body.tokens, "tokens")
+    return Text(prompt=(await executor.ask(Detokenize([body.tokens]))).texts[0])
 
 
 @router.get("/tokenizer_info")
-async def tokenizer_info(call: CurrentCall, model: str | None = None) -> TokenizerInfo:
-    served = await call.admit(model)
+async def tokenizer_info(attempt: CurrentAttempt, model: str | None = None) -> TokenizerInfo:
+    served = (await LocalExecutor.admit(attempt, model)).model
     named = served.info.vocabulary.named_tokens
     return TokenizerInfo(
         model=served.name,
@@ -56,3 +54,12 @@ async def tokenizer_info(call: CurrentCall, model: str | None = None) -> Tokeniz
         pad_token=named.get("pad_token"),
         chat_template=served.chat.source,
     )
+
+
+def _render(chat: ChatFormat, body: TokenizeRequest) -> str:
+    conversation = decode_prompt(body)
+    with renaming(names_for(body)):
+        text = plan_chat(chat, conversation, open_reply=body.add_generation_prompt).prompt
+    if len(text) > MAX_TOKENIZE_LENGTH:
+        raise GatewayError(f"The chat has over {MAX_TOKENIZE_LENGTH} characters.", param="messages")
+    return text

@@ -5,35 +5,44 @@ from typing import Annotated
 from fastapi import Query, Request
 
 from gateway.batches import records
-from gateway.http.routing import new_router
-from gateway.inference.attempt import CurrentCall
+from gateway.http.routing import (
+    CurrentAccount,
+    CurrentStore,
+    Router,
+)
 from schemas.common import Page, PageQuery
 from schemas.openai.batches import Batch, NewBatch
 
-router = new_router("any key")
+router = Router("any key")
 
 
 @router.post("/v1/batches")
-async def create_batch(body: NewBatch, call: CurrentCall, request: Request) -> Batch:
-    call.account.check_funds()
-    batch = await call.accounts.write(records.create, call.account.key.id, records.new_batch(body))
+async def create_batch(
+    body: NewBatch, account: CurrentAccount, store: CurrentStore, request: Request
+) -> Batch:
+    account.check_funds()
+    batch = await store.write(records.create, account.key.id, records.new_batch(body))
     request.app.state.batches.wake()
     return batch
 
 
 @router.get("/v1/batches")
-async def list_batches(page: Annotated[PageQuery, Query()], call: CurrentCall) -> Page[Batch]:
-    return await call.accounts.read(records.listed, call.account.key.id, page)
+async def list_batches(
+    page: Annotated[PageQuery, Query()], account: CurrentAccount, store: CurrentStore
+) -> Page[Batch]:
+    return await store.read(records.listed, account.key.id, page)
 
 
 @router.get("/v1/batches/{batch_id}")
-async def retrieve_batch(batch_id: str, call: CurrentCall) -> Batch:
-    return await call.accounts.read(records.find, call.account.key.id, batch_id)
+async def retrieve_batch(batch_id: str, account: CurrentAccount, store: CurrentStore) -> Batch:
+    return await store.read(records.find, account.key.id, batch_id)
 
 
 @router.post("/v1/batches/{batch_id}/cancel")
-async def cancel_batch(batch_id: str, call: CurrentCall, request: Request) -> Batch:
+async def cancel_batch(
+    batch_id: str, account: CurrentAccount, store: CurrentStore, request: Request
+) -> Batch:
     """The lines that have finished are in its output, and the rest in its error file."""
-    batch = await call.accounts.write(records.cancel, call.account.key.id, batch_id)
+    batch = await store.write(records.cancel, account.key.id, batch_id)
     request.app.state.batches.wake()
     return batch

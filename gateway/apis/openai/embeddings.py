@@ -3,67 +3,32 @@
 import base64
 import struct
 from collections.abc import AsyncIterator
-from typing import Any
 
-from fastapi import Response
-from fastapi.responses import StreamingResponse
-
-from backends.base import Embed
-from gateway.errors import APIError
-from gateway.http.routing import new_router
-from gateway.inference.attempt import Call, CurrentCall
-from gateway.inference.cl100k import decode_cl100k
-from gateway.inference.prompts import (
-    check_characters,
-    check_prompts,
-    most_characters,
-    tokenize_escaped,
-)
+from gateway.apis.openai.passthrough import has_token_ids, passed_to
+from gateway.http.replies import Whole
+from gateway.http.routing import CurrentAttempt, Router
+from gateway.inference.vectors import embed
 from schemas.common import as_batch
 from schemas.openai.embeddings import Embedding, EmbeddingList, EmbeddingRequest, EmbeddingUsage
 
-MAX_INPUTS = 2048
 _ROWS_PER_WRITE = 64
 
-router = new_router("any key")
+router = Router("any key")
 
 
-@router.post("/v1/embeddings", response_model=EmbeddingList)
-async def create_embedding(body: EmbeddingRequest, call: CurrentCall) -> Response:
-    info = (await call.admit(body.model, "embed", body.end_user)).info
-    given = as_batch(body.input)
-    if len(given) > MAX_INPUTS:
-        raise APIError(f"`input` has {len(given)} items; the most is {MAX_INPUTS}.", param="input")
-    if body.dimensions and body.dimensions > (info.dimensions or 0):
-        message = f"`dimensions` is {body.dimensions}, but this model has {info.dimensions}."
-        raise APIError(message, param="dimensions")
-    inputs = await _to_tokens(call, given)
-    check_prompts(info, inputs, "input", reply=0)
-    await call.start(Embed(inputs, body.dimensions))
-    event = await call.next()
-    assert event is not None
-    await call.settle()
-    tokens = event.usage.prompt_tokens
+@router.inference(
+    "/v1/embeddings",
+    "embeddings",
+    passthrough=passed_to("/embeddings", "embed"),
+    has_token_ids=has_token_ids,
+    response_model=EmbeddingList,
+)
+async def create_embedding(body: EmbeddingRequest, attempt: CurrentAttempt) -> Whole:
+    inputs = as_batch(body.input)
+    vectors, tokens = await embed(attempt, body.model, inputs, body.dimensions, body.end_user)
     usage = EmbeddingUsage(prompt_tokens=tokens, total_tokens=tokens)
     envelope = EmbeddingList(model=body.model, usage=usage, data=[])
-    parts = _write(envelope, event.vectors, body.encoding_format)
-    return StreamingResponse(parts, media_type="application/json")
-
-
-async def _to_tokens(call: Call, given: list[Any]) -> list[list[int]]:
-    model = call.model
-    limit = model.info.context if model.settings.overflow == "truncate" else None
-    if not isinstance(given[0], str):
-        if model.settings.token_arrays == "native":
-            return [tokens[:limit] for tokens in given]
-        given = await decode_cl100k(given)
-    if limit:
-        given = [text[: most_characters(model.info)] for text in given]
-    check_characters(model.info, max(map(len, given)), "input")
-    # A tokenizer that adds no special tokens would make nothing of an empty text.
-    return await tokenize_escaped(
-        call, lambda text: model.escaper.escape(text) or " ", given, limit
-    )
+    return Whole(_write(envelope, vectors, body.encoding_format))
 
 
 async def _write(envelope: EmbeddingList, vectors: list[bytes], form: str) -> AsyncIterator[str]:

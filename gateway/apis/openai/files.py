@@ -8,11 +8,14 @@ from fastapi.responses import StreamingResponse
 from starlette.datastructures import FormData, UploadFile
 from starlette.requests import ClientDisconnect
 
-from gateway.errors import APIError, renaming
-from gateway.http.routing import new_router
-from gateway.inference.attempt import CurrentCall
+from gateway.errors import GatewayError, validated
+from gateway.http.routing import (
+    CurrentAccount,
+    CurrentSettings,
+    CurrentStore,
+    Router,
+)
 from gateway.store import files
-from gateway.store.threaded import sweep
 from schemas.common import Deleted, Page
 from schemas.openai.batches import File, FileQuery, Upload
 
@@ -23,54 +26,58 @@ _FORM = {
     "properties": {"file": {"type": "string", "format": "binary"}, "purpose": {"const": "batch"}},
 }
 
-router = new_router("any key")
+router = Router("any key")
 
 
 @router.post(
     "/v1/files",
     openapi_extra={"requestBody": {"content": {"multipart/form-data": {"schema": _FORM}}}},
 )
-async def upload_file(request: Request, call: CurrentCall) -> File:
-    accounts, key_id = call.accounts, call.account.key.id
-    call.account.check_funds()
+async def upload_file(
+    request: Request, account: CurrentAccount, store: CurrentStore, settings: CurrentSettings
+) -> File:
+    key_id = account.key.id
+    account.check_funds()
     form = await _read_form(request)
     try:
         if not isinstance(upload := form.get("file"), UploadFile):
-            raise APIError("Send a multipart form with a `file` and a `purpose`.", param="file")
-        seconds = _lifetime(form) or call.settings.retention_seconds
-        await accounts.read(files.check_room, key_id, upload.size or 0)
+            raise GatewayError("Send a multipart form with a `file` and a `purpose`.", param="file")
+        seconds = _lifetime(form) or settings.retention_seconds
+        await store.read(files.check_room, key_id, upload.size or 0)
         name, data = upload.filename or "", iter(partial(upload.file.read, files.PART_BYTES), b"")
-        hidden = await accounts.in_steps(
+        hidden = await store.in_steps(
             files.write_hidden, key_id, name[:_LONGEST_NAME], "batch", data
         )
     finally:
         await form.close()
-    return await accounts.write(files.publish, hidden, seconds)
+    return await store.write(files.publish, hidden, seconds)
 
 
 @router.get("/v1/files")
-async def list_files(page: Annotated[FileQuery, Query()], call: CurrentCall) -> Page[File]:
-    return await call.accounts.read(files.listed, call.account.key.id, page)
+async def list_files(
+    page: Annotated[FileQuery, Query()], account: CurrentAccount, store: CurrentStore
+) -> Page[File]:
+    return await store.read(files.listed, account.key.id, page)
 
 
 @router.get("/v1/files/{file_id}")
-async def retrieve_file(file_id: str, call: CurrentCall) -> File:
-    return await call.accounts.read(files.find, call.account.key.id, file_id)
+async def retrieve_file(file_id: str, account: CurrentAccount, store: CurrentStore) -> File:
+    return await store.read(files.find, account.key.id, file_id)
 
 
 @router.get("/v1/files/{file_id}/content", response_class=Response)
-async def download_file(file_id: str, call: CurrentCall) -> Response:
-    file = await retrieve_file(file_id, call)
+async def download_file(file_id: str, account: CurrentAccount, store: CurrentStore) -> Response:
+    file = await retrieve_file(file_id, account, store)
     # A browser must not show a caller's file as a page of this origin.
     headers = {"Content-Length": str(file.bytes), "X-Content-Type-Options": "nosniff"}
-    parts = files.read(call.accounts.store, file)
+    parts = files.read(store.database, file)
     return StreamingResponse(parts, 200, headers, "application/octet-stream")
 
 
 @router.delete("/v1/files/{file_id}")
-async def delete_file(file_id: str, call: CurrentCall) -> Deleted:
-    await call.accounts.write(files.hide, call.account.key.id, file_id)
-    await sweep(call.accounts, files.remove_some_expired)
+async def delete_file(file_id: str, account: CurrentAccount, store: CurrentStore) -> Deleted:
+    await store.write(files.hide, account.key.id, file_id)
+    await store.sweep(files.remove_some_expired)
     return Deleted(id=file_id, object="file")
 
 
@@ -78,15 +85,14 @@ async def _read_form(request: Request) -> FormData:
     try:
         return await request.form(max_files=1, max_fields=8, max_part_size=2**16)
     except (ValueError, ClientDisconnect) as error:
-        raise APIError("The body is not a whole multipart form.", param="file") from error
+        raise GatewayError("The body is not a whole multipart form.", param="file") from error
     except OSError as error:
         message = f"The server cannot take the file in: {error.strerror}."
-        raise APIError(message, status=503, code="store_unavailable") from error
+        raise GatewayError(message, kind="unavailable", code="store_unavailable") from error
 
 
 def _lifetime(form: FormData) -> int | None:
     seconds = form.get("expires_after[seconds]")
-    with renaming({}):
-        fields = {"purpose": form.get("purpose"), "expires_after": seconds and {"seconds": seconds}}
-        expiry = Upload.model_validate(fields).expires_after
+    fields = {"purpose": form.get("purpose"), "expires_after": seconds and {"seconds": seconds}}
+    expiry = validated(Upload, fields).expires_after
     return expiry.seconds if expiry else None

@@ -1,7 +1,10 @@
 """GET /v1/models"""
 
-from gateway.http.routing import new_router
-from gateway.inference.attempt import CurrentCall
+from gateway.http.routing import (
+    CurrentAccount,
+    CurrentCatalog,
+    Router,
+)
 from gateway.models.catalog import Target
 from schemas.openai.models import Model, ModelList
 
@@ -16,18 +19,18 @@ _SAME_NAMES = (
     "dimensions",
 )
 
-router = new_router("any key")
+router = Router("any key")
 
 
 @router.get("/v1/models")
-async def list_models(call: CurrentCall) -> ModelList:
-    targets = call.catalog.permitted(call.account.key.models)
+async def list_models(account: CurrentAccount, catalog: CurrentCatalog) -> ModelList:
+    targets = catalog.permitted(account.key.models)
     return ModelList(data=[card(target, name) for target in targets for name in target.names])
 
 
 @router.get("/v1/models/{model:path}")
-async def retrieve_model(model: str, call: CurrentCall) -> Model:
-    return card(call.catalog.find(model, call.account.key.models), model)
+async def retrieve_model(model: str, account: CurrentAccount, catalog: CurrentCatalog) -> Model:
+    return card(catalog.find(model, account.key.models), model)
 
 
 def card(target: Target, name: str) -> Model:

@@ -1,135 +1,111 @@
-"""One stream of a job's deltas, sent as events or folded into a whole reply."""
+"""What the replies of chat and text completions share: their envelope, usage and stream."""
 
+import secrets
 import time
-import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import Any, Protocol
 
 from pydantic import BaseModel
 
-from backends.base import Delta, Usage
-from gateway.inference.attempt import Call
-from schemas.common import Timings
+from gateway.apis.openai.errors import error_detail
+from gateway.chat.events import Choice, ChoiceEvent, Finish, Usage
+from gateway.errors import GatewayError
+from gateway.http.replies import Reply, ServerSentEvents, Stream, headers_for, whole
+from gateway.inference.context import RequestContext
+from gateway.inference.generation import Generation
+from schemas.common import ErrorReply
 from schemas.openai.generation import (
     CompletionTokensDetails,
     CompletionUsage,
-    Dropped,
+    GenerationRequest,
     PromptTokensDetails,
 )
 
 
-class Dialect(Protocol):
-    """How one API words a reply. `fields` are those of GenerationReply."""
+class _Chunks(ServerSentEvents):
+    ending = "data: [DONE]\n\n"
+
+    def failure(self, error: GatewayError) -> list[BaseModel]:
+        return [ErrorReply(error=error_detail(error))]
+
+
+CHUNKS = _Chunks()
+
+
+class ChoiceEncoder(Protocol):
+    """Words the items of a reply's `choices`."""
 
     id_prefix: str
+    whole_type: type[BaseModel]
+    chunk_type: type[BaseModel]
 
-    @property
-    def reasoning_tokens(self) -> int: ...
+    def whole(self, index: int, choice: Choice) -> BaseModel: ...
 
-    def opening(self, index: int) -> Any:
-        """The choice that a stream sends before the model has written anything, if any."""
+    def opening(self, index: int) -> BaseModel | None:
+        """What a stream sends before the model has written anything."""
 
-    def pieces(self, delta: Delta) -> list[Any]:
-        """The choices of the chunks that a delta makes. An empty delta is a heartbeat."""
+    def piece(self, event: ChoiceEvent) -> BaseModel: ...
 
-    def chunk(self, choices: list[Any], **fields: Any) -> BaseModel: ...
-
-    def whole(self, choices: list[list[Any]], **fields: Any) -> BaseModel:
-        """The fold of each choice's pieces."""
+    def empty(self, index: int) -> BaseModel: ...
 
 
-class Reply:
-    def __init__(
-        self, call: Call, dialect: Dialect, model: str, choices: int, dropped: Dropped
-    ) -> None:
-        self._dropped = dropped
-        self._call = call
-        call.read_leftovers = self._read
-        self._dialect = dialect
-        self._choices = range(choices)
-        call.work.reply_id = f"{dialect.id_prefix}-{uuid.uuid4().hex}"
-        self._fields = {"id": call.work.reply_id, "created": int(time.time()), "model": model}
+async def encode_reply(
+    body: GenerationRequest, generation: Generation, encoder: ChoiceEncoder, context: RequestContext
+) -> Reply:
+    context.reply_id = f"{encoder.id_prefix}-{secrets.token_hex(16)}"
+    fields = {"id": context.reply_id, "created": int(time.time()), "model": body.model}
+    if body.stream:
+        chunks = _ChunkStream(encoder, fields, generation.choices)
+        steps = chunks.steps(generation, body.stream_options.include_usage)
+        return Stream(steps, CHUNKS, headers_for(generation), chunks.heartbeat)
+    choices, usage = await generation.whole()
+    worded = [encoder.whole(index, choice) for index, choice in enumerate(choices)]
+    return whole(encoder.whole_type(choices=worded, **fields, **_totals(usage, True)), generation)
 
-    async def whole(self) -> BaseModel:
-        """The fold of what `chunks` would have sent."""
-        pieces: list[list[Any]] = [[] for _ in self._choices]
-        while event := await self._call.next():
-            for piece in self._read(event.deltas):
-                pieces[piece.index].append(piece)
-            if event.done:
-                break
-        assert event is not None
-        await self._call.settle()
-        totals = {"usage": _usage(event.usage, self._dialect), **self._extras(event.usage)}
-        return self._dialect.whole(pieces, **self._fields, **totals)
 
-    async def chunks(self, heartbeat: float, include_usage: bool) -> AsyncIterator[list[BaseModel]]:
-        """What each step added. A choice gets a chunk of its own: clients read only the first."""
-        openings = filter(None, map(self._dialect.opening, self._choices))
-        yield [self._chunk([choice]) for choice in openings]
-        unfinished, spoke_at = set(self._choices), time.monotonic()
-        while True:
-            event = await self._call.next(max(0, spoke_at + heartbeat - time.monotonic()))
-            # Clients time out on silence, and do not count SSE comments as a sign of life.
-            deltas = event.deltas if event else [Delta(min(unfinished))]
-            unfinished -= {delta.index for delta in deltas if delta.finish_reason}
-            pieces = [[piece] for piece in self._read(deltas)]
-            if event and event.done:
-                break
-            if pieces:
-                spoke_at = time.monotonic()
+class _ChunkStream:
+    """A choice gets a chunk of its own, since clients read only the first of a chunk's."""
+
+    def __init__(self, encoder: ChoiceEncoder, fields: dict[str, Any], choices: int) -> None:
+        self._encoder, self._fields = encoder, fields
+        self._unfinished = set(range(choices))
+
+    async def steps(
+        self, generation: Generation, include_usage: bool
+    ) -> AsyncIterator[Sequence[BaseModel]]:
+        openings = filter(None, map(self._encoder.opening, range(generation.choices)))
+        yield [self._chunk([each]) for each in openings]
+        async for events in generation.steps:
+            pieces = [[self._encoder.piece(e)] for e in events if isinstance(e, ChoiceEvent)]
+            self._unfinished -= {each.choice for each in events if isinstance(each, Finish)}
+            if not isinstance(usage := events[-1], Usage):
                 yield list(map(self._chunk, pieces))
-        # The last `finish_reason` is among these pieces, so no client has its reply whole yet.
-        await self._call.settle()
-        totals = self._extras(event.usage)
-        if include_usage:
-            pieces.append([])
-            totals["usage"] = _usage(event.usage, self._dialect)
-        yield [*map(self._chunk, pieces[:-1]), self._chunk(pieces[-1], **totals)]
+                continue
+            *earlier, last = [*pieces, []] if include_usage else pieces
+            yield [*map(self._chunk, earlier), self._chunk(last, **_totals(usage, include_usage))]
 
-    def _read(self, deltas: list[Delta]) -> list[Any]:
-        pieces = [piece for delta in deltas for piece in self._dialect.pieces(delta)]
-        work = self._call.work
-        work.reasoning_tokens = self._dialect.reasoning_tokens
-        work.finish_reasons |= {p.index: p.finish_reason for p in pieces if p.finish_reason}
-        return pieces
+    def heartbeat(self) -> list[BaseModel]:
+        """An empty delta, since clients do not count SSE comments as a sign of life."""
+        return [self._chunk([self._encoder.empty(min(self._unfinished, default=0))])]
 
-    def _extras(self, usage: Usage) -> dict[str, BaseModel]:
-        extras: dict[str, BaseModel] = {"timings": timings(usage)}
-        if self._dropped.tokens is not None:
-            self._dropped.tokens += usage.dropped_tokens
-        if self._dropped.messages or self._dropped.tokens:
-            extras["dropped"] = self._dropped
-        return extras
-
-    def _chunk(self, choices: list[Any], **totals: BaseModel) -> BaseModel:
-        return self._dialect.chunk(choices, **self._fields, **totals)
+    def _chunk(self, choices: list[BaseModel], **totals: Any) -> BaseModel:
+        return self._encoder.chunk_type(choices=choices, **self._fields, **totals)
 
 
-def _usage(usage: Usage, dialect: Dialect) -> CompletionUsage:
-    return CompletionUsage(
+def _totals(usage: Usage, with_counts: bool) -> dict[str, Any]:
+    counts = CompletionUsage(
         prompt_tokens=usage.prompt_tokens,
         completion_tokens=usage.completion_tokens,
         total_tokens=usage.prompt_tokens + usage.completion_tokens,
         prompt_tokens_details=PromptTokensDetails(cached_tokens=usage.cached_tokens),
         completion_tokens_details=CompletionTokensDetails(
-            reasoning_tokens=dialect.reasoning_tokens,
-            accepted_prediction_tokens=usage.accepted_tokens,
-            rejected_prediction_tokens=usage.rejected_tokens,
+            reasoning_tokens=usage.reasoning_tokens,
+            accepted_prediction_tokens=usage.accepted_prediction_tokens,
+            rejected_prediction_tokens=usage.rejected_prediction_tokens,
         ),
     )
-
-
-def timings(usage: Usage) -> Timings:
-    # The first token comes out of the prompt's pass.
-    later_tokens, seconds = max(0, usage.completion_tokens - 1), usage.generation_seconds
-    return Timings(
-        queue_ms=round(usage.queue_seconds * 1000, 2),
-        prompt_ms=round(usage.prompt_seconds * 1000, 2),
-        generation_ms=round(seconds * 1000, 2),
-        forward_passes=usage.passes,
-        tokens_per_second=round(later_tokens / seconds, 2) if seconds else 0.0,
-    )
+    extras = {"timings": usage.timings, "dropped": usage.dropped}
+    return extras | {"usage": counts if with_counts else None}
 
 
 def token_text(piece: bytes) -> str:

@@ -13,8 +13,8 @@ from backends.base import Task
 from gateway.accounts import keys
 from gateway.accounts.ledger import IN_BATCH
 from gateway.accounts.reports import Report, totals
-from gateway.errors import APIError
-from gateway.http.routing import CurrentCatalog, CurrentDirectory, new_router
+from gateway.errors import GatewayError
+from gateway.http.routing import CurrentCatalog, CurrentStore, Router
 from gateway.models.catalog import Catalog
 from schemas.openai.usage import CompletionsResult, EmbeddingsResult, UsagePage, UsageQuery
 
@@ -33,22 +33,18 @@ _PAGES: dict[Task, type[BaseModel]] = {
     "embed": UsagePage[EmbeddingsResult],
 }
 
-router = new_router()
+router = Router()
 Asked = Annotated[UsageQuery, Query()]
 
 
 @router.get("/v1/organization/usage/completions", response_model=_PAGES["generate"])
-async def completions_usage(
-    query: Asked, catalog: CurrentCatalog, accounts: CurrentDirectory
-) -> Response:
-    return await accounts.read(_page, query, _report(query, "generate", catalog), "generate")
+async def completions_usage(query: Asked, catalog: CurrentCatalog, store: CurrentStore) -> Response:
+    return await store.read(_page, query, _report(query, "generate", catalog), "generate")
 
 
 @router.get("/v1/organization/usage/embeddings", response_model=_PAGES["embed"])
-async def embeddings_usage(
-    query: Asked, catalog: CurrentCatalog, accounts: CurrentDirectory
-) -> Response:
-    return await accounts.read(_page, query, _report(query, "embed", catalog), "embed")
+async def embeddings_usage(query: Asked, catalog: CurrentCatalog, store: CurrentStore) -> Response:
+    return await store.read(_page, query, _report(query, "embed", catalog), "embed")
 
 
 def _report(query: UsageQuery, task: Task, catalog: Catalog) -> Report:
@@ -56,13 +52,13 @@ def _report(query: UsageQuery, task: Task, catalog: Catalog) -> Report:
     width, _, most = _WIDTHS[query.bucket_width]
     if (query.limit or 0) > most:
         message = f"`limit` can be at most {most} for buckets of {query.bucket_width}."
-        raise APIError(message, param="limit")
+        raise GatewayError(message, param="limit")
     if query.end_time is not None and query.end_time <= query.start_time:
-        raise APIError("`end_time` must be after `start_time`.", param="end_time")
+        raise GatewayError("`end_time` must be after `start_time`.", param="end_time")
     end = query.end_time or (int(time.time()) // width + 1) * width
     start = int(query.page.removeprefix("page_")) if query.page else query.start_time
     if query.page and not query.start_time <= start < end:
-        raise APIError("`page` is from a query with other times.", param="page")
+        raise GatewayError("`page` is from a query with other times.", param="page")
     given = {
         "end_user": query.user_ids,
         "model": query.models + [target.id for target in catalog.permitted(query.models)],

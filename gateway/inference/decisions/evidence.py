@@ -3,7 +3,7 @@
 import json
 from typing import NamedTuple
 
-from gateway.errors import APIError, quoted
+from gateway.errors import GatewayError, quoted
 from schemas.decision_input import Item, text_of
 
 
@@ -35,5 +35,5 @@ def _line(item: Item, tools: dict[str, str]) -> dict[str, str]:
         return {"call": item.name, "with": item.arguments + item.input}
     if item.call_id not in tools:
         message = f"`input` has an output for the call {quoted(item.call_id)}, but not the call."
-        raise APIError(message, param="input")
+        raise GatewayError(message, param="input")
     return {"result of": tools[item.call_id], "is": text_of(item.output)}

@@ -6,7 +6,7 @@ from itertools import chain, islice
 from typing import Any
 
 from gateway.constraints.references import References, SchemaError
-from gateway.errors import APIError, quoted
+from gateway.errors import GatewayError, quoted
 from gateway.inference.decisions.questions import TRUE_OR_FALSE, Option, Question
 from schemas.decisions import MAX_CHOICES, MAX_NAME, MAX_QUESTIONS
 
@@ -45,7 +45,7 @@ def read_fields(schema: Node) -> tuple[str, list[Question]]:
             questions.append(reader.question(name, field))
     except SchemaError as error:
         message = f"{where} cannot be decided: {error}."
-        raise APIError(message, param="schema", code="invalid_json_schema") from error
+        raise GatewayError(message, param="schema", code="invalid_json_schema") from error
     return _description(root), questions
 
 

@@ -3,7 +3,8 @@
 import asyncio
 from dataclasses import dataclass, field
 
-from gateway.errors import APIError
+from gateway.chat.conversation import Message, Text
+from gateway.errors import GatewayError
 from gateway.inference.decisions.evidence import Evidence
 from gateway.inference.decisions.layout import Layout, Worded
 from gateway.inference.decisions.questions import Question
@@ -11,7 +12,6 @@ from gateway.inference.decisions.spelling import Tokenizer, spell
 from gateway.inference.decisions.tree import Fan, Forest
 from gateway.inference.prompts import check_characters, most_characters, too_long
 from gateway.models.served import ServedModel
-from schemas.openai.chat import Message
 
 # All that one request may have the model read.
 MAX_TOKENS = 2**20
@@ -54,8 +54,8 @@ class Planner:
 
     def _render(self, worded: list[Worded]) -> str:
         chat, (guidance, text) = self.model.chat, self.evidence
-        turns = {"system": self.layout.system(guidance, worded), "user": self.layout.user(text)}
-        messages = [Message.model_validate({"role": r, "content": c}) for r, c in turns.items()]
+        system, user = self.layout.system(guidance, worded), self.layout.user(text)
+        messages = [Message("system", [Text(system)]), Message("user", [Text(user)])]
         prompt = chat.render(messages, {"enable_thinking": False})
         is_thinking = chat.thinking.state(chat.source or "", prompt) == "open"
         return prompt + chat.thinking.closer + chat.thinking.gap if is_thinking else prompt
@@ -63,4 +63,4 @@ class Planner:
     def _check_size(self) -> None:
         if self.forest.tokens > MAX_TOKENS:
             message = f"The questions come to over {MAX_TOKENS} tokens. Ask fewer at a time."
-            raise APIError(message, param="questions")
+            raise GatewayError(message, param="questions")

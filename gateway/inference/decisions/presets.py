@@ -6,7 +6,8 @@ from pathlib import Path
 from pydantic import ValidationError
 from pydantic_core import from_json
 
-from gateway.errors import APIError, field_path
+from backends.system.files import as_text
+from gateway.errors import GatewayError, field_path
 from gateway.inference.decisions.fields import read_fields
 from schemas.decisions import Preset, PresetList, SkippedPreset
 
@@ -29,7 +30,7 @@ def load_presets(folder: Path) -> PresetList:
             if len(found.data) >= MAX_FILES:
                 raise ValueError(f"only {MAX_FILES} presets are read")
             found.data.append(read_preset(path))
-        except (APIError, OSError, ValueError) as error:
+        except (GatewayError, OSError, ValueError) as error:
             name = path.name.encode(errors="replace").decode()
             found.skipped.append(SkippedPreset(file=name, reason=_reason(error)))
     for each in found.skipped:
@@ -40,13 +41,11 @@ def load_presets(folder: Path) -> PresetList:
 def read_preset(path: Path) -> Preset:
     if not path.is_file() or path.stat().st_size > MAX_BYTES:
         raise ValueError(f"it must be a file of at most {MAX_BYTES // 2**20} MB")
-    data = path.read_bytes()
     try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        with path.open("rb") as data:
+            fields = from_json(as_text(data).read(), allow_inf_nan=False)
     except UnicodeDecodeError:
         raise ValueError("it is not saved as UTF-8") from None
-    try:
-        fields = from_json(text, allow_inf_nan=False)
     except ValueError as error:
         raise ValueError(f"it is not valid JSON: {error}") from None
     preset = Preset.model_validate(

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from gateway.errors import APIError
+from gateway.errors import GatewayError
 from schemas import decisions
 from schemas.decision_input import text_of
 
@@ -40,6 +40,6 @@ def _read(given: decisions.Question, param: str) -> Question:
     seen = set()
     for option in options:
         if (spelled := json.dumps(option.value, ensure_ascii=False)) in seen:
-            raise APIError(f"`{param}` has the answer {spelled[:100]} twice.", param=param)
+            raise GatewayError(f"`{param}` has the answer {spelled[:100]} twice.", param=param)
         seen.add(spelled)
     return Question(given.type, given.name, text_of(given.instructions), options, param)

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 
-from gateway.errors import APIError
+from gateway.errors import GatewayError
 from gateway.inference.decisions.layout import Worded
 from gateway.inference.decisions.tree import Fan, Path
 
@@ -64,4 +64,4 @@ def _check_distinct(worded: Worded, answers: list[list[Path]]) -> None:
         if (other := seen.setdefault(tuple(paths[0].tokens), text)) != text:
             param = worded.question.param
             message = f"`{param}`: this model cannot tell{other[:100]} from{text[:100]}."
-            raise APIError(message, param=param)
+            raise GatewayError(message, param=param)

@@ -4,16 +4,13 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
-from pydantic import RootModel, ValidationError
-from starlette.responses import Response
+from pydantic import ValidationError
 
 from backends.base import Task, Usage
-from gateway.errors import APIError, renaming
-from gateway.http.streaming import event_stream
-from gateway.inference.attempt import Call
+from gateway.errors import GatewayError, validated
+from gateway.inference.attempt import Attempt
 from gateway.inference.context import Work
 from gateway.inference.upstream.estimates import estimate, text_of
-from gateway.models.catalog import Target
 from gateway.models.upstream_errors import broken
 from schemas.common import TokenUsage
 from schemas.openai.upstream import Relayed
@@ -21,13 +18,6 @@ from schemas.openai.upstream import Relayed
 if TYPE_CHECKING:
     from aiohttp import ClientResponse
 
-TASKS: dict[str, Task] = {
-    "/v1/chat/completions": "generate",
-    "/v1/completions": "generate",
-    "/v1/embeddings": "embed",
-    "/v1/rerank": "rerank",
-    "/v2/rerank": "rerank",
-}
 _PROMPT_FIELDS = ("messages", "tools", "prompt", "suffix", "input", "query", "documents")
 _LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "n_predict")
 # For a key with a budget, which has to know the most that a reply can cost.
@@ -36,17 +26,18 @@ _USUAL_REPLY_TOKENS = 4096
 _MOST_TOKENS = 2**40
 
 Json = dict[str, Any]
-Event = RootModel[Any]
 
 
 class Relay:
-    def __init__(self, call: Call, target: Target, path: str, fields: Json) -> None:
-        assert target.model.upstream is not None
-        with renaming({}):
-            self._asked = Relayed.model_validate(fields)
-        self._call, self._target, self._upstream = call, target, target.model.upstream
-        self._path, self._task, self._fields = path[len("/v1") :], TASKS[path], dict(fields)
-        self._streams = self._asked.stream and self._task == "generate"
+    def __init__(self, attempt: Attempt, task: Task, path: str, fields: Json) -> None:
+        """`path` follows the upstream's base URL, and `fields` are in OpenAI's terms."""
+        self._asked = validated(Relayed, fields)
+        self._attempt, self._target = attempt, attempt.find(self._asked.model)
+        assert self._target.model.upstream is not None
+        self._upstream = self._target.model.upstream
+        self._task, self._path, self._fields = task, path, dict(fields)
+        self.streams = self._asked.stream and task == "generate"
+        self._work: Work | None = None
         self._response: ClientResponse | None = None
         self._prompt_tokens: int | None = None
         self._reported: TokenUsage | None = None
@@ -54,18 +45,15 @@ class Relay:
         self._written: list[str] = []
         self._is_counted = False
 
-    async def respond(self) -> Response:
-        if self._streams:
-            chunks = await self.chunks()
-            return event_stream(([Event(each)] async for each in chunks), self._call, {})
+    async def whole(self) -> Json:
         with self._unbilled_if_it_fails():
             body = await self._upstream.whole(await self._send())
         self._note(body)
         await self._count()
-        await self._call.settle()
+        await self._attempt.settle()
         if self._reported is None:
             body["usage"] = self._estimated_usage()
-        return Response(Event(self._renamed(body)).model_dump_json(), media_type="application/json")
+        return self._renamed(body)
 
     async def chunks(self) -> AsyncIterator[Json]:
         """Returns once the first has come, so that a failure up to then can go to a fallback."""
@@ -78,11 +66,11 @@ class Relay:
         return self._pass_through(first, events)
 
     async def _send(self) -> "ClientResponse":
-        call = self._call
-        await call.enter(self._asked.model, self._target, self._asked.end_user)
+        await self._attempt.admit(
+            self._asked.model, self._target, self._asked.end_user, self._count
+        )
         await self._keep_within_limits()
-        call.work = call.visit.work = Work(self._task, None, lead_seconds=call.visit.seconds)
-        call.on_close = self._close
+        self._work = self._attempt.begin(self._task)
         self._response = await self._upstream.post(self._path, self._fields)
         return self._response
 
@@ -91,21 +79,22 @@ class Relay:
         """As with a request that we refuse ourselves: the caller has had nothing."""
         try:
             yield
-        except APIError:
-            self._call.visit.work = None
+        except GatewayError:
+            self._work = None
+            self._attempt.waive()
             if self._response is not None:
                 self._response.close()
             raise
 
     async def _keep_within_limits(self) -> None:
-        key, asked, settings = self._call.account.key, self._asked, self._target.model.settings
+        key, asked, settings = self._attempt.key, self._asked, self._target.model.settings
         if key.budget is None and not key.tpm:
             return
         prompt, given = await self._prompt(), self._fields.get("prompt")
         is_many = isinstance(given, list) and given and not isinstance(given[0], int)
         choices = asked.n * (len(given or []) if is_many else 1) if self._task == "generate" else 0
         longest = asked.max_completion_tokens or asked.max_tokens or self._usual_limit(prompt)
-        granted = await self._call.ticket.reserve(
+        granted = await self._attempt.lease.reserve(
             prompt, prompt + choices, prompt + choices * longest
         )
         if choices and key.budget is not None:
@@ -138,13 +127,13 @@ class Relay:
                 last, chunk = chunk, await anext(rest, None)
             if not finished or started != finished:
                 raise broken(self._upstream.name, "ended its stream before the reply was whole")
-        except APIError:
+        except GatewayError:
             await self._count()
-            with suppress(APIError):
-                await self._call.settle("failed")
+            with suppress(GatewayError):
+                await self._attempt.settle("failed")
             raise
         await self._count()
-        await self._call.settle()
+        await self._attempt.settle()
         if self._asked.stream_options.include_usage:
             usage = self._raw_usage if self._reported else self._estimated_usage()
             held.append(self._renamed(last) | {"choices": [], "usage": usage})
@@ -176,26 +165,21 @@ class Relay:
             self._reported, self._raw_usage = read, usage
 
     async def _count(self) -> None:
-        if self._is_counted:
+        if self._is_counted or (work := self._work) is None:
             return
-        work, read = self._call.work, self._reported
         if self._response is not None:
             # One that is not read to its end is closed, which is what stops the upstream.
             self._response.release()
-        if read is None:
+        if (read := self._reported) is None:
             written = await estimate("".join(self._written))
-            work.usage, work.is_estimated = Usage(await self._prompt(), 0, written), True
+            usage, work.is_estimated = Usage(await self._prompt(), 0, written), True
         else:
             cached = read.input_tokens_details.cached_tokens
-            work.usage = Usage(read.input_tokens, cached, read.output_tokens)
+            usage = Usage(read.input_tokens, cached, read.output_tokens)
             work.reasoning_tokens = read.output_tokens_details.reasoning_tokens
-        work.usage.generation_seconds = self._call.visit.seconds - work.lead_seconds
-        self._call.ticket.count_written(work.usage.completion_tokens)
+        usage.generation_seconds = self._attempt.context.seconds - work.lead_seconds
+        self._attempt.count(usage)
         self._is_counted = True
-
-    async def _close(self) -> None:
-        if self._call.visit.work:
-            await self._count()
 
     async def _prompt(self) -> int:
         if self._prompt_tokens is None:
@@ -205,7 +189,8 @@ class Relay:
         return self._prompt_tokens
 
     def _estimated_usage(self) -> Json:
-        usage = self._call.work.usage
+        assert self._work is not None
+        usage = self._work.usage
         read, written = usage.prompt_tokens, usage.completion_tokens
         counts = {
             "prompt_tokens": read,

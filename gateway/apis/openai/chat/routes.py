@@ -1,18 +1,29 @@
 """POST /v1/chat/completions"""
 
-from fastapi import Response
-
-from gateway.http.routing import also_streams, new_router
-from gateway.inference.attempt import CurrentCall
-from gateway.inference.chat import start_chat
-from gateway.inference.generation import respond
+from gateway.apis.openai.chat.decode import decode_chat, names_for
+from gateway.apis.openai.chat.encode import ChatEncoder
+from gateway.apis.openai.passthrough import has_token_ids, passed_to
+from gateway.apis.openai.replies import encode_reply
+from gateway.errors import renaming
+from gateway.http.replies import Reply
+from gateway.http.routing import CurrentAttempt, Router, also_streams
+from gateway.inference.chat import chat
 from schemas.openai.chat import ChatCompletion, ChatRequest
 
-router = new_router("any key")
+router = Router("any key")
 
 
-@router.post(
-    "/v1/chat/completions", response_model=ChatCompletion, responses=also_streams("ChatChunk")
+@router.inference(
+    "/v1/chat/completions",
+    "chat",
+    passthrough=passed_to("/chat/completions", "generate"),
+    has_token_ids=has_token_ids,
+    response_model=ChatCompletion,
+    responses=also_streams("ChatChunk"),
 )
-async def create_chat_completion(body: ChatRequest, call: CurrentCall) -> Response:
-    return await respond(call, body, *await start_chat(call, body))
+async def create_chat_completion(body: ChatRequest, attempt: CurrentAttempt) -> Reply:
+    conversation = await attempt.prepare(lambda: decode_chat(body))
+    with renaming(names_for(body)):
+        generation = await chat(attempt, body.model, conversation, body.end_user)
+    encoder = ChatEncoder(conversation, is_legacy=bool(body.functions))
+    return await encode_reply(body, generation, encoder, attempt.context)

@@ -1,69 +1,74 @@
-"""The chat request that a request for a response amounts to."""
+"""From a request for a response, and the items that it follows, to a conversation."""
 
-from typing import Any
-
-from gateway.errors import APIError, quoted
-from schemas.openai.response_items import CallItem, CallOutputItem, Item, MessageItem, ReasoningItem
-from schemas.openai.responses import LOGPROBS, ChosenTool, ResponseRequest
-
-# For errors: chat's names, and ours.
-NAMES = {"messages": "input", "response_format": "text.format", "max_tokens": "max_output_tokens"}
-_PASSED_ON = (
-    *("seed", "stop", "top_k", "min_p", "logit_bias", "ignore_eos", "chat_template_kwargs"),
-    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+from gateway.apis.openai.chat.decode import decode_tool
+from gateway.apis.sampling import decode_settings
+from gateway.chat.conversation import (
+    Conversation,
+    Message,
+    Part,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolChoice,
 )
+from gateway.constraints.answer import ANY_OBJECT, OutputFormat
+from gateway.errors import GatewayError, quoted, validated
+from schemas.openai.response_items import CallItem, CallOutputItem, Item, MessageItem, ReasoningItem
+from schemas.openai.responses import LOGPROBS, FurtherFields, ResponseRequest, TextFormat
 
-Message = dict[str, Any]
+# For errors: the core's names, and ours.
+NAMES = {"messages": "input", "max_tokens": "max_output_tokens"}
 
 
-def chat_fields(body: ResponseRequest, items: list[Item]) -> dict[str, Any]:
+def decode_response(body: ResponseRequest, items: list[Item]) -> Conversation:
     if not (messages := _messages(body.instructions, items)):
-        raise APIError("`input`: Field required.", param="input", code="missing_required_parameter")
-    fields = {name: value for name, value in (body.model_extra or {}).items() if name in _PASSED_ON}
-    fields |= body.model_dump(include={"model", "temperature", "top_p", "stream"})
-    fields |= {
-        "messages": messages,
-        "user": body.end_user or None,
-        "max_tokens": body.max_output_tokens,
-        "reasoning_effort": body.reasoning.effort,
-    }
-    if LOGPROBS in body.include or body.top_logprobs:
-        fields |= {"logprobs": True, "top_logprobs": body.top_logprobs}
-    if (form := body.text.format).type != "text":
-        named = form.model_dump(by_alias=True, exclude={"type"})
-        schema = {"json_schema": {"name": "reply"} | named} if form.type == "json_schema" else {}
-        fields["response_format"] = {"type": form.type} | schema
-    if body.tools or body.tool_choice not in ("auto", "none"):
-        functions = [tool.model_dump(exclude={"type"}, exclude_none=True) for tool in body.tools]
-        fields["tools"] = [{"type": "function", "function": each} for each in functions]
-        fields["tool_choice"] = _choice(body.tool_choice)
-        fields["parallel_tool_calls"] = body.parallel_tool_calls
-    return {name: value for name, value in fields.items() if value is not None}
+        message = "`input`: Field required."
+        raise GatewayError(message, param="input", code="missing_required_parameter")
+    own = body.model_dump(include={"temperature", "top_p", "stream"})
+    own |= {"max_tokens": body.max_output_tokens, "n": 1, "stop_token_ids": None}
+    further = validated(FurtherFields, (body.model_extra or {}) | own)
+    wants_logprobs = LOGPROBS in body.include or body.top_logprobs
+    return Conversation(
+        messages=messages,
+        tools=list(map(decode_tool, body.tools)),
+        tool_choice=_tool_choice(body),
+        output=_output(body.text.format),
+        reasoning_effort=body.reasoning.effort,
+        template_options=further.chat_template_kwargs,
+        settings=decode_settings(further, body.top_logprobs if wants_logprobs else None),
+        truncate=body.truncation == "auto",
+    )
 
 
-def _choice(choice: str | ChosenTool) -> Any:
+def _output(form: TextFormat) -> OutputFormat | None:
+    if form.type != "json_schema":
+        return None if form.type == "text" else OutputFormat("json", ANY_OBJECT, "text.format")
+    about = form.name or "", form.description or "", bool(form.strict)
+    return OutputFormat("json", form.schema_, "text.format", *about)
+
+
+def _tool_choice(body: ResponseRequest) -> ToolChoice:
+    choice, parallel = body.tool_choice, body.parallel_tool_calls
     if isinstance(choice, str):
-        return choice
-    if choice.type == "function":
-        return {"type": "function", "function": {"name": choice.name}}
-    subset = {"mode": choice.mode or "auto", "tools": list(map(_choice, choice.tools or []))}
-    return {"type": "allowed_tools", "allowed_tools": subset}
+        return ToolChoice(choice, None, parallel)
+    chosen = [choice] if choice.type == "function" else choice.tools or []
+    if not (names := [each.name for each in chosen if each.name]) or len(names) < len(chosen):
+        raise GatewayError("`tool_choice` must name its functions.", param="tool_choice")
+    return ToolChoice("named" if chosen == [choice] else choice.mode or "auto", names, parallel)
 
 
 def _messages(instructions: str | None, items: list[Item]) -> list[Message]:
-    messages: list[Message] = [{"role": "system", "content": instructions}] if instructions else []
+    messages = [Message("system", [Text(instructions)])] if instructions else []
     calls = set()
     for item in items:
         if isinstance(item, CallOutputItem):
             if item.call_id not in calls:
                 message = f"`input` has an output for {quoted(item.call_id)}, but no such call."
-                raise APIError(message, param="input")
-            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
+                raise GatewayError(message, param="input")
+            messages.append(Message("tool", [Text(item.output)], call_id=item.call_id))
         elif isinstance(item, CallItem):
             calls.add(item.call_id)
-            function = {"name": item.name, "arguments": item.arguments}
-            made = _turn(messages).setdefault("tool_calls", [])
-            made.append({"id": item.call_id, "type": "function", "function": function})
+            _add_to_turn(messages, ToolCall(item.call_id, item.name, item.arguments))
         else:
             _add_text(messages, item)
     return messages
@@ -73,18 +78,20 @@ def _add_text(messages: list[Message], item: MessageItem | ReasoningItem) -> Non
     text = "".join(part.text for part in item.content)
     if isinstance(item, ReasoningItem):
         if text:
-            _turn(messages, "reasoning_content")["reasoning_content"] = text
+            _add_to_turn(messages, Reasoning(text))
     elif item.role == "assistant":
-        _turn(messages, "content")["content"] = text
-    elif item.role != "user" and len(messages) == 1 and messages[0]["role"] == "system":
+        _add_to_turn(messages, Text(text))
+    elif item.role != "user" and len(messages) == 1 and messages[0].role == "system":
         # Many templates take only one system message.
-        messages[0]["content"] += f"\n\n{text}"
+        messages[0].parts.append(Text(f"\n\n{text}"))
     else:
-        messages.append({"role": "user" if item.role == "user" else "system", "content": text})
+        messages.append(Message("user" if item.role == "user" else "system", [Text(text)]))
 
 
-def _turn(messages: list[Message], lacking: str = "") -> Message:
-    """Reasoning, text and calls that follow each other are one assistant message."""
-    if not messages or messages[-1]["role"] != "assistant" or lacking in messages[-1]:
-        messages.append({"role": "assistant"})
-    return messages[-1]
+def _add_to_turn(messages: list[Message], part: Part) -> None:
+    """One thought, one text and any calls that follow each other are one assistant message."""
+    parts = messages[-1].parts if messages and messages[-1].role == "assistant" else None
+    if parts is None or (not isinstance(part, ToolCall) and type(part) in map(type, parts)):
+        messages.append(Message("assistant", [part]))
+    else:
+        parts.append(part)

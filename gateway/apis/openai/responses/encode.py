@@ -1,4 +1,4 @@
-"""Builds a response from a chat's chunks, with an event for each change."""
+"""Builds a response from the core's events, with an event of OpenAI's for each change."""
 
 import time
 from itertools import count
@@ -6,16 +6,16 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from backends.errors import BackendError
+from gateway.apis.openai.chat.encode import token_logprobs
+from gateway.apis.openai.errors import error_detail
 from gateway.apis.openai.responses.history import item_id
-from gateway.errors import APIError
-from gateway.http.streaming import Framing
-from gateway.store.ids import new_id
-from schemas.common import TokenUsage
-from schemas.openai.chat import ChatChunk, ChunkChoice, TokenLogprob
+from gateway.chat import events
+from gateway.errors import GatewayError
+from gateway.http.replies import ServerSentEvents
+from schemas.common import InputTokensDetails, OutputTokensDetails, TokenUsage
+from schemas.openai.chat import TokenLogprob
 from schemas.openai.response_items import CallItem, MessageItem, ReasoningItem, Status, Text
 from schemas.openai.responses import Failure, Incomplete, ModelResponse, ResponseEvent
-from schemas.openai.tools import ToolCallDelta
 
 _EVENT_STEMS = {
     "message": "output_text",
@@ -24,9 +24,7 @@ _EVENT_STEMS = {
 }
 
 
-class ResponseWriter(Framing):
-    ending = ""
-
+class ResponseEncoder(ServerSentEvents):
     def __init__(self, response: ModelResponse) -> None:
         self.response = response
         self._numbers = count()
@@ -34,30 +32,35 @@ class ResponseWriter(Framing):
         self._open: MessageItem | ReasoningItem | CallItem | None = None
         self._texts: list[str] = []
         self._logprobs: list[TokenLogprob] = []
-        self._call_index = -1
         self._finish_reason: str | None = None
         self._announce("created")
         self._announce("in_progress")
 
     def take_events(self) -> list[BaseModel]:
-        events, self._events = self._events, []
-        return events
+        taken, self._events = self._events, []
+        return taken
 
-    def read(self, chunk: BaseModel) -> None:
-        if isinstance(chunk, TokenUsage):
-            self.response.usage = chunk
-            return
-        assert isinstance(chunk, ChatChunk)
-        for choice in chunk.choices:
-            self._read_choice(choice)
-        response = self.response
-        response.timings, response.dropped = chunk.timings, chunk.dropped
-        if chunk.usage:
-            response.usage = TokenUsage.of(chunk.usage.model_dump())
+    def read(self, event: events.Event) -> None:
+        match event:
+            case events.TextDelta():
+                self._write(MessageItem, "msg", event.text, token_logprobs(event.scores))
+            case events.ReasoningDelta():
+                self._write(ReasoningItem, "rs", event.text)
+            case events.CallStart():
+                self._begin(CallItem(id=self._next_id("fc"), call_id=event.id, name=event.name))
+            case events.ArgumentsDelta():
+                self._add(event.text, [])
+            case events.Finish():
+                self._finish_reason = event.reason
+            case events.Usage():
+                self.response.usage = _usage(event)
+                self.response.timings, self.response.dropped = event.timings, event.dropped
 
-    def beat(self) -> None:
-        """Clients time out on silence, and this is the one event that changes nothing."""
-        self._announce("in_progress")
+    def heartbeat(self) -> list[BaseModel]:
+        """This is the one event that changes nothing."""
+        if self.response.status == "in_progress":
+            self._announce("in_progress")
+        return self.take_events()
 
     def finish(self) -> None:
         response, was_cut = self.response, self._finish_reason in ("length", "content_filter")
@@ -76,49 +79,18 @@ class ResponseWriter(Framing):
         self._announce(self.response.status)
         return self.take_events()
 
-    def event(self, data: BaseModel) -> str:
-        assert isinstance(data, ResponseEvent)
-        return f"event: {data.type}\n{super().event(data)}"
+    def frame(self, message: BaseModel) -> str:
+        assert isinstance(message, ResponseEvent)
+        return f"event: {message.type}\n{super().frame(message)}"
 
-    def failure(self, error: APIError) -> list[BaseModel]:
-        detail = error.reply.error
+    def failure(self, error: GatewayError) -> list[BaseModel]:
+        detail = error_detail(error)
         self._close("incomplete")
         self.response.status, self.response.error = "failed", Failure(message=detail.message)
         self._announce("failed")
         # The SDK raises only for an event that has an `error` of its own.
         self._emit("error", **detail.model_dump(exclude={"type"}), error=detail.model_dump())
         return self.take_events()
-
-    def _read_choice(self, choice: ChunkChoice) -> None:
-        delta = choice.delta
-        self._finish_reason = choice.finish_reason or self._finish_reason
-        if delta.reasoning_content:
-            self._write(ReasoningItem, "rs", delta.reasoning_content)
-        if delta.content:
-            self._write(
-                MessageItem,
-                "msg",
-                delta.content,
-                choice.logprobs.content if choice.logprobs else None,
-            )
-        for call in delta.tool_calls or []:
-            self._read_call(call)
-
-    def _read_call(self, call: ToolCallDelta) -> None:
-        """Some upstreams repeat a call's name in each delta, and some give every call index 0."""
-        item, name = self._open, call.function.name
-        goes_on = (
-            isinstance(item, CallItem)
-            and call.index == self._call_index
-            and call.id in (None, "", item.call_id)
-        )
-        if not goes_on:
-            if not name:
-                raise BackendError("the model's tool calls came mixed with each other or with text")
-            self._call_index, call_id = call.index, call.id or new_id("call_")
-            self._begin(CallItem(id=self._next_id("fc"), call_id=call_id, name=name))
-        if call.function.arguments:
-            self._add(call.function.arguments, [])
 
     def _write(
         self,
@@ -191,3 +163,14 @@ class ResponseWriter(Framing):
 
     def _emit(self, kind: str, **fields: Any) -> None:
         self._events.append(ResponseEvent(type=kind, sequence_number=next(self._numbers), **fields))
+
+
+def _usage(usage: events.Usage) -> TokenUsage:
+    return TokenUsage(
+        input_tokens=usage.prompt_tokens,
+        input_tokens_details=InputTokensDetails(cached_tokens=usage.cached_tokens),
+        output_tokens=usage.completion_tokens,
+        output_tokens_details=OutputTokensDetails(reasoning_tokens=usage.reasoning_tokens),
+        total_tokens=usage.prompt_tokens + usage.completion_tokens,
+        estimated=usage.estimated or None,
+    )

@@ -2,8 +2,8 @@
 
 from sqlalchemy import Connection
 
-from gateway.errors import APIError, quoted
-from gateway.inference.attempt import Call
+from gateway.errors import GatewayError, quoted
+from gateway.inference.attempt import Attempt
 from gateway.store import responses
 from gateway.store.ids import new_id
 from schemas.openai.chat import MAX_MESSAGES
@@ -22,14 +22,14 @@ from schemas.openai.responses import ResponseRequest
 _KEPT_BYTES = 2**22
 
 
-async def read_history(call: Call, body: ResponseRequest) -> list[Item]:
+async def read_history(attempt: Attempt, body: ResponseRequest) -> list[Item]:
     if not (body.previous_response_id or any(i.type == "item_reference" for i in body.input)):
-        return await call.prepare(lambda: list(map(_as_item, body.input)), is_simple=True)
-    if not call.settings.store_responses:
+        return await attempt.prepare(lambda: list(map(_as_item, body.input)))
+    if not attempt.settings.store_responses:
         message = "This server stores no responses. Send the earlier items in `input`."
-        raise APIError(message, param="previous_response_id", code="unsupported_parameter")
-    most_bytes = 2 * call.settings.max_body_mb * 2**20
-    return await call.accounts.read(_with_stored, call.account.key.id, body, most_bytes)
+        raise GatewayError(message, param="previous_response_id", code="unsupported_parameter")
+    most_bytes = 2 * attempt.settings.max_body_mb * 2**20
+    return await attempt.store.read(_with_stored, attempt.key.id, body, most_bytes)
 
 
 def _with_stored(
@@ -39,7 +39,7 @@ def _with_stored(
     if earlier := body.previous_response_id:
         if (found := responses.find(connection, key_id, earlier)) is None:
             message = f"There is no stored response {quoted(earlier)}; it may have expired."
-            raise APIError(
+            raise GatewayError(
                 message, param="previous_response_id", code="previous_response_not_found"
             )
         items = [*found.input, *found.response.output]
@@ -52,7 +52,9 @@ def _with_stored(
         size += len(items[-1].model_dump_json())
         if size > most_bytes or len(items) > MAX_MESSAGES:
             limits = f"{MAX_MESSAGES} items or {most_bytes} bytes"
-            raise APIError(f"The conversation is over {limits}. Start a new one.", param="input")
+            raise GatewayError(
+                f"The conversation is over {limits}. Start a new one.", param="input"
+            )
     return items
 
 
@@ -73,7 +75,9 @@ def _referred(connection: Connection, key_id: str, sent: SentItem, known: dict[s
     if id_ not in known and (found := responses.find_alone(connection, key_id, response_of(id_))):
         known |= {item.id: item for item in found.output}
     if id_ not in known:
-        raise APIError(f"There is no stored item {quoted(id_)}.", status=404, param="input")
+        raise GatewayError(
+            f"There is no stored item {quoted(id_)}.", kind="not_found", param="input"
+        )
     return known[id_]
 
 

@@ -2,163 +2,128 @@
 
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
-from typing import Annotated, Any, TypeVar
+from collections.abc import AsyncIterator
+from typing import Annotated
 
-from fastapi import Query, Response
-from pydantic import BaseModel, ValidationError
+from fastapi import Query
+from pydantic import BaseModel
 
-from gateway.apis.openai.responses.decode import NAMES, chat_fields
-from gateway.apis.openai.responses.encode import ResponseWriter
+from gateway.apis.openai.passthrough import has_token_ids
+from gateway.apis.openai.responses.decode import NAMES, decode_response
+from gateway.apis.openai.responses.encode import ResponseEncoder
 from gateway.apis.openai.responses.history import read_history
-from gateway.errors import APIError, quoted, renaming
-from gateway.http.routing import new_router
-from gateway.http.streaming import Steps, event_stream
-from gateway.inference.attempt import Call, CurrentCall
-from gateway.inference.chat import start_chat
-from gateway.inference.overflow import fit_chat
-from gateway.inference.upstream.relay import Relay
-from gateway.models.upstream_errors import broken
+from gateway.chat.conversation import Conversation
+from gateway.errors import GatewayError, quoted, renaming
+from gateway.http.replies import Reply, Stream, headers_for, whole
+from gateway.http.routing import CurrentAccount, CurrentAttempt, CurrentStore, Router
+from gateway.inference.attempt import Attempt
+from gateway.inference.chat import chat, count_tokens
+from gateway.inference.generation import Generation
 from gateway.store import responses
 from gateway.store.ids import new_id
 from gateway.store.responses import Stored
-from schemas.common import Deleted, Page, PageQuery, TokenUsage
-from schemas.openai.chat import ChatChunk, ChatRequest
+from schemas.common import Deleted, Page, PageQuery
 from schemas.openai.response_items import Item
 from schemas.openai.responses import InputTokens, ModelResponse, ResponseOptions, ResponseRequest
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
-router = new_router("any key")
+router = Router("any key")
 
 
-@router.post("/v1/responses", response_model=ModelResponse)
-async def create_response(body: ResponseRequest, call: CurrentCall) -> Response:
+@router.inference(
+    "/v1/responses", "chat", has_token_ids=has_token_ids, response_model=ModelResponse
+)
+async def create_response(body: ResponseRequest, attempt: CurrentAttempt) -> Reply:
     """With `stream`, the reply is OpenAI's server-sent events."""
-    items = await read_history(call, body)
+    items = await read_history(attempt, body)
     with renaming(NAMES):
-        chunks, headers = await _start(call, body, items)
+        conversation = await _decode(attempt, body, items)
+        generation = await chat(attempt, body.model, conversation, body.end_user)
     options = {name: getattr(body, name) for name in ResponseOptions.model_fields}
-    options["store"] = body.store and call.settings.store_responses
+    options["store"] = body.store and attempt.settings.store_responses
     own = {"id": new_id("resp_"), "created_at": int(time.time()), "model": body.model}
-    writer = ResponseWriter(response := ModelResponse(**options, **own))
-    call.work.reply_id = response.id
-    steps = _events(call, writer, chunks, items)
+    encoder = ResponseEncoder(response := ModelResponse(**options, **own))
+    attempt.context.reply_id = response.id
+    steps = _steps(attempt, encoder, generation, items)
     if body.stream:
-        return event_stream(steps, call, headers, writer)
+        return Stream(steps, encoder, headers_for(generation), encoder.heartbeat)
     async for _ in steps:
         pass
-    return Response(response.model_dump_json(by_alias=True), 200, headers, "application/json")
+    return whole(response, generation)
 
 
-@router.post("/v1/responses/input_tokens")
-async def count_input_tokens(body: ResponseRequest, call: CurrentCall) -> InputTokens:
-    items = await read_history(call, body)
+@router.inference("/v1/responses/input_tokens", None, has_token_ids=lambda _: True)
+async def count_input_tokens(body: ResponseRequest, attempt: CurrentAttempt) -> InputTokens:
+    items = await read_history(attempt, body)
     with renaming(NAMES):
-        chat = await _as_chat(call, body, items)
-        await call.admit(body.model, "generate")
-        _, tokens, _ = await fit_chat(call, chat, truncate=body.truncation == "auto")
-    return InputTokens(input_tokens=len(tokens))
+        conversation = await _decode(attempt, body, items)
+        return InputTokens(input_tokens=await count_tokens(attempt, body.model, conversation))
 
 
 @router.get("/v1/responses/{response_id}")
 async def retrieve_response(
-    response_id: str, call: CurrentCall, stream: bool = False
+    response_id: str, account: CurrentAccount, store: CurrentStore, stream: bool = False
 ) -> ModelResponse:
     if stream:
         message = "`stream` is not supported here, as no response runs in the background."
-        raise APIError(message, param="stream", code="unsupported_parameter")
-    return await _find(call, responses.find_alone, response_id)
+        raise GatewayError(message, param="stream", code="unsupported_parameter")
+    if (found := await store.read(responses.find_alone, account.key.id, response_id)) is None:
+        raise _not_found(response_id)
+    return found
 
 
 @router.delete("/v1/responses/{response_id}")
-async def delete_response(response_id: str, call: CurrentCall) -> Deleted:
-    if not await call.accounts.write(responses.remove, call.account.key.id, response_id):
+async def delete_response(
+    response_id: str, account: CurrentAccount, store: CurrentStore
+) -> Deleted:
+    if not await store.write(responses.remove, account.key.id, response_id):
         raise _not_found(response_id)
     return Deleted(id=response_id, object="response.deleted")
 
 
 @router.get("/v1/responses/{response_id}/input_items")
 async def list_input_items(
-    response_id: str, page: Annotated[PageQuery, Query()], call: CurrentCall
+    response_id: str,
+    page: Annotated[PageQuery, Query()],
+    account: CurrentAccount,
+    store: CurrentStore,
 ) -> Page[Item]:
     """Those of earlier responses too."""
-    stored = await _find(call, responses.find, response_id)
+    if (stored := await store.read(responses.find, account.key.id, response_id)) is None:
+        raise _not_found(response_id)
     items = stored.input[:: 1 if page.order == "asc" else -1]
     ends = {item.id: at for at, item in enumerate(items, 1)} | {None: 0}
     if page.after not in ends:
-        raise APIError("`after` is not one of this response's input items.", param="after")
+        raise GatewayError("`after` is not one of this response's input items.", param="after")
     return Page[Item].of(items[ends[page.after] :], page.limit)
 
 
-async def _as_chat(call: Call, body: ResponseRequest, items: list[Item]) -> ChatRequest:
-    return await call.prepare(
-        lambda: ChatRequest.model_validate(chat_fields(body, items)),
-        is_simple=not body.previous_response_id,
-    )
+async def _decode(attempt: Attempt, body: ResponseRequest, items: list[Item]) -> Conversation:
+    is_simple = not body.previous_response_id
+    return await attempt.prepare(lambda: decode_response(body, items), is_simple=is_simple)
 
 
-async def _start(
-    call: Call, body: ResponseRequest, items: list[Item]
-) -> tuple[Steps, dict[str, str]]:
-    if (target := call.catalog.find(body.model, call.account.key.models)).model.upstream:
-        fields = chat_fields(body, items) | {
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        }
-        chunks = await Relay(call, target, "/v1/chat/completions", fields).chunks()
-        return ([_as_chunk(body.model, each)] async for each in chunks), {}
-    chat = await _as_chat(call, body, items)
-    reply, headers = await start_chat(call, chat, truncate=body.truncation == "auto")
-    return reply.chunks(call.settings.heartbeat_seconds, include_usage=True), headers
-
-
-def _as_chunk(model: str, chunk: dict[str, Any]) -> BaseModel:
-    """An upstream's, which may lack what ours always have."""
-    if usage := chunk.get("usage"):
-        return TokenUsage.of(usage)
-    try:
-        own = {"id": "", "created": 0, "model": model}
-        return ChatChunk.model_validate(own | {"choices": chunk.get("choices") or []})
-    except ValidationError as error:
-        raise broken(model, "sent a chunk that is not a chat's") from error
-
-
-async def _events(
-    call: Call, writer: ResponseWriter, steps: Steps, items: list[Item]
+async def _steps(
+    attempt: Attempt, encoder: ResponseEncoder, generation: Generation, items: list[Item]
 ) -> AsyncIterator[list[BaseModel]]:
-    yield writer.take_events()
-    spoke_at = time.monotonic()
-    async for chunks in steps:
-        for chunk in chunks:
-            writer.read(chunk)
-        events = writer.take_events()
-        if not events and time.monotonic() - spoke_at >= call.settings.heartbeat_seconds / 2:
-            writer.beat()
-            events = writer.take_events()
-        if events:
-            spoke_at = time.monotonic()
-            yield events
-    writer.finish()
-    if writer.response.store:
-        stored, seconds = Stored(writer.response, items), call.settings.retention_seconds
+    yield encoder.take_events()
+    async for events in generation.steps:
+        for event in events:
+            encoder.read(event)
+        yield encoder.take_events()
+    encoder.finish()
+    if encoder.response.store:
+        stored, seconds = Stored(encoder.response, items), attempt.settings.retention_seconds
         try:
-            await call.accounts.write(responses.save, call.account.key.id, stored, seconds)
-        except APIError as error:
+            await attempt.store.write(responses.save, attempt.key.id, stored, seconds)
+        except GatewayError as error:
             # It is billed, so the caller gets it.
             log.error("cannot store a response: %s", error)
-            writer.response.store = False
-    yield writer.last_events()
+            encoder.response.store = False
+    yield encoder.last_events()
 
 
-async def _find(call: Call, query: Callable[..., T | None], id_: str) -> T:
-    if (found := await call.accounts.read(query, call.account.key.id, id_)) is None:
-        raise _not_found(id_)
-    return found
-
-
-def _not_found(id_: str) -> APIError:
+def _not_found(id_: str) -> GatewayError:
     message = f"There is no stored response {quoted(id_)} for this key; it may have expired."
-    return APIError(message, status=404, code="response_not_found")
+    return GatewayError(message, kind="not_found", code="response_not_found")

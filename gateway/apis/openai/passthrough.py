@@ -1,0 +1,31 @@
+"""Passes a body on to an upstream as it came, since an upstream speaks OpenAI's API too."""
+
+from typing import Any
+
+from pydantic import RootModel
+
+from backends.base import Task
+from gateway.apis.openai.replies import CHUNKS
+from gateway.http.endpoint import Handler
+from gateway.http.replies import Reply, Stream
+from gateway.inference.attempt import Attempt
+from gateway.inference.upstream.relay import Relay
+
+Raw = RootModel[Any]
+
+
+def passed_to(path: str, task: Task) -> Handler:
+    async def pass_on(fields: dict[str, Any], attempt: Attempt) -> Reply:
+        relay = Relay(attempt, task, path, fields)
+        if not relay.streams:
+            return Raw(await relay.whole())
+        chunks = await relay.chunks()
+        return Stream(([Raw(each)] async for each in chunks), CHUNKS)
+
+    return pass_on
+
+
+def has_token_ids(fields: dict[str, Any]) -> bool:
+    given = fields.get("prompt") or fields.get("input")
+    in_prompt = isinstance(given, list) and isinstance(given[0], int | list) if given else False
+    return bool(in_prompt or fields.get("logit_bias") or fields.get("stop_token_ids"))

@@ -1,0 +1,97 @@
+"""What a caller asks of a model that chats, in no API's terms. Each API decodes to this."""
+
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+from gateway.constraints.answer import OutputFormat
+
+Role = Literal["system", "user", "assistant", "tool"]
+
+
+class Text(Struct):
+    text: str
+
+
+class Reasoning(Struct):
+    text: str
+
+
+class ToolCall(Struct):
+    id: str | None
+    name: str
+    # An object, or the JSON text of one. A call that a token limit cut short is not whole JSON.
+    arguments: str | dict[str, Any]
+
+
+Part = Text | Reasoning | ToolCall
+
+
+class Message(Struct):
+    role: Role
+    parts: list[Part] = []
+    name: str | None = None
+    # For a tool's result, the id of the call that it answers.
+    call_id: str | None = None
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text for part in self.parts if isinstance(part, Text))
+
+    @property
+    def reasoning(self) -> str | None:
+        thoughts = [part.text for part in self.parts if isinstance(part, Reasoning)]
+        return "".join(thoughts) if thoughts else None
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return [part for part in self.parts if isinstance(part, ToolCall)]
+
+
+class Tool(Struct):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    # Refuse a schema that cannot be enforced in full.
+    strict: bool = False
+
+
+class ToolChoice(Struct, frozen=True):
+    # "named" is exactly one call, of the one tool in `names`.
+    mode: Literal["auto", "none", "required", "named"] = "auto"
+    # The tools that may be called, if not all of them.
+    names: list[str] | None = None
+    parallel: bool = True
+
+
+class GenerationSettings(Struct, kw_only=True):
+    """Whatever is not given comes from the model's settings, then from its generation config."""
+
+    # By the names of `backends.base.Sampling`: temperature, top_p and so on.
+    sampling: dict[str, Any] = {}
+    max_tokens: int | None = None
+    n: int = 1
+    seed: int | None = None
+    logit_bias: dict[int, float] = {}
+    stop: list[str] = []
+    stop_tokens: list[int] = []
+    ignore_eos: bool = False
+    # None for no logprobs, else how many alternatives to give beside each token.
+    logprobs: int | None = None
+    # False lets events come seldom, for a caller that waits for the whole reply.
+    stream: bool = False
+
+
+class Conversation(Struct, kw_only=True):
+    messages: list[Message]
+    tools: list[Tool] = []
+    tool_choice: ToolChoice = ToolChoice()
+    output: OutputFormat | None = None
+    reasoning_effort: str | None = None
+    # Further variables for the chat template.
+    template_options: dict[str, Any] = {}
+    settings: GenerationSettings = field(default_factory=GenerationSettings)
+    # Text that the reply is expected to have, more or less, which speeds it up.
+    prediction: str = ""
+    # Drop the oldest turns of a conversation that is too long, whatever the model's settings say.
+    truncate: bool = False

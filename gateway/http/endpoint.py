@@ -1,0 +1,50 @@
+"""A route that reaches a model: from a body's bytes, through the service, to a reply."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel
+
+from gateway.errors import validated
+from gateway.http.replies import Reply, Stream, Whole
+from gateway.inference.attempt import Attempt
+from gateway.inference.context import RequestContext
+from gateway.inference.parsing import parse_json
+from gateway.inference.service import InferenceService
+
+Handler = Callable[[Any, Attempt], Awaitable[Reply]]
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    path: str
+    wire_type: type[BaseModel]
+    handler: Handler
+    # Under OpenTelemetry's name. A route with none makes no span.
+    operation: str | None
+    # Answers for an upstream in the handler's place, from the body as it came.
+    passthrough: Handler | None
+    # A body that has or asks for token ids has no fallback: they mean nothing to another model.
+    has_token_ids: Callable[[dict[str, Any]], bool]
+
+    async def answer(
+        self, service: InferenceService, context: RequestContext, data: bytes
+    ) -> Whole | Stream:
+        context.route, context.operation = self.path, self.operation
+        attempt = service.attempt(context)
+        fields = await attempt.prepare(lambda: parse_json(data))
+        name = fields.get("model") if isinstance(fields, dict) else None
+        if not isinstance(name, str) or self.has_token_ids(fields):
+            return await self._try(attempt, fields, name)
+        return await service.with_fallbacks(
+            attempt, name, lambda each, name: self._try(each, fields | {"model": name}, name)
+        )
+
+    async def _try(self, attempt: Attempt, fields: Any, name: object) -> Whole | Stream:
+        if self.passthrough and isinstance(name, str) and attempt.is_upstream(name):
+            reply = await self.passthrough(fields, attempt)
+        else:
+            body = await attempt.prepare(lambda: validated(self.wire_type, fields))
+            reply = await self.handler(body, attempt)
+        return Whole(reply.model_dump_json()) if isinstance(reply, BaseModel) else reply

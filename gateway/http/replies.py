@@ -1,0 +1,68 @@
+"""What the handler of an inference route returns: a whole reply, or a stream."""
+
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from pydantic import BaseModel
+
+from gateway.errors import GatewayError
+from gateway.inference.generation import Generation
+
+UNENFORCED_HEADER = "x-unenforced-keywords"
+
+
+class Framing(Protocol):
+    """How an API writes the messages of one stream."""
+
+    media_type: str
+    ending: str
+
+    def frame(self, message: BaseModel) -> str: ...
+
+    def failure(self, error: GatewayError) -> Sequence[BaseModel]:
+        """What a stream ends with if it fails. SDKs take one that merely ends for a success."""
+
+
+class Whole(NamedTuple):
+    # JSON. A large one comes in parts.
+    body: str | AsyncIterator[str]
+    headers: Mapping[str, str] = {}
+
+
+class Stream(NamedTuple):
+    steps: AsyncIterator[Sequence[BaseModel]]
+    framing: Framing
+    headers: Mapping[str, str] = {}
+    # Gives what is sent after a silence, since clients time out on one.
+    heartbeat: Callable[[], Sequence[BaseModel]] = tuple
+
+
+Reply = BaseModel | Whole | Stream
+
+
+def whole(body: BaseModel, generation: Generation) -> Whole:
+    return Whole(body.model_dump_json(by_alias=True), headers_for(generation))
+
+
+def headers_for(generation: Generation) -> dict[str, str]:
+    keywords = ", ".join(sorted(generation.unenforced))
+    return {UNENFORCED_HEADER: keywords} if keywords else {}
+
+
+def json_line(message: BaseModel) -> str:
+    text = message.model_dump_json(by_alias=True)
+    if not text.isascii():
+        # Some clients split lines as str.splitlines does, which is at these too.
+        for separator in "\x85\u2028\u2029":
+            text = text.replace(separator, f"\\u{ord(separator):04x}")
+    return text
+
+
+class ServerSentEvents:
+    """The part of a Framing that most APIs share."""
+
+    media_type = "text/event-stream"
+    ending = ""
+
+    def frame(self, message: BaseModel) -> str:
+        return f"data: {json_line(message)}\n\n"
