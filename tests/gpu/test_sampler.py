@@ -11,6 +11,7 @@ from backends.engine.draws import Draw, draw_on_host
 from backends.engine.sampler import Sampler, filtered, log_probabilities, most_likely
 from backends.errors import LoadError
 from backends.pytorch.device_sampler import draw_on_device
+from tests.support.kernels import require_kernels
 from tests.support.torch_models import DEVICE
 
 
@@ -77,6 +78,7 @@ def test_draws_follow_the_exact_distribution(draw, options):
 @FILTERS
 def test_compiled_draws_follow_it_too(options):
     library = pytest.importorskip("backends.llamacpp.library", exc_type=LoadError)
+    require_kernels()
     random.seed(0)
     logits, sampling, quick = (
         random_logits(701, 2.5),

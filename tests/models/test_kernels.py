@@ -15,12 +15,15 @@ from backends.llamacpp import loader
 from backends.llamacpp.library import kernels
 from backends.spec import ModelSpec
 from tests.support import ggml, tiny
+from tests.support.kernels import require_kernels
 
-pytestmark = pytest.mark.skipif(
-    kernels.obstacle is not None and "compile" not in kernels.obstacle, reason=str(kernels.obstacle)
-)
 TOKENS = np.random.default_rng(0).integers(10, 300, 400).tolist()
 HAS_VNNI = sys.platform == "linux" and "avx512_vnni" in Path("/proc/cpuinfo").read_text()
+
+
+@pytest.fixture(autouse=True)
+def _loaded():
+    require_kernels()
 
 
 @pytest.fixture(params=["avx2", *["vnni"] * HAS_VNNI])
