@@ -3,7 +3,9 @@ import pytest
 from tests.support.accounts import serving_a_team
 
 
-@pytest.fixture(scope="session", params=["sqlite", "postgres"])
+@pytest.fixture(
+    scope="session", params=["sqlite", pytest.param("postgres", marks=pytest.mark.heavy)]
+)
 def team(request, tmp_path_factory):
     """What the store promises holds in both."""
     url = (

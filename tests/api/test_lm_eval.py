@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.server import CHAT_MODEL
 
+pytestmark = pytest.mark.heavy
 QUESTIONS = [
     ("The capital of France is", ["Rome", "Paris", "a kind of cheese"], 1),
     ("Water freezes at zero degrees", ["Celsius", "of separation"], 0),

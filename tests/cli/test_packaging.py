@@ -12,6 +12,7 @@ import pytest
 from tests.support.server import CHAT_MODEL, ROOT, serving
 from tests.support.wire import chat
 
+pytestmark = pytest.mark.heavy
 PIP_INSTALL = ["-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation"]
 
 

@@ -84,7 +84,11 @@ def kernel_method(layer, spans):
 
 
 @pytest.mark.parametrize("name", LAYERS)
-@pytest.mark.parametrize(("splits", "dtype", "kind"), VARIANTS, ids=str)
+@pytest.mark.parametrize(
+    ("splits", "dtype", "kind"),
+    [pytest.param(*each, marks=pytest.mark.heavy if each[0] else ()) for each in VARIANTS],
+    ids=str,
+)
 def test_attention_over_the_pool_matches_sdpa_per_token(name, dtype, splits, kind, monkeypatch):
     layer = LAYERS[name]
     spans, query, given = scenario(layer, dtype)
@@ -99,6 +103,7 @@ def test_attention_over_the_pool_matches_sdpa_per_token(name, dtype, splits, kin
 
 
 @pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.heavy
 def test_the_kernels_compile_ahead_of_time(capability, tmp_path):
     variables = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "tests.gpu.compile_kernels", str(capability)]

@@ -11,6 +11,7 @@ from tests.support.torch_models import DEVICE
 pytest.importorskip("triton")
 from backends.pytorch.triton_ops import TritonOps
 
+pytestmark = pytest.mark.heavy
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 3e-3}
 if DEVICE.type == "cuda":
     TOLERANCES[torch.bfloat16] = 2e-2

@@ -34,6 +34,7 @@ def test_sdpa_matches_eager_attention(model_type, fuse, length):
 
 
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
+@pytest.mark.heavy
 def test_the_fast_path_matches_eager_attention(model_type):
     pytest.importorskip("triton")
     # Whether an expert router can be captured depends on the versions in use.
@@ -49,7 +50,12 @@ def test_half_precision_stays_close(dtype):
 
 @pytest.mark.parametrize("kv_cache", ["int8", "mixed"])
 @pytest.mark.parametrize(
-    ("model_type", "path"), [("qwen3", "graphs"), ("gemma2", "triton"), ("llama", "sdpa")]
+    ("model_type", "path"),
+    [
+        pytest.param("qwen3", "graphs", marks=pytest.mark.heavy),
+        pytest.param("gemma2", "triton", marks=pytest.mark.heavy),
+        ("llama", "sdpa"),
+    ],
 )
 def test_a_quantised_cache_stays_close(model_type, path, kv_cache):
     if path != "sdpa":
@@ -57,6 +63,7 @@ def test_a_quantised_cache_stays_close(model_type, path, kv_cache):
     assert 1e-3 < worst_error(*pair(model_type, path=path, kv_cache=kv_cache), 30) < 0.15
 
 
+@pytest.mark.heavy
 def test_the_engine_writes_the_same_on_the_fast_path():
     pytest.importorskip("triton")
     requests = [greedy([*range(20, 40), i], max_tokens=3 + i, n=1 + i % 2) for i in range(3)]
@@ -69,6 +76,7 @@ def test_the_engine_writes_the_same_on_the_fast_path():
     assert replies[0] == replies[1]
 
 
+@pytest.mark.heavy
 def test_decodes_go_through_the_static_buffers():
     pytest.importorskip("triton")
     runtime, _ = pair("llama", path="graphs")
@@ -81,6 +89,7 @@ def test_decodes_go_through_the_static_buffers():
 @pytest.mark.parametrize(
     ("fault", "expected"), [(None, "graphs"), ("graph", "triton"), ("kernel", "sdpa")]
 )
+@pytest.mark.heavy
 def test_the_check_at_load_falls_back_with_a_warning(fault, expected, monkeypatch, caplog):
     triton_method = pytest.importorskip("backends.pytorch.triton_method")
     model = tiny.random_model("mistral", sliding_window=8).to(DEVICE)

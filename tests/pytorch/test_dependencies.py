@@ -30,6 +30,7 @@ def test_without_the_extra_the_message_gives_the_install_command(tmp_path, argum
     assert 'pip install ".[torch]"' in result.stderr.splitlines()[-1]
 
 
+@pytest.mark.heavy
 def test_the_gpu_command_needs_only_torch_transformers_triton_numpy_and_pytest(tmp_path):
     pytest.importorskip("triton")
     variables = without(tmp_path, *_NOT_ON_A_BARE_GPU_MACHINE) | {"PYTEST_ADDOPTS": "-k static"}

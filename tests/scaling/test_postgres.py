@@ -19,6 +19,7 @@ from tests.support.scripted import say
 from tests.support.server import run, serving, wait_for
 from tests.support.wire import error
 
+pytestmark = pytest.mark.heavy
 CONFIG = scripted.config(model='aliases = ["chat"]')
 
 

@@ -12,6 +12,7 @@ from tests.support.scripted import say
 from tests.support.server import free_port, has_gone, run, serving, wait_for
 from tests.support.wire import chat, complete, user
 
+pytestmark = pytest.mark.heavy
 TOKENS = list(range(20, 40))
 
 
