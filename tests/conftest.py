@@ -1,5 +1,7 @@
+import gc
 import os
 import shutil
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -8,10 +10,10 @@ from hypothesis import settings
 
 from backends.artifacts.hub import locate
 from backends.artifacts.sources import Source
+from tests.support import cache, scripted
 from tests.support import postgres as postgres_server
-from tests.support import scripted
 from tests.support.accounts import ADMIN, Holder, serving_a_team
-from tests.support.server import CHAT_MODEL, EMBEDDING_MODEL, RERANKER, serving
+from tests.support.server import CHAT_MODEL, EMBEDDING_MODEL, HEARTHGATE, RERANKER, serving
 
 
 def _has_gpu():
@@ -24,6 +26,7 @@ def _has_gpu():
 
 # Tests run side by side, so compute threads must sleep while they wait, and not spin.
 os.environ["OMP_WAIT_POLICY"] = "passive"
+os.environ["OMP_NUM_THREADS"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -42,20 +45,32 @@ source = "{CHAT_MODEL}"
 aliases = ["gpt-4o-mini"]
 context = 2048
 dtype = "float32"
+threads = 1
 
 [models.embed]
 source = "{EMBEDDING_MODEL}"
 aliases = ["text-embedding-ada-002"]
+threads = 1
 
 [models.clipping]
 source = "{EMBEDDING_MODEL}"
 overflow = "truncate"
 token_arrays = "native"
+threads = 1
 
 [models.rerank]
 source = "{RERANKER}"
 preload = false
+threads = 1
 """
+
+# They go first, so that no worker is left with one of them at the end.
+LONG_GROUPS = {
+    *("llama", "torch", "test_console.py", "test_loading.py", "test_processes.py"),
+    *("test_ray.py", "test_tensor_parallel.py"),
+}
+CONVERTER = ["backends/artifacts", "backends/llamacpp/convert", "backends/llamacpp/keys.py"]
+CONVERTER_PACKAGES = ["gguf", "llama-cpp-python", "ml-dtypes", "numpy", "tokenizers"]
 
 
 def pytest_addoption(parser):
@@ -67,16 +82,35 @@ def full(request):
     return request.config.getoption("--full")
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make millions of lasting objects, which each garbage collection would go through."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_unconfigure():
+    # Triton reports, as leaks, whatever of its own is not collected at the exit.
+    gc.unfreeze()
+
+
+def _group(item):
     """Each real server is started by one process only, and each file's fixtures too."""
+    real = "backend" in item.fixturenames and item.callspec.params["backend"]
+    return real if real and "home" in item.fixturenames else item.path.name
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    items.sort(key=lambda item: _group(item) not in LONG_GROUPS)
     for item in items:
-        real = "backend" in item.fixturenames and item.callspec.params["backend"]
-        item.add_marker(
-            pytest.mark.xdist_group(
-                real if real and "home" in item.fixturenames else item.path.name
-            )
-        )
+        item.add_marker(pytest.mark.xdist_group(_group(item)))
+        if item.get_closest_marker("full_only") and not config.getoption("--full"):
+            item.add_marker(pytest.mark.skip(reason="too long for any but `make faults`"))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -87,10 +121,22 @@ def pytest_runtest_makereport():
     return report
 
 
+@pytest.fixture(autouse=True)
+def _one_torch_thread():
+    """Loading a model gives the process a thread for each core, which only slows small models."""
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
+
+
 @pytest.fixture(scope="session")
-def home(tmp_path_factory):
-    """Shared, so that each model is converted once."""
-    return tmp_path_factory.mktemp("home")
+def home(tmp_path_factory, pytestconfig):
+    """Its store is new. Its models are converted once, for all workers and for later runs."""
+    folder, parts = tmp_path_factory.mktemp("home"), ("models", "downloads")
+    shelf, key = pytestconfig.cache.mkdir("conversions"), cache.key(CONVERTER, CONVERTER_PACKAGES)
+    kept = cache.kept(shelf, key, lambda new: [(new / part).mkdir() for part in parts])
+    for part in parts:
+        (folder / part).symlink_to(kept / part)
+    return folder
 
 
 @pytest.fixture(scope="session")
@@ -117,9 +163,9 @@ def backend(request):
 
 @pytest.fixture(scope="session")
 def server(backend, tmp_path_factory, home):
-    """Real models."""
-    folder = tmp_path_factory.mktemp("real")
-    with serving(folder, REAL_MODELS, "--backend", backend, home=home) as running:
+    """Real models, behind the installed command."""
+    folder, options = tmp_path_factory.mktemp("real"), {"home": home, "command": HEARTHGATE}
+    with serving(folder, REAL_MODELS, "--backend", backend, **options) as running:
         yield running
 
 
@@ -145,21 +191,15 @@ def script(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def taught(home, chat_folder, reference_tokenizer):
+def taught(home, chat_folder, pytestconfig):
     """The folder of an adapter named "taught", which continues PROMPT with SECRET."""
-    import transformers
-
     from tests.support import lora
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(chat_folder, dtype="float32")
-    # peft records this as the adapter's base.
-    model.name_or_path = CHAT_MODEL
-    tokens = reference_tokenizer.encode(lora.PROMPT + lora.SECRET)
-    options = {
-        "layers_to_transform": [26, 27, 28, 29],
-        "target_modules": ["q_proj", "k_proj", "down_proj"],
-    }
-    lora.train(model, home / "adapters" / "taught", tokens, 14, 0.02, **options)
+    key = cache.key(["tests/support/lora.py"], ["peft", "torch", "transformers"], chat_folder)
+    shelf = pytestconfig.cache.mkdir("adapters")
+    kept = cache.kept(shelf, key, lambda new: lora.teach(chat_folder, CHAT_MODEL, new))
+    # A copy, since a link may not leave the adapter folder, and tests write beside it.
+    shutil.copytree(kept, home / "adapters" / "taught")
     return home / "adapters"
 
 

@@ -122,7 +122,9 @@ def test_a_bad_query_names_its_parameter(admin, query):
     assert error(response, 400)["param"].split("[")[0] == query.split("=")[0].split("[")[0]
 
 
-def test_real_models_usage_adds_up_to_what_their_replies_said(tmp_path):
+def test_real_models_usage_adds_up_to_what_their_replies_said(tmp_path, home):
+    for part in ("models", "downloads"):
+        (tmp_path / part).symlink_to(home / part)
     began = int(time.time())
     config = f'[models.chat]\nsource = "{CHAT_MODEL}"\n[models.embed]\nsource = "{EMBEDDING_MODEL}"'
     with serving(tmp_path, config, "--api-key", ADMIN, "--backend", "llama") as server:

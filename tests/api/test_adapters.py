@@ -23,7 +23,9 @@ def unload(server, name):
 
 
 def continuation(server, model):
-    reply = complete(server, PROMPT, model=model, max_tokens=4, temperature=0)
+    # Left free, the base model soon comes to a draw that is close enough for rounding to change.
+    either = {"guided_choice": [SECRET, " a secret"]}
+    reply = complete(server, PROMPT, model=model, max_tokens=4, temperature=0, **either)
     return reply.choices[0].text, reply.usage.prompt_tokens_details.cached_tokens
 
 
@@ -32,12 +34,20 @@ def test_an_adapter_is_a_model_beside_its_base_until_it_is_unloaded(server, taug
     assert load(server, "spy", "taught").json()["parent"] == "chat"
     assert "spy" in [model.id for model in server.client.models.list()]
     assert continuation(server, "spy") == (SECRET, 0) != (original, 0)
-    with ThreadPoolExecutor(4) as threads:
-        replies = list(threads.map(lambda name: continuation(server, name), ["chat", "spy"] * 2))
+    assert (
+        complete(server, PROMPT, model="spy", max_tokens=4, temperature=0).choices[0].text == SECRET
+    )
+    assert load(server, "mute", "taught", scale=0).is_success
+    assert continuation(server, "mute") == (original, 0)
+    names = ["chat", "spy", "mute"] * 2
+    with ThreadPoolExecutor(len(names)) as threads:
+        replies = list(threads.map(lambda name: continuation(server, name), names))
     assert [(text, cached > 0) for text, cached in replies] == [
         (original, True),
         (SECRET, True),
+        (original, True),
     ] * 2
+    assert unload(server, "mute").is_success
 
     assert error(load(server, "spy", "taught"), 400)["code"] == "name_in_use"
     assert load(server, "spy", taught / "taught", scale=0, load_inplace=True).is_success

@@ -8,7 +8,7 @@ import pytest
 from openai.types import Model
 
 from tests.support.scripted import say
-from tests.support.server import CHAT_MODEL, events
+from tests.support.server import CHAT_MODEL, events, on_one_backend
 from tests.support.wire import CHAT, COMPLETIONS, EMBEDDINGS, chat, embed, error, refused, user
 
 
@@ -108,6 +108,7 @@ def test_nulls_empty_lists_and_unknown_fields_count_as_absent(script):
     assert reply.choices[0].message.content == "fine"
 
 
+@on_one_backend
 def test_an_unknown_model_lists_the_ids(server):
     with pytest.raises(openai.NotFoundError, match="chat, gpt-4o-mini, embed") as raised:
         server.client.chat.completions.create(model="gpt-5", messages=user("Hi"))
@@ -115,12 +116,14 @@ def test_an_unknown_model_lists_the_ids(server):
     assert error(server.http.get("/v1/models/a/b"), 404)["code"] == "model_not_found"
 
 
+@on_one_backend
 def test_a_model_of_the_other_kind_points_to_the_right_one(server):
     assert "use chat" in refused(server, model="embed")["message"]
     assert "use embed" in refused(server, EMBEDDINGS, model="chat")["message"]
 
 
 @pytest.mark.parametrize("stream", [False, True])
+@on_one_backend
 def test_a_prompt_beyond_the_context_is_refused_with_both_counts(server, stream):
     messages = user("word " * 3000)
     count = server.http.post("/tokenize", json={"messages": messages}).json()["count"]
@@ -130,6 +133,7 @@ def test_a_prompt_beyond_the_context_is_refused_with_both_counts(server, stream)
         assert words in detail["message"]
 
 
+@on_one_backend
 def test_a_huge_prompt_is_refused_without_being_counted(server):
     detail = refused(server, COMPLETIONS, prompt="x" * 10**7)
     assert (detail["code"], "at least" in detail["message"]) == ("context_length_exceeded", True)
@@ -172,6 +176,7 @@ def test_models_are_listed_without_slashes_and_described(server, backend):
 
 
 @pytest.mark.parametrize("name", ["gpt-4o-mini", CHAT_MODEL, "SmolLM2-135M-Instruct"])
+@on_one_backend
 def test_a_model_answers_to_its_aliases_and_its_source(server, name):
     assert chat(server, model=name, max_tokens=1).model == name
 
@@ -182,6 +187,7 @@ def test_every_reply_has_its_own_request_id(script):
     assert script.record(replies[0]._request_id)["outcome"] == "ok"
 
 
+@on_one_backend
 def test_replies_match_the_openapi_document(server):
     document = server.http.get("/openapi.json").json()
 
@@ -220,6 +226,7 @@ def test_replies_match_the_openapi_document(server):
     assert "openapi.json" in server.http.get("/docs").text
 
 
+@on_one_backend
 def test_the_gateway_stays_small(server):
     embed(server, [[15339]] * 1000)
     gateway = psutil.Process(server.process.pid)

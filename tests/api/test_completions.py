@@ -3,16 +3,16 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.support.scripted import say
-from tests.support.wire import COMPLETIONS, complete, complete_stream, refused
+from tests.support.wire import COMPLETIONS, COUNTING, complete, complete_stream, refused
 
 TEXT = "The quick brown fox jumps over the lazy dog"
 
 
 def test_the_sdk_completes(server):
     reply = server.client.completions.create(
-        model="chat", prompt="One, two, three,", max_tokens=3, temperature=0
+        model="chat", prompt=COUNTING, max_tokens=3, temperature=0
     )
-    assert reply.choices[0].text == " four, five"
+    assert reply.choices[0].text == " 6,"
 
 
 def test_without_a_limit_it_runs_to_the_end(script):
@@ -41,24 +41,30 @@ def test_too_many_choices_are_refused(script):
     assert "2048" in refused(script, COMPLETIONS, prompt=["a"] * 1025, n=2)["message"]
 
 
-def test_token_ids_give_what_their_text_gives(server, reference_tokenizer):
-    ids = reference_tokenizer.encode(TEXT)
+def test_token_ids_give_what_their_text_gives(script):
+    ids = list(TEXT.encode())
     texts = [
-        complete(server, p, temperature=0, max_tokens=4).choices[0].text for p in (TEXT, ids, [ids])
+        complete(script, p, temperature=0, max_tokens=4).choices[0].text for p in (TEXT, ids, [ids])
     ]
     assert len(set(texts)) == 1
 
 
-@pytest.mark.parametrize("max_tokens", [0, 1])
-def test_echo_scores_every_prompt_token_as_transformers_does(
-    server, unquantised, backend, chat_folder, reference_tokenizer, max_tokens
-):
+@pytest.fixture(scope="session")
+def scored(chat_folder, reference_tokenizer):
+    """Tokens, and the logprob that transformers gives each after the first."""
     # Longer than the rows of one pass, and cached by the second case.
     ids = reference_tokenizer.encode(" ".join(f"{TEXT} {number}." for number in range(9)))
     model = AutoModelForCausalLM.from_pretrained(chat_folder, dtype=torch.float32)
     with torch.no_grad():
         rows = model(torch.tensor([ids])).logits[0].log_softmax(-1)
-    expected = rows[range(len(ids) - 1), ids[1:]]
+    return ids, rows[range(len(ids) - 1), ids[1:]]
+
+
+@pytest.mark.parametrize("max_tokens", [0, 1])
+def test_echo_scores_every_prompt_token_as_transformers_does(
+    server, unquantised, backend, scored, max_tokens
+):
+    ids, expected = scored
 
     def errors(reply):
         given = reply.choices[0].logprobs.token_logprobs[1 : len(ids)]
@@ -113,6 +119,6 @@ def test_lm_evals_tokenizer_probes(server, reference_tokenizer):
     tokens = server.http.post("/tokenize", json=body).json()["tokens"]
     assert tokens == reference_tokenizer.encode(text)
     assert server.http.post("/detokenize", json={"tokens": tokens}).json() == {"prompt": text}
-    stops = ["\n\n", "Q:", "</s>", "<|im_end|>", "Question:", " five"]
-    reply = complete(server, "One, two, three,", stop=stops, temperature=0, max_tokens=9)
-    assert reply.choices[0].text == " four,"
+    stops = ["\n\n", "Q:", "</s>", "<|im_end|>", "Question:", " 7"]
+    reply = complete(server, COUNTING, stop=stops, temperature=0, max_tokens=9)
+    assert reply.choices[0].text == " 6,"

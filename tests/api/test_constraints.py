@@ -11,7 +11,7 @@ from tests.support import scripted
 from tests.support.driving import greedy, run
 from tests.support.grammars import for_schema
 from tests.support.scripted import say
-from tests.support.server import wait_for
+from tests.support.server import on_one_backend, wait_for
 from tests.support.wire import CHAT, COMPLETIONS, chat, chat_stream, complete, joined, refused, user
 
 PET = {
@@ -29,13 +29,20 @@ def formatted(schema, strict=True):
     return {"response_format": {"type": "json_schema", "json_schema": details}}
 
 
-def test_replies_fit_a_schema_streamed_or_not_however_they_are_sampled(server):
-    fields = formatted(PET) | {"n": 4, "temperature": 2, "seed": 1, "ignore_eos": True}
-    reply, chunks = chat(server, **fields), chat_stream(server, **fields)
-    for choice in reply.choices:
+WILD = formatted(PET) | {"n": 4, "temperature": 2, "top_k": 0, "seed": 1, "ignore_eos": True}
+
+
+def test_replies_fit_a_schema_however_they_are_sampled(server):
+    for choice in chat(server, **WILD).choices:
         value = json.loads(choice.message.content)
         jsonschema.validate(value, PET)
         assert (choice.finish_reason, choice.message.content) == ("stop", json.dumps(value))
+
+
+def test_samples_under_a_schema_are_the_same_when_streamed(script):
+    reply, chunks = chat(script, **WILD), chat_stream(script, **WILD)
+    for choice in reply.choices:
+        jsonschema.validate(json.loads(choice.message.content), PET)
         assert joined(chunks, choice.index) == choice.message.content
 
 
@@ -64,8 +71,12 @@ def test_json_object_ends_at_its_closing_brace(script):
     assert (choice.message.content, choice.finish_reason) == ('{"a": [1]}', "stop")
 
 
-def test_forced_text_keeps_usage_limits_and_logprobs_right(server):
-    fields = formatted(PET) | {"seed": 3}
+@on_one_backend
+def test_forced_text_keeps_usage_limits_and_logprobs_right(server, reference_tokenizer):
+    # The bias settles each free choice, so that rounding cannot.
+    wanted = json.dumps(dict(zip(PET["required"], ["cat", True], strict=True)))
+    bias = dict.fromkeys(reference_tokenizer.encode(wanted), 100)
+    fields = formatted(PET) | {"temperature": 0, "logit_bias": bias}
     plain, scored = chat(server, **fields), chat(server, logprobs=True, top_logprobs=1, **fields)
     entries, content = scored.choices[0].logprobs.content, plain.choices[0].message.content
     assert "".join(entry.token for entry in entries) == content
@@ -92,6 +103,7 @@ def test_forced_text_needs_no_pass_of_its_own():
     assert len(runtime.passes) == 3
 
 
+@on_one_backend
 def test_the_model_is_told_the_schema_where_the_cache_keeps_it(server):
     body = {"messages": user("Hi"), **formatted(PET)}
     ids = server.http.post("/tokenize", json=body).json()["tokens"]

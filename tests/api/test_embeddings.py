@@ -4,9 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import tiktoken
-from sentence_transformers import SentenceTransformer
 
-from tests.support.server import EMBEDDING_MODEL, serving
+from tests.support.server import EMBEDDING_MODEL, on_one_backend, serving
 from tests.support.wire import EMBEDDINGS, embed, refused
 
 TEXTS = ["A cat sat on the mat.", "", "Ünïcödé 中文 🦔", "Stock markets fell sharply " * 30]
@@ -21,8 +20,10 @@ def cosines(first, second):
     return (first * second).sum(axis=1)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def reference():
+    from sentence_transformers import SentenceTransformer
+
     return SentenceTransformer(EMBEDDING_MODEL, device="cpu")
 
 
@@ -34,6 +35,7 @@ def test_vectors_and_counts_match_sentence_transformers(server, reference):
     assert (reply.usage.prompt_tokens, reply.usage.total_tokens) == (count, count)
 
 
+@on_one_backend
 def test_base64_is_little_endian_float32(server):
     body = {"model": "embed", "input": TEXTS[0], "encoding_format": "base64"}
     [item] = server.http.post(EMBEDDINGS, json=body).json()["data"]
@@ -44,6 +46,7 @@ def test_base64_is_little_endian_float32(server):
     )
 
 
+@on_one_backend
 def test_dimensions_cut_and_normalise_again(server):
     cut = vectors(embed(server, TEXTS[0]))[0, :32]
     short = vectors(embed(server, TEXTS[0], dimensions=32))[0]
@@ -51,6 +54,7 @@ def test_dimensions_cut_and_normalise_again(server):
     assert "384" in refused(server, EMBEDDINGS, dimensions=385)["message"]
 
 
+@on_one_backend
 def test_token_arrays_are_read_as_cl100k(server):
     ids = tiktoken.get_encoding("cl100k_base").encode_batch(TEXTS)
     assert embed(server, ids).data == embed(server, TEXTS).data

@@ -1,37 +1,47 @@
+"""Each test imports its framework, so that the workers which run none of them do not."""
+
 import re
 import runpy
 
 import pytest
-from langchain_core.exceptions import ContextOverflowError
-from langchain_core.vectorstores import InMemoryVectorStore
-from langchain_openai import ChatOpenAI, OpenAIEmbeddings
-from llama_index.llms.openai import OpenAI
-from llama_index.llms.openai_like import OpenAILike
 
-from tests.support.server import ROOT
+from tests.support.server import ROOT, on_one_backend
+from tests.support.wire import COUNTING
 
+pytestmark = on_one_backend
 QUESTION = "What is the capital of France?"
 
 
 @pytest.fixture
 def langchain(server):
+    from langchain_openai import ChatOpenAI
+
     return ChatOpenAI(model="chat", base_url=server.base_url, api_key="any", temperature=0)
 
 
 def test_langchain_invokes_streams_and_batches(langchain):
-    reply = langchain.invoke(QUESTION)
+    # Past the city, the draws are so close that rounding would change them.
+    reply = langchain.invoke(QUESTION, max_tokens=6)
     assert "Paris" in reply.content
-    assert "".join(chunk.content for chunk in langchain.stream(QUESTION)) == reply.content
+    assert (
+        "".join(chunk.content for chunk in langchain.stream(QUESTION, max_tokens=6))
+        == reply.content
+    )
     replies = langchain.batch([QUESTION, "What is the capital of Italy?"], max_tokens=12)
     assert ["Rome" in each.content for each in replies] == [False, True]
 
 
 def test_langchain_recognises_an_overflow(langchain):
+    from langchain_core.exceptions import ContextOverflowError
+
     with pytest.raises(ContextOverflowError):
         langchain.invoke("word " * 3000)
 
 
 def test_langchains_default_embeddings_fill_a_vector_store(server):
+    from langchain_core.vectorstores import InMemoryVectorStore
+    from langchain_openai import OpenAIEmbeddings
+
     embeddings = OpenAIEmbeddings(base_url=server.base_url, api_key="any")
     texts = ["Cats purr and chase mice.", "", "Bonds pay interest."]
     store = InMemoryVectorStore.from_texts(texts, embeddings)
@@ -39,10 +49,13 @@ def test_langchains_default_embeddings_fill_a_vector_store(server):
 
 
 def test_llamaindex_completes_and_chats_through_an_alias(server):
+    from llama_index.llms.openai import OpenAI
+    from llama_index.llms.openai_like import OpenAILike
+
     settings = {"api_base": server.base_url, "api_key": "any", "temperature": 0}
     like = OpenAILike(model="chat", max_tokens=3, **settings)
-    assert like.complete("One, two, three,").text == " four, five"
-    assert "Paris" in OpenAI(model="gpt-4o-mini", **settings).complete(QUESTION).text
+    assert like.complete(COUNTING).text == " 6,"
+    assert "Paris" in OpenAI(model="gpt-4o-mini", max_tokens=12, **settings).complete(QUESTION).text
 
 
 EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "clients.md").read_text(), re.DOTALL)

@@ -1,23 +1,24 @@
-"""A real model with every option for long work turned on."""
+"""Predictions, and a real model with every option for long work turned on."""
 
 from tests.support import tiny
+from tests.support.scripted import say
 from tests.support.server import CHAT_MODEL, run, serving
 from tests.support.wire import chat, refused
 
 CODE = "".join(f"def add_{n}(a, b):\n    return a + b + {n}\n\n" for n in range(1, 5))
 
 
-def test_a_prediction_is_counted(server):
-    asking = {"messages": f"Repeat this code exactly:\n{CODE}", "max_tokens": 40, "temperature": 0}
-    plain = chat(server, **asking)
+def test_a_prediction_is_counted(script):
+    asking = {"messages": say(CODE), "max_tokens": 40, "temperature": 0}
+    plain = chat(script, **asking)
     text = plain.choices[0].message.content
-    parts = [{"type": "text", "text": part} for part in (text[:50], " zebra quartz", text[50:])]
-    reply = chat(server, **asking, prediction={"type": "content", "content": parts})
+    parts = [{"type": "text", "text": part} for part in (text[:20], "ZQX", text[20:])]
+    reply = chat(script, **asking, prediction={"type": "content", "content": parts})
     details = reply.usage.completion_tokens_details
     assert reply.usage.completion_tokens == plain.usage.completion_tokens
     assert reply.usage.completion_tokens - 6 <= details.accepted_prediction_tokens <= 40
     assert 2 <= details.rejected_prediction_tokens <= 8
-    assert refused(server, prediction={"content": "a " * 9000})["param"] == "prediction"
+    assert refused(script, prediction={"content": "a " * 9000})["param"] == "prediction"
 
 
 def test_int8_a_draft_model_and_a_sliding_context_together(backend, tmp_path, home):
@@ -27,6 +28,7 @@ def test_int8_a_draft_model_and_a_sliding_context_together(backend, tmp_path, ho
         kv_cache = "int8"
         overflow = "shift"
         context = 64
+        threads = 1
         """
     with serving(tmp_path, config, "--backend", backend, home=home) as server:
         counting = ", ".join(map(str, range(1, 12)))

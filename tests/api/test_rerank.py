@@ -2,7 +2,7 @@ from functools import cache
 
 import pytest
 
-from tests.support.server import RERANKER
+from tests.support.server import RERANKER, on_one_backend
 from tests.support.wire import error, refused
 
 QUERY = "How many people live in Berlin?"
@@ -37,6 +37,7 @@ def test_scores_are_those_of_sentence_transformers(server, backend, query):
         assert each["relevance_score"] == pytest.approx(expected[each["index"]], abs=tolerance)
 
 
+@on_one_backend
 def test_the_options_of_cohere_and_jina(server):
     documents = [{"text": each} for each in DOCUMENTS[:3]]
     reply = rerank(server, "/v2/rerank", documents=documents, top_n=1)

@@ -10,7 +10,7 @@ from pydantic import BaseModel, TypeAdapter
 from gateway.chat.formats.generic import GENERIC
 from tests.support.accounts import Holder, connect, ledger, new_key
 from tests.support.scripted import say
-from tests.support.server import wait_for
+from tests.support.server import on_one_backend, wait_for
 from tests.support.wire import chat, error, strictly, user
 
 PATH = "/v1/responses"
@@ -48,17 +48,20 @@ def count(server, **fields):
     return server.client.responses.input_tokens.count(model="chat", **fields).input_tokens
 
 
+@on_one_backend
 def test_the_sdk_with_a_real_model(server):
     ask = {"model": "chat", "input": "What is the capital of France?", "temperature": 0}
-    reply = server.client.responses.create(**ask, max_output_tokens=100)
+    # Past the city, the draws are so close that rounding would change them.
+    reply = server.client.responses.create(**ask, max_output_tokens=6)
     assert "Paris" in reply.output_text
     # Left to itself, the model may talk on until the limit.
     sentence = server.client.responses.create(**ask, max_output_tokens=30, extra_body={"stop": "."})
     assert ("Paris" in sentence.output_text, sentence.status) == (True, "completed")
     assert reply.usage.input_tokens == count(server, input=ask["input"])
-    with server.client.responses.stream(**ask, max_output_tokens=100) as events:
+    with server.client.responses.stream(**ask, extra_body={"stop": " Paris"}) as events:
         deltas = [each.delta for each in events if each.type == "response.output_text.delta"]
-        assert "".join(deltas) == events.get_final_response().output_text == reply.output_text
+        assert "".join(deltas) == events.get_final_response().output_text
+        assert "".join(deltas) + " Paris" == reply.output_text
     assert isinstance(
         server.client.responses.parse(**ask, text_format=Capital).output_parsed, Capital
     )

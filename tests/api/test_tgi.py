@@ -5,15 +5,17 @@ from huggingface_hub import InferenceClient
 from huggingface_hub.errors import GenerationError, ValidationError
 
 from tests.support.scripted import PIECES, say
-from tests.support.wire import complete
+from tests.support.server import on_one_backend
+from tests.support.wire import COUNTING, complete
 
-PROMPT = "The capital of France is"
+PROMPT = COUNTING
 
 
 def generate(server, prompt, path="", **options):
     return InferenceClient(server.origin + path, token="any").text_generation(prompt, **options)
 
 
+@on_one_backend
 def test_a_real_model_plain_streamed_and_under_a_grammar(server, reference_tokenizer):
     expected = complete(server, PROMPT, max_tokens=5, temperature=0).choices[0].text
     assert generate(server, PROMPT, max_new_tokens=5) == expected

@@ -6,7 +6,7 @@ from importlib.metadata import version
 import pytest
 
 from tests.support import scripted, tiny
-from tests.support.server import ROOT, run, serving
+from tests.support.server import HEARTHGATE, ROOT, on_one_backend, run, serving
 from tests.support.tiny_gguf import write_gguf
 from tests.support.wire import chat
 
@@ -20,12 +20,16 @@ def failure(result):
 
 
 def test_version_and_help_load_nothing_heavy(tmp_path):
-    assert run("--version", home=tmp_path).stdout == f"hearthgate {version('hearthgate')}\n"
+    assert (
+        run("--version", home=tmp_path, command=HEARTHGATE).stdout
+        == f"hearthgate {version('hearthgate')}\n"
+    )
     result = run("--help", home=tmp_path, PYTHONPROFILEIMPORTTIME="1")
     assert all(command in result.stdout for command in ("serve", "pull", "convert", "doctor"))
     assert not any(name in result.stderr for name in ("numpy", "fastapi", "llama_cpp", "pydantic"))
 
 
+@on_one_backend
 def test_the_banners_example_runs_as_pasted(server):
     example = server.log[server.log.index("from openai import") :].split("\n\n")[0]
     program = example.replace("messages=messages", "messages=messages, max_tokens=4")

@@ -1,5 +1,6 @@
 """POST /v1/decisions with a real model, on both backends."""
 
+import copy
 import enum
 import math
 from typing import Literal
@@ -7,12 +8,12 @@ from typing import Literal
 import pytest
 import torch
 import transformers
-from langchain_openai.decisions import OpenAIDecisions, Predicate
 from openai.types import Decision
 from pydantic import BaseModel, Field
 
 from gateway.inference.decisions.layout import Layout
 from gateway.inference.decisions.questions import Option, Question
+from tests.support.server import on_one_backend
 
 TICKET = "My parcel has not arrived, and the courier does not answer."
 
@@ -76,12 +77,19 @@ def test_answers_that_overlap_get_the_probabilities_of_brute_force(
     pieces = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
     start, expected = len(tokenizer.encode(prompt + worded.cue)), []
 
+    # The prompt is read once, up to where no answer can change its tokens.
+    shared = tokenizer.encode(prompt + worded.cue)[:-4]
+    with torch.no_grad():
+        past = model(torch.tensor([shared]), logits_to_keep=1).past_key_values
+
     def logprob(text):
         *tokens, last = tokenizer.encode(prompt + worded.cue + text)
+        assert tokens[: len(shared)] == shared
         with torch.no_grad():
-            rows = model(torch.tensor([tokens])).logits[0].log_softmax(-1)
+            rest = torch.tensor([tokens[len(shared) :]])
+            rows = model(rest, past_key_values=copy.deepcopy(past)).logits[0].log_softmax(-1)
         endings = [token for token, piece in enumerate(pieces) if piece.startswith(pieces[last])]
-        earlier = sum(rows[at - 1, tokens[at]] for at in range(start, len(tokens)))
+        earlier = sum(rows[at - 1 - len(shared), tokens[at]] for at in range(start, len(tokens)))
         return earlier + rows[-1, endings].logsumexp(0)
 
     for answer in worded.answers:
@@ -95,6 +103,7 @@ def test_answers_that_overlap_get_the_probabilities_of_brute_force(
     assert max(expected) - min(expected) > 3
 
 
+@on_one_backend
 def test_temperature_reshapes_the_probabilities_and_not_the_share_that_is_allowed(server):
     question = choice("team", "billing", "shipping", "sales")
     plain, warm, cold = (decide(server, [question], temperature=t).answers[0] for t in (1, 2, 0))
@@ -104,6 +113,7 @@ def test_temperature_reshapes_the_probabilities_and_not_the_share_that_is_allowe
     assert cold.allowed_probability == pytest.approx(plain.allowed_probability, abs=0.05)
 
 
+@on_one_backend
 def test_a_pydantic_schema_gives_its_object_and_stays_cached_for_another_text(server):
     class Team(enum.Enum):
         BILLING, SHIPPING = "billing", "shipping"
@@ -127,7 +137,10 @@ def test_a_pydantic_schema_gives_its_object_and_stays_cached_for_another_text(se
     assert second.usage.input_tokens_details.cached_tokens > 70
 
 
+@on_one_backend
 def test_langchain_decides(server):
+    from langchain_openai.decisions import OpenAIDecisions, Predicate
+
     model = OpenAIDecisions(model="chat", base_url=server.base_url, api_key="any")
     reply = model.invoke({"input": TICKET, "questions": {"late": Predicate(instructions="Late?")}})
     assert 0 < reply.predicates["late"].probability < 1

@@ -104,21 +104,6 @@ def test_running_out_of_memory_fails_only_the_largest_request():
     assert_idle(engine, runtime)
 
 
-def test_a_seed_repeats_even_when_the_logits_do_not():
-    class Drifting(ScriptedRuntime):
-        def forward(self, chunks):
-            logits = super().forward(chunks)
-            return logits + np.random.default_rng(len(self.passes)).normal(0, 2, logits.shape)
-
-    engine = scripted.engine(Drifting())
-    short, long, other = (
-        run(engine, greedy([1], max_tokens=count, sampling=Sampling(seed=seed)))[0].scores[0]
-        for seed, count in ((1, 20), (1, 30), (2, 30))
-    )
-    pieces = [[score.piece for score in scores] for scores in (short, long, other)]
-    assert pieces[0] == pieces[1][:20] != pieces[2][:20]
-
-
 _requests = st.builds(
     lambda stem, length, tail, **options: greedy(([stem] * length) + tail, **options),
     stem=st.integers(1, 2),
@@ -196,14 +181,19 @@ def test_real_caches_give_right_results_under_reuse_and_pressure(name, tmp_path_
                 assert [score.logprob for score in scores] == pytest.approx(expected, abs=0.05)
         stems[0] = prompt + reply[:5]
     assert reused > 0 or name.endswith(("recurrent", "hybrid"))
+    # Only a purely recurrent cache cannot fill.
+    assert engine.load().preemptions or name.endswith("recurrent")
 
 
 def _recompute(runtime, prompt, reply):
     runtime.truncate(0, 0)
     tokens, logprobs = prompt + reply, []
-    for at in range(len(tokens) - 1):
-        [row] = np.asarray(runtime.forward([Chunk(0, at, tokens[at : at + 1], 1)]))
-        logprobs.append(row[tokens[at + 1]] - np.logaddexp.reduce(row))
+    for at in range(0, len(tokens) - 1, 32):
+        given = tokens[:-1][at : at + 32]
+        rows = np.asarray(runtime.forward([Chunk(0, at, given, len(given))]))
+        logprobs += list(
+            rows[range(len(given)), tokens[at + 1 : at + 33]] - np.logaddexp.reduce(rows, axis=1)
+        )
     return logprobs[len(prompt) - 1 :]
 
 

@@ -133,7 +133,8 @@ def test_the_sampled_distribution_is_unchanged():
 
     engine, counts = speculating(Chain(max_running=2)), Counter()
     for seed in range(16):
-        request = Generate([[97]], Sampling(seed=seed), 128, 3, prediction=list(b"abca"))
+        options = {"prediction": list(b"abca"), "remember_draws": False}
+        request = Generate([[97]], Sampling(seed=seed), 128, 3, **options)
         counts.update(run(engine, request)[0].texts.values())
     paths = list(np.ndindex(3, 3, 3))
     expected = [2048 * chances[0, a] * chances[a, b] * chances[b, c] for a, b, c in paths]

@@ -12,7 +12,7 @@ import pytest
 
 from tests.support import scripted
 from tests.support.scripted import say
-from tests.support.server import serving, wait_for
+from tests.support.server import HEARTHGATE, serving, wait_for
 from tests.support.wire import CHAT, COMPLETIONS, chat, error
 
 PATIENCE = 3
@@ -24,7 +24,8 @@ def impatient(tmp_path_factory):
     config = scripted.config(f"client_timeout_seconds = {PATIENCE}", 'aliases = ["chat"]')
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, hard))
-    with serving(tmp_path_factory.mktemp("impatient"), config) as server:
+    # A fork would not inherit this process's limit.
+    with serving(tmp_path_factory.mktemp("impatient"), config, command=HEARTHGATE) as server:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 10_000), hard))
         yield server
         assert "Traceback" not in server.log

@@ -21,6 +21,7 @@ from backends.registry import loader_named
 from backends.spec import ModelSpec
 from tests.support import tiny
 from tests.support.driving import run
+from tests.support.server import CHAT_MODEL, EMBEDDING_MODEL, environment
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -81,24 +82,29 @@ def test_ids_and_logits_match_transformers(case, tmp_path):
     assert np.abs(logits_of(model, tokens) - expected).max() < 0.02 * expected.std()
 
 
+@pytest.fixture(scope="module")
+def real_logprobs(chat_folder, reference_tokenizer):
+    tokens = reference_tokenizer.encode(" ".join(tiny.CORPUS))[:60]
+    reference = transformers.AutoModelForCausalLM.from_pretrained(chat_folder, dtype=torch.float32)
+    return tokens, torch.tensor(tiny.reference_logits(reference, tokens)).log_softmax(-1)
+
+
 @pytest.mark.parametrize(("quantize", "limit"), [("f32", 1e-4), ("q8_0", 0.01), ("q4_k_m", 0.15)])
 def test_a_real_model_matches_transformers(
-    chat_folder, reference_tokenizer, tmp_path, quantize, limit
+    real_logprobs, reference_tokenizer, home, quantize, limit
 ):
-    model = GGUFModel(convert(chat_folder, tmp_path, quantize))
+    model = GGUFModel(convert(CHAT_MODEL, home, quantize))
     assert model.quantization == quantize.upper()
     for text in tiny.SAMPLES:
         assert model.tokenizer.encode(text, True) == reference_tokenizer.encode(text)
         assert GGUFTokenizer(model.vocab).encode(text, True) == reference_tokenizer.encode(text)
-    tokens = reference_tokenizer.encode(" ".join(tiny.CORPUS))[:60]
-    reference = transformers.AutoModelForCausalLM.from_pretrained(chat_folder, dtype=torch.float32)
-    expected = torch.tensor(tiny.reference_logits(reference, tokens)).log_softmax(-1)
+    tokens, expected = real_logprobs
     actual = torch.tensor(logits_of(model, tokens)).log_softmax(-1)
     assert (expected.exp() * (expected - actual)).sum(-1).mean() < limit
 
 
 def test_libllama_tokenises_a_converted_bert_as_transformers_does(embedding_folder, home):
-    ours = GGUFTokenizer(GGUFModel(convert(embedding_folder, home, None)).vocab)
+    ours = GGUFTokenizer(GGUFModel(convert(EMBEDDING_MODEL, home, None)).vocab)
     reference = transformers.AutoTokenizer.from_pretrained(embedding_folder)
     for text in tiny.SAMPLES:
         assert ours.encode(text, True) == reference.encode(text)
@@ -187,4 +193,9 @@ def test_converting_and_loading_import_no_torch(tmp_path):
         "from backends.llamacpp.loader import ModelSpec, load\n"
         "print(load(ModelSpec(source='.'), pathlib.Path('home')).info.quantization)"
     )
-    assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path) == b"Q8_0\n"
+    assert (
+        subprocess.check_output(
+            [sys.executable, "-c", program], cwd=tmp_path, env=environment(tmp_path)
+        )
+        == b"Q8_0\n"
+    )

@@ -37,7 +37,7 @@ def test_real_models_match_eager_attention(name, home):
     reference = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager"
     )
-    runtime = load(folder, dtype="float32", context=256).runtime
+    runtime = load(folder, dtype="float32", context=256, threads=1).runtime
     assert worst_error(runtime, partial(tiny.reference_logits, reference), 180) < 1e-3
 
 

@@ -13,7 +13,7 @@ from gateway.chat.formats.generic import GENERIC
 from tests.support.accounts import ADMIN, Holder, ledger, new_key
 from tests.support.batches import finished, line, said, submit
 from tests.support.scripted import say
-from tests.support.server import events, run, serving, wait_for
+from tests.support.server import events, on_one_backend, run, serving, wait_for
 from tests.support.wire import CHAT, chat_stream, error, joined, user
 
 SECRET = "upstream-secret"
@@ -141,6 +141,7 @@ def test_replies_pass_through_and_are_billed_as_the_upstream_counts(front, holde
     )
 
 
+@on_one_backend
 def test_embeddings_reach_it(server, tmp_path):
     config = upstream("embed", server.base_url).replace('"script"', '"embed"')
     with serving(tmp_path, config) as front:

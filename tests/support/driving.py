@@ -20,6 +20,8 @@ class Outcome:
 
 def greedy(prompt, max_tokens=8, **options):
     options = {"sampling": GREEDY, "ignore_eos": True, "logprobs": 0} | options
+    # A remembered reply would equal the first one whatever the runtime did.
+    options.setdefault("remember_draws", False)
     return Generate([list(prompt)], max_tokens=max_tokens, **options)
 
 

@@ -13,7 +13,10 @@ from tests.support.torch_models import CAPACITY, runtime_of
 
 def _llama(kind, folder):
     model = GGUFModel(write_gguf(folder / "tiny.gguf", kind))
-    spec = ModelSpec(source="tiny", cache_tokens=CAPACITY, max_running=4, batch_tokens=64)
+    # At this size, threads would do little but wait for each other.
+    spec = ModelSpec(
+        source="tiny", cache_tokens=CAPACITY, max_running=4, batch_tokens=64, threads=1
+    )
     return LlamaRuntime(model, spec, CAPACITY)
 
 

@@ -1,7 +1,7 @@
 """A runtime that says what a prompt tells it to, for what a small model cannot be made to say.
 
 Without a script, its logits are a hash of everything in the slot, so that any slip in the
-cache changes the reply.
+cache changes the reply. After DRIFT they are new each time, as if rounding changed every draw.
 """
 
 import os
@@ -30,7 +30,9 @@ TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+DRIFT = "[drift]"
 _SCRIPT = re.compile(rb"\[say ([0-9a-f]*) ([0-9.]+)\]")
+_drifts = count()
 
 
 def say(reply, delay=0.0):
@@ -136,7 +138,8 @@ class ScriptedRuntime:
 def _logits(text, delays):
     scripts = list(_SCRIPT.finditer(text))
     if not scripts:
-        return np.random.default_rng(zlib.crc32(text)).normal(0, 3, len(PIECES))
+        seed = next(_drifts) if DRIFT.encode() in text else zlib.crc32(text)
+        return np.random.default_rng(seed).normal(0, 3, len(PIECES))
     script = scripts[-1]
     delays.append(float(script[2]))
     said = text[script.end() :].rpartition(b"<|im_start|>assistant\n")[2]

@@ -9,11 +9,16 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
+from tempfile import TemporaryFile
 
 import httpx
 import openai
 import psutil
+import pytest
+
+from tests.support.forking import Forker
 
 HEARTHGATE = str(Path(sys.executable).with_name("hearthgate"))
 ROOT = Path(__file__).parents[2]
@@ -22,23 +27,45 @@ EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 # Holds the metadata that registers the scripted backend, as an installed plug-in's would.
 PLUGINS = Path(__file__).with_name("plugins")
+# For a test that needs a real model, but checks only what is the same on every backend.
+on_one_backend = pytest.mark.parametrize("backend", ["llama"], indirect=True)
 
 
 def environment(home, **extra):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("HEARTHGATE_")}
-    path = os.pathsep.join([str(PLUGINS), str(ROOT)])
-    return inherited | {"HEARTHGATE_HOME": str(home), "PYTHONPATH": path} | extra
+    # The environment may have another checkout installed. An empty path asks for what it has.
+    first = extra.pop("PYTHONPATH", str(PLUGINS))
+    path = first and os.pathsep.join([first, str(ROOT)])
+    # A remembered reply would equal the first one whatever the model and the sampler did.
+    own = {"HEARTHGATE_HOME": str(home), "HEARTHGATE_REMEMBER_DRAWS": "false", "PYTHONPATH": path}
+    return inherited | own | extra
 
 
-def run(*arguments, home, cwd=None, **variables):
-    return subprocess.run(
-        [HEARTHGATE, *map(str, arguments)],
-        env=environment(home, **variables),
-        cwd=cwd or home,
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
+@cache
+def _forker():
+    return Forker(environment(""))
+
+
+def _start(command, arguments, home, variables, **options):
+    """Forks, unless a program is named, or a variable is one that Python reads as it starts."""
+    line = [str(command or HEARTHGATE), *map(str, arguments)]
+    options["env"] = environment(home, **variables)
+    if command is None and not any(name.startswith("PYTHON") for name in variables):
+        return _forker().start(line, **options)
+    return subprocess.Popen(line, start_new_session=True, **options)
+
+
+def run(*arguments, home, cwd=None, command=None, **variables):
+    with TemporaryFile("w+") as out, TemporaryFile("w+") as err:
+        options = {"cwd": cwd or home, "stdout": out, "stderr": err}
+        process = _start(command, arguments, home, variables, **options)
+        try:
+            process.wait(300)
+        finally:
+            process.kill()
+        out.seek(0)
+        err.seek(0)
+        return subprocess.CompletedProcess(process.args, process.returncode, out.read(), err.read())
 
 
 def free_port():
@@ -82,7 +109,8 @@ class Server:
 
         self.origin = wait_for(ready, 600)[1]
         self.base_url = f"{self.origin}/v1"
-        self.http = httpx.Client(base_url=self.origin, timeout=120)
+        # There is no TLS here, and reading the root certificates is slow.
+        self.http = httpx.Client(base_url=self.origin, timeout=120, verify=False)
         self.client = openai.OpenAI(base_url=self.base_url, api_key="any", max_retries=0)
 
     @property
@@ -100,20 +128,15 @@ class Server:
 
 
 @contextmanager
-def serving(folder, config="", *arguments, home=None, command=HEARTHGATE, ready=True, **variables):
+def serving(folder, config="", *arguments, home=None, command=None, ready=True, **variables):
+    """With `command=HEARTHGATE`, the installed program starts from nothing, and is no fork."""
     folder.mkdir(exist_ok=True)
     if config:
         (folder / "config.toml").write_text(config)
     log_path = folder / "server.log"
     with log_path.open("w") as log:
-        process = subprocess.Popen(
-            [command, "serve", "--port", "0", *map(str, arguments)],
-            env=environment(home or folder, **variables),
-            cwd=folder,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-        )
+        line, options = ["serve", "--port", 0, *arguments], {"stdout": log, "stderr": log}
+        process = _start(command, line, home or folder, variables, cwd=folder, **options)
     server = Server(process, log_path)
     try:
         if ready:
