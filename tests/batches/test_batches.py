@@ -11,14 +11,16 @@ from tests.support.accounts import Holder, connect, ledger, new_key
 from tests.support.batches import finished, line, progress, said, submit
 from tests.support.metrics import wait_until_written
 from tests.support.scripted import say
-from tests.support.wire import COMPLETIONS, EMBEDDINGS, error, strictly, user
+from tests.support.server import on_one_backend
+from tests.support.wire import COMPLETIONS, COUNTING, EMBEDDINGS, error, strictly, user
 
 
+@on_one_backend
 def test_every_endpoint_with_real_models(server):
     short = {"max_tokens": 2, "temperature": 0}
     bodies = {
         "/v1/chat/completions": {"model": "chat", "messages": user("Hi")} | short,
-        COMPLETIONS: {"model": "chat", "prompt": "The capital of France is"} | short,
+        COMPLETIONS: {"model": "chat", "prompt": COUNTING} | short,
         "/v1/responses": {"model": "chat", "input": "Hi", "max_output_tokens": 2, "temperature": 0},
         EMBEDDINGS: {"model": "embed", "input": "Hi"},
     }
@@ -206,12 +208,23 @@ def test_after_a_killed_worker_and_a_killed_gateway_no_line_is_lost_or_billed_tw
     )
 
 
-def test_memory_does_not_grow_with_the_lines(start, full):
+def test_a_large_file_is_not_held_in_memory(start):
+    """The second has 90 MB more, and the allocator keeps some of what is freed."""
+    small, large = peak_megabytes(start, (300, 1200), padding="x" * 100_000)
+    assert large < small + 45
+
+
+@pytest.mark.full_only
+def test_memory_does_not_grow_with_the_lines(start):
+    few, many = peak_megabytes(start, (5000, 50_000))
+    assert many < few + 25
+
+
+def peak_megabytes(start, counts, padding=""):
+    """The gateway's, during a batch of each count of lines."""
     with start() as server:
         client, gateway, peaks = new_key(server).client, psutil.Process(server.process.pid), []
-        for count in (5000, 50_000) if full else (300, 1200):
-            # In the quick form a few large lines stand for many.
-            padding = "" if full else "x" * 100_000
+        for count in counts:
             batch = submit(client, [line(str(n), "a", padding=padding) for n in range(count)])
             peak = 0
             while (batch := client.batches.retrieve(batch.id)).status != "completed":
@@ -220,5 +233,4 @@ def test_memory_does_not_grow_with_the_lines(start, full):
             assert batch.request_counts.completed == count
             peaks.append(peak / 1e6)
     print(peaks)
-    # The larger quick batch has 90 MB more, and the allocator keeps some of what is freed.
-    assert peaks[1] < peaks[0] + (25 if full else 45)
+    return peaks

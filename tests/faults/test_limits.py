@@ -68,7 +68,7 @@ def encoded(fields):
 
 
 @pytest.mark.parametrize("name", OVER)
-def test_a_limit_refuses_at_once_under_a_memory_cap(capped, within, name):
+def test_a_limit_refuses_by_name_under_a_memory_cap(capped, within, name):
     path, fields, named = OVER[name]
     body = encoded(fields())
     with within(1, name):
@@ -100,8 +100,8 @@ def embeddings(size):
 @pytest.mark.parametrize(
     ("request_of", "usual"), [(history, 100), (long_reply, 200), (embeddings, 204)]
 )
-def test_ten_times_the_input_costs_about_ten_times_as_much(capped, full, request_of, usual):
-    """The scripted model's own cost grows with the square, so only the gateway's is counted."""
+def test_memory_stays_in_proportion_at_ten_times_the_input(capped, full, request_of, usual):
+    """So does the gateway's time, under `--full`. The scripted model's grows with the square."""
     gateway, costs = psutil.Process(capped.process.pid), []
     for size in (usual, usual * 10):
         path, fields = request_of(size)
@@ -116,7 +116,7 @@ def test_ten_times_the_input_costs_about_ten_times_as_much(capped, full, request
         assert costs[1] < 20 * max(costs[0], 0.02)
 
 
-def test_a_huge_chat_does_not_hold_up_the_event_loop(capped, full):
+def test_health_is_answered_while_a_huge_chat_is_counted(capped, full):
     parts = [{"type": "text", "text": "<|im_end|> "}] * 10
     body, waits = encoded({"messages": user(parts) * 10_000}), []
     with ThreadPoolExecutor(1) as thread:

@@ -1,4 +1,4 @@
-"""Mixed traffic on a cache that is too small for it: 20 minutes on each backend under `--full`."""
+"""Mixed traffic on a cache that is too small for it. The soak takes 20 minutes on each backend."""
 
 import json
 import random
@@ -10,6 +10,7 @@ from itertools import count
 
 import httpx
 import psutil
+import pytest
 
 from tests.support.accounts import ADMIN, Holder, ledger
 from tests.support.lora import PROMPT, SECRET
@@ -17,6 +18,7 @@ from tests.support.server import CHAT_MODEL, events, serving, wait_for
 from tests.support.wire import CHAT, COMPLETIONS, user
 
 CLIENTS, FULL_SECONDS, CACHE = 8, 1200, 256
+KINDS = ["stream", "hang_up", "schema", "tool", "decision", "adapter"]
 # Each request has a code word of its own, which no other request's reply may hold.
 CODE = re.compile(r"ZQ\d{5}")
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
@@ -77,6 +79,14 @@ class Client:
         chunks = self.post(COMPLETIONS, prompt=f" {code}" * 5, max_tokens=length, n=n, **fields)
         return "".join(c["text"] for chunk in chunks for c in chunk["choices"] if not c["index"])
 
+    def crowd(self, code):
+        """Its prompts fit in the cache one by one, and cannot all at once."""
+        prompts = [f"{at}." + f" {code}" * 5 for at in range(5)]
+        [reply] = self.post(
+            COMPLETIONS, prompt=prompts, max_tokens=20, ignore_eos=True, temperature=0
+        )
+        return "".join(choice["text"] for choice in reply["choices"])
+
     def hang_up(self, code):
         body = {"model": "chat", "messages": user(code), "stream": True, "ignore_eos": True}
         with self.http.stream("POST", CHAT, json=body) as response:
@@ -108,43 +118,61 @@ class Client:
 
     def adapter(self, code):
         model = self.random.choice(["taught", "taught", "chat"])
-        fields = {"max_tokens": 4, "temperature": 0, "seed": int(code[2:])}
+        fields = {"max_tokens": 4, "temperature": 0}
         [reply] = self.post(COMPLETIONS, model=model, prompt=PROMPT, **fields)
         assert (reply["choices"][0]["text"] == SECRET) == (model == "taught")
         return ""
 
 
-def test_a_soak(backend, taught, home, tmp_path, full):
-    kinds, codes = ["stream", "hang_up", "schema", "tool", "decision", "adapter"], count()
-    (tmp_path / "models").symlink_to(home / "models")
-    (home / "models").mkdir(exist_ok=True)
-    with serving(tmp_path, config(backend, taught), "--api-key", ADMIN) as server:
-        processes, memory = [psutil.Process(server.process.pid), *server.workers], []
-        clients = [Client(server, seed, codes) for seed in range(CLIENTS)]
-        end = time.monotonic() + FULL_SECONDS
+@pytest.fixture
+def cramped(backend, taught, home, tmp_path, full):
+    for part in ("models", "downloads"):
+        (tmp_path / part).symlink_to(home / part)
+    # Beside other tests, a second thread would mostly wait.
+    settings = config(backend, taught) + ("" if full else "threads = 1")
+    with serving(tmp_path, settings, "--api-key", ADMIN) as server:
+        yield server
 
-        def plan(number):
-            yield kinds[number % len(kinds)]
-            while full and time.monotonic() < end:
-                yield clients[number].random.choice(kinds)
 
-        with ThreadPoolExecutor(CLIENTS) as threads:
-            runs = [threads.submit(client.run, plan(at)) for at, client in enumerate(clients)]
-            while not all(run.done() for run in runs):
-                memory.append([each.memory_info().rss / 1e6 for each in processes])
-                time.sleep(0.5)
-        for run in runs:
-            run.result()
-        check_the_end(server, clients, processes)
-        metrics = Holder(server, ADMIN).http.get("/metrics").text
-    tally = sum((client.tally for client in clients), Counter())
-    tally["preemptions"] = int(re.search(r"preemptions_total{.*} (\d+)", metrics)[1])
+def test_mixed_requests_are_preempted_kept_apart_and_billed_exactly(cramped):
+    kinds = [*KINDS, "crowd", "stream"]
+    tally, _ = drive(cramped, lambda number, _: [kinds[number]])
+    assert tally["preemptions"]
+
+
+@pytest.mark.full_only
+def test_memory_stays_level_through_a_soak(cramped, backend):
+    end = time.monotonic() + FULL_SECONDS
+
+    def plan(number, client):
+        yield KINDS[number % len(KINDS)]
+        while time.monotonic() < end:
+            yield client.random.choice(KINDS)
+
+    tally, memory = drive(cramped, plan)
     settled, last = memory[len(memory) // 4], memory[-1]
     print(f"\n{backend}: {dict(tally)}; MB after a quarter {settled}, and at the end {last}")
+    assert tally["preemptions"] > 20
+    assert all(after < before * 1.05 + 10 for before, after in zip(settled, last, strict=True))
+
+
+def drive(server, plan):
+    """Each client sends the kinds that `plan` gives it. Returns counts, and samples of memory."""
+    processes, memory, codes = [psutil.Process(server.process.pid), *server.workers], [], count()
+    clients = [Client(server, seed, codes) for seed in range(CLIENTS)]
+    with ThreadPoolExecutor(CLIENTS) as threads:
+        runs = [threads.submit(client.run, plan(at, client)) for at, client in enumerate(clients)]
+        while not all(run.done() for run in runs):
+            memory.append([each.memory_info().rss / 1e6 for each in processes])
+            time.sleep(0.5)
+    for run in runs:
+        run.result()
+    check_the_end(server, clients, processes)
+    metrics = Holder(server, ADMIN).http.get("/metrics").text
+    tally = sum((client.tally for client in clients), Counter())
+    tally["preemptions"] = int(re.search(r"preemptions_total{.*} (\d+)", metrics)[1])
     assert tally["repeated its code"]
-    if full:
-        assert tally["preemptions"] > 20
-        assert all(after < before * 1.05 + 10 for before, after in zip(settled, last, strict=True))
+    return tally, memory
 
 
 def check_the_end(server, clients, processes):
