@@ -1,5 +1,6 @@
 """Starts the servers under test on loopback, and watches their memory."""
 
+import os
 import shlex
 import socket
 import subprocess
@@ -53,9 +54,11 @@ def running(name: str, peer: Peer, model: str) -> Iterator[Server]:
         for word in shlex.split(peer.command)
     ]
     origin = f"http://127.0.0.1:{port}"
+    # A repeated request would otherwise be replayed, with no sampling to pay for.
+    variables = os.environ | {"HEARTHGATE_REMEMBER_DRAWS": "false"}
     with (
         tempfile.TemporaryFile() as log,
-        subprocess.Popen(command, stdout=log, stderr=log) as child,
+        subprocess.Popen(command, env=variables, stdout=log, stderr=log) as child,
     ):
         try:
             if not _wait_until_ready(child, origin):
