@@ -1,5 +1,6 @@
 """The per-request seam: what the gateway asks of a backend and what it hears back."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -123,6 +124,7 @@ class Grammar:
     scope: str = ""
     # Then every process of the model compiles it, and again after a restart.
     is_warm_up: bool = False
+    owner: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -213,11 +215,13 @@ class Tokenize:
     add_special: bool
     # Longer results lose the end of their text, and keep their closing special tokens.
     truncate: int | None = None
+    owner: str = ""
 
 
 @dataclass(frozen=True, slots=True)
 class Detokenize:
     inputs: list[list[int]]
+    owner: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -333,6 +337,8 @@ class Backend(Protocol):
     """One served model, as the gateway's event loop sees it."""
 
     restarts: int
+    # Called with what the model is after a restart, since its files or its memory may have changed.
+    on_restart: Callable[[ModelInfo], None]
 
     @property
     def state(self) -> str:

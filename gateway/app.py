@@ -63,7 +63,7 @@ class Gateway:
         api.state.service, api.state.metrics = service, Metrics(catalog)
         observers = [api.state.metrics.observe, log_request, *_tracing(settings.otlp_endpoint)]
         api.state.batches = self.batches = Runner(LineRunner(service, answer_line, observers))
-        routes = _guarded(Dispatcher(APIS, api, service), settings, accounts)
+        routes = _guarded(Dispatcher(APIS, api, service), service)
         self.app: ASGIApp = Tracking(routes, APIFinder(APIS), observers)
         # For a request that is refused before its path has been read.
         self.word_error = APIS[0].word_error
@@ -80,11 +80,12 @@ def create_app(settings: ServerSettings, catalog: Catalog, accounts: AccountRegi
     return Gateway(settings, catalog, accounts).app
 
 
-def _guarded(app: ASGIApp, settings: ServerSettings, accounts: AccountRegistry) -> ASGIApp:
+def _guarded(app: ASGIApp, service: InferenceService) -> ASGIApp:
     """From the inside out. A browser's preflight carries no key, so CORS is outside that check."""
+    settings, accounts = service.settings, service.accounts
     # The key is checked before a body is taken in, and again after, as that can take any time.
     app = Guard(app, check := key_check(settings, accounts))
-    app = Guard(WhileConnected(app, settings.max_body_mb, settings.max_file_mb), check)
+    app = Guard(WhileConnected(app, service), check)
     if settings.cors_origins:
         app = CORSMiddleware(
             app,
@@ -100,7 +101,9 @@ def create_api() -> FastAPI:
     api = _API(
         title="Hearthgate",
         version=version("hearthgate"),
-        swagger_ui_oauth2_redirect_url=None,
+        # The console serves these pages, without a CDN.
+        docs_url=None,
+        redoc_url=None,
         # FastAPI would hand failed requests, and so prompts, to any OpenTelemetry provider.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )

@@ -1,7 +1,7 @@
 """The gateway's failures, in no API's terms. Many clients show only the message: name the fix."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, TypeVar
 
@@ -112,9 +112,10 @@ def from_validation(problem: Mapping[str, Any]) -> GatewayError:
     return GatewayError(f"`{param}`: {reason}.", param=param, code=code)
 
 
-def validated(wire_type: type[M], fields: Any) -> M:
+def validated(wire_type: type[M], fields: Any, check: Callable[[], None] | None = None) -> M:
+    """`check` is called for each object in it, and may raise to stop the work."""
     try:
-        return wire_type.model_validate(fields)
+        return wire_type.model_validate(fields, context=check)
     except ValidationError as error:
         raise from_validation(error.errors(include_input=False)[0]) from None
 

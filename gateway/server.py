@@ -6,7 +6,8 @@ import gc
 import logging
 import signal
 import socket
-from collections.abc import AsyncIterator, Coroutine, Iterator
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,7 @@ import uvicorn
 import uvloop
 
 from backends.errors import ConfigError
+from backends.system.supervision import supervised
 from gateway.accounts.registry import AccountRegistry
 from gateway.http.access import is_loopback
 from gateway.http.connections import ConnectionMonitor
@@ -40,6 +42,8 @@ class _HTTPServer(uvicorn.Server):
 
 
 def serve(settings: Settings) -> None:
+    # A thread that prepares a large request hands the interpreter back this soon.
+    sys.setswitchinterval(0.001)
     secret = settings.server.api_key
     with closing(connect(settings.server)) as store:
         accounts = AccountRegistry(store, secret.get_secret_value() if secret else None)
@@ -85,7 +89,7 @@ async def _run(settings: Settings, listener: socket.socket, accounts: AccountReg
                 if loading.done():
                     loading.result()
                     _announce(_base_url(listener), catalog, accounts)
-                    await _work_until(stop, gateway.batches.run(), gateway.keep_sweeping())
+                    await _work_until(stop, serving, gateway.batches.run, gateway.keep_sweeping)
                     server.should_exit = True
                     await _drain(serving, signals, catalog, settings.server.shutdown_seconds)
             finally:
@@ -129,9 +133,9 @@ async def _serving(
     )
     server = _HTTPServer(config)
     serving = asyncio.create_task(server.serve([listener]))
-    chores = [asyncio.create_task(monitor.run(server.server_state.connections))]
+    chores = [asyncio.create_task(supervised(lambda: monitor.run(server.server_state.connections)))]
     if accounts.shared_limits:
-        chores.append(asyncio.create_task(accounts.shared_limits.keep_leases()))
+        chores.append(asyncio.create_task(supervised(accounts.shared_limits.keep_leases)))
     try:
         yield server, serving
     finally:
@@ -145,12 +149,17 @@ async def _serving(
         await asyncio.gather(*server.server_state.tasks, return_exceptions=True)
 
 
-async def _work_until(stop: asyncio.Task[None], *chores: Coroutine[None, None, None]) -> None:
+async def _work_until(
+    stop: asyncio.Task[None], serving: asyncio.Task[None], *chores: Callable[[], Awaitable[None]]
+) -> None:
     async with asyncio.TaskGroup() as group:
-        tasks = list(map(group.create_task, chores))
-        await stop
+        tasks = [group.create_task(supervised(chore)) for chore in chores]
+        await asyncio.wait([stop, serving], return_when=asyncio.FIRST_COMPLETED)
         for task in tasks:
             task.cancel()
+    if serving.done():
+        # A process that no longer listens must end, so that whatever started it can see that.
+        serving.result()
 
 
 async def _drain(

@@ -8,6 +8,7 @@ from pydantic import (
     Field,
     StrictInt,
     ValidationError,
+    ValidationInfo,
     ValidatorFunctionWrapHandler,
     WrapValidator,
     model_validator,
@@ -62,7 +63,9 @@ class RequestModel(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _screen(cls, data: Any) -> Any:
+    def _screen(cls, data: Any, info: ValidationInfo) -> Any:
+        if callable(info.context):
+            info.context()
         if not isinstance(data, dict):
             return data
         given = {name: value for name, value in data.items() if value not in (None, [])}

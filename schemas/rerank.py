@@ -1,8 +1,8 @@
-"""POST /v1/rerank, in the shape that Cohere and Jina share."""
+"""POST /v1/rerank, in the shape that Cohere and Jina share. TEI calls the documents `texts`."""
 
 from typing import Annotated
 
-from pydantic import BaseModel, Field
+from pydantic import AliasChoices, BaseModel, Field
 
 from schemas.common import Items, Omitted, RequestModel, UserFields, expecting
 
@@ -18,7 +18,7 @@ class RerankRequest(RequestModel, UserFields):
     query: str
     documents: Items[
         Annotated[str | Document, expecting("a string, or an object with a `text`")]
-    ] = Field([], max_length=MAX_DOCUMENTS)
+    ] = Field(max_length=MAX_DOCUMENTS, validation_alias=AliasChoices("documents", "texts"))
     top_n: int | None = Field(None, ge=1)
     return_documents: bool = True
     max_tokens_per_doc: int | None = Field(None, ge=1)

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, BeforeValidator, Field, field_validator
 
 from schemas.common import Items, RequestModel, TokenIds, expecting
 
@@ -13,7 +13,10 @@ MAX_STOP_TOKENS = 1024
 MAX_BIASES = 10_000
 MAX_TOP_LOGPROBS = 20
 
+# Clients of llama.cpp and Ollama send -1 for no limit, and for no seed.
+MINUS_ONE_IS_NONE = BeforeValidator(lambda value: None if value == -1 else value)
 TokenLimit = Annotated[int, Field(ge=0, lt=2**63)]
+OptionalLimit = Annotated[TokenLimit | None, MINUS_ONE_IS_NONE]
 Stops = Annotated[
     str | Annotated[Items[str], Field(max_length=MAX_STOPS)],
     expecting(f"a string or a list of up to {MAX_STOPS} strings"),
@@ -30,12 +33,12 @@ class SamplingFields(BaseModel):
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
-    max_tokens: TokenLimit | None = Field(None, description="Default: until the context is full.")
+    max_tokens: OptionalLimit = Field(None, description="Default: until the context is full.")
 
 
 class GenerationOptions(RequestModel, SamplingFields):
     n: int = Field(1, ge=1, le=MAX_SAMPLES)
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    seed: Annotated[Annotated[int, Field(ge=-(2**63), lt=2**64)] | None, MINUS_ONE_IS_NONE] = None
     logit_bias: Annotated[
         dict[int, Annotated[float, Field(ge=-100, le=100)]],
         Field(fail_fast=True, max_length=MAX_BIASES),

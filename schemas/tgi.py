@@ -1,11 +1,12 @@
 """POST /generate and /generate_stream, as Text Generation Inference has them."""
 
-from typing import Any, ClassVar, Literal
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field
 
 from schemas.common import Items, Omitted, RequestModel
-from schemas.sampling import MAX_SAMPLES, MAX_STOPS, MAX_TOP_LOGPROBS
+from schemas.sampling import MAX_SAMPLES, MAX_STOPS, MAX_TOP_LOGPROBS, MINUS_ONE_IS_NONE
 
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
 
@@ -28,10 +29,10 @@ class TGIParameters(RequestModel):
     do_sample: bool = False
     frequency_penalty: float = 0
     grammar: TGIGrammar | None = None
-    max_new_tokens: int | None = Field(None, ge=1)
+    max_new_tokens: Annotated[Annotated[int, Field(ge=1)] | None, MINUS_ONE_IS_NONE] = None
     repetition_penalty: float = 1
     return_full_text: bool = False
-    seed: int | None = None
+    seed: Annotated[int | None, MINUS_ONE_IS_NONE] = None
     stop: Items[str] = Field([], max_length=MAX_STOPS)
     temperature: float = 1
     top_k: int = 0
@@ -55,12 +56,14 @@ class TGIRequest(RequestModel):
     model: str | None = Field(None, description="Default: the first model that generates.")
 
 
-class PrefillToken(BaseModel):
+@dataclass(slots=True)
+class PrefillToken:
     id: int
     text: str
     logprob: float | None
 
 
+@dataclass(slots=True)
 class Token(PrefillToken):
     special: bool
 

@@ -126,6 +126,10 @@ class Choice:
             self._finish("stop" if self._grammar_is_done else "length")
 
     @property
+    def guide(self) -> "Guide | None":
+        return self._guide
+
+    @property
     def room(self) -> int:
         """How many more tokens it may write."""
         return 0 if self._is_complete else self._max_length - len(self.sequence.tokens)

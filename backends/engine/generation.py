@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from backends.base import Event, Generate, Load, ModelInfo, Score
 from backends.engine.choice import Choice, Shared
 from backends.engine.drafts.speculator import Drafts, Speculator
+from backends.engine.grammar_shares import GrammarShares
 from backends.engine.outcome import Outcome, Reader
 from backends.engine.progress import Progress
 from backends.engine.runtime import CacheFullError, Chunk, OutOfMemoryError, Runtime, Tokenizer
@@ -46,6 +47,7 @@ class GenerationEngine:
         self.speculator = Speculator()
         self.runtime = runtime
         self._seeds = SeedMemory()
+        self._grammars = GrammarShares()
         self._spellings = Spellings(tokenizer)
         self._jobs: dict[int, _Job] = {}
         self._choices: dict[Sequence, Reader] = {}
@@ -68,7 +70,9 @@ class GenerationEngine:
         for number, prompt in enumerate(request.prompts):
             tokens = array("i", prompt)
             for index in range(number * request.n, (number + 1) * request.n):
-                self._enter(Choice(index, tokens, next(records), shared))
+                self._enter(choice := Choice(index, tokens, next(records), shared))
+                if choice.guide:
+                    self._grammars.add(choice.sequence, choice.guide)
 
     def cancel(self, job: int) -> list[Event]:
         return self._end(job)
@@ -83,7 +87,9 @@ class GenerationEngine:
     def step(self) -> list[Event]:
         may_draft = True
         while True:
-            batch = self.scheduler.schedule()
+            batch = self.scheduler.schedule(self._grammars.allowed(self._choices))
+            # Those that were let in may all be waiting for a place.
+            batch = batch if batch.chunks else self.scheduler.schedule()
             chunks = batch.chunks
             for sequence in chunks:
                 self._choices[sequence].start()
@@ -121,7 +127,8 @@ class GenerationEngine:
         choices = {self._choices[sequence]: chunk for sequence, chunk in chunks.items()}
         outcome.deliver(choices, guesses)
         tokens = sum(len(chunk.tokens) for chunk in extended)
-        self.scheduler.pace.learn(tokens, time.perf_counter() - began)
+        self.scheduler.pace.learn(tokens, seconds := time.perf_counter() - began)
+        self._grammars.reckon(chunks, seconds)
         for progress in {choice.progress for choice in choices}:
             progress.passes += 1
         if drafts:
@@ -173,6 +180,7 @@ class GenerationEngine:
             return
         choice.progress.dropped_tokens += sequence.dropped
         self.speculator.forget(choice)
+        self._grammars.remove(sequence)
         self.scheduler.remove(sequence, keep_cache=keep_cache)
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -17,7 +18,9 @@ from backends.escaping import Escaper
 log = logging.getLogger(__name__)
 
 CACHED_GRAMMARS = 64
-# llguidance's own limits bound the work of one mask to some milliseconds.
+# An ambiguous grammar costs more with each token, within llguidance's own limits. So a reply has an
+# allowance of processor time, which each token tops up. Ordinary grammars use under a millisecond.
+MOST_SECONDS, SECONDS_PER_TOKEN = 1.0, 0.025
 _LIMITS = LLParserLimits(verbose_errors=False)
 
 
@@ -43,19 +46,38 @@ class Guide:
     def __init__(self, compiled: Compiled) -> None:
         self.is_finished = compiled.is_finished
         self._compiled = compiled
+        # The processor time of its last token, and of all of them.
+        self.last_seconds = self.seconds = 0.0
+        self._allowance = MOST_SECONDS
 
     def mask(self) -> bytes:
         """One bit per token, lowest first."""
+        began, self.last_seconds = time.thread_time(), 0.0
         mask = self._matcher.compute_bitmask()
         _check(self._matcher)
+        self._charge(began)
         return mask
 
     def advance(self, token: int) -> list[int]:
         """Take a sampled token, and return those that must follow it."""
+        began, self._allowance = (
+            time.thread_time(),
+            min(MOST_SECONDS, self._allowance + SECONDS_PER_TOKEN),
+        )
         self._matcher.consume_token(token)
         forced = _force(self._matcher)
         self.is_finished = self._matcher.is_stopped()
+        self._charge(began)
         return forced
+
+    def _charge(self, began: float) -> None:
+        seconds = time.thread_time() - began
+        self.last_seconds += seconds
+        self.seconds += seconds
+        self._allowance -= seconds
+        if self._allowance < 0:
+            limit = f"{SECONDS_PER_TOKEN * 1000:g} ms"
+            raise RequestError(f"following it takes over {limit} a token. Make it less ambiguous.")
 
     @cached_property
     def _matcher(self) -> LLMatcher:

@@ -2,7 +2,17 @@
 
 import logging
 
-from backends.base import Adapter, DropAdapter, Event, Generate, Inspect, Score, ShareCores
+from backends.base import (
+    Adapter,
+    DropAdapter,
+    Embed,
+    Event,
+    Generate,
+    Inspect,
+    ModelInfo,
+    Score,
+    ShareCores,
+)
 from backends.engine.runtime import Adapts, Engine, Threaded
 from backends.errors import Fault, LoadError
 from backends.process import wire
@@ -27,6 +37,8 @@ class Controls:
             # A request that only uses an adapter did not choose its files.
             fault: Fault = "request" if adapter is request else "backend"
             return [Event(job, done=True, error=error, fault=fault)]
+        if misfit := _misfit(request, self._engine.info):
+            return [Event(job, done=True, error=misfit, fault="request")]
         match request:
             case Inspect():
                 return [Event(job, done=True, load=self._engine.load())]
@@ -63,3 +75,15 @@ class Controls:
         for engine in self._engines:
             if isinstance(engine.runtime, Threaded):
                 engine.runtime.use_threads(threads)
+
+
+def _misfit(request: object, info: ModelInfo) -> str | None:
+    """The gateway checks this, but may have done so before a restart that shrank the context."""
+    if isinstance(request, Generate):
+        longest = max(map(len, request.prompts)) + (request.max_tokens != 0)
+    elif isinstance(request, Embed | Score):
+        longest = max(map(len, request.inputs), default=0)
+    else:
+        return None
+    exceeds = f"the prompt is too long, and exceeds the context window of {info.context} tokens"
+    return exceeds if longest > info.context else None

@@ -9,17 +9,15 @@ import socket
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
-from backends.base import Detokenize, Event, Generate, Grammar, Tokenize
-from backends.engine.grammar import Compiler
-from backends.engine.runtime import Engine, Tokenizer
+from backends.base import Event
+from backends.engine.runtime import Engine
 from backends.process import wire
 from backends.process.controls import Controls
 from backends.process.loading import fetched_bytes, load_engines
+from backends.process.preparation import Preparer
 from backends.spec import ModelSpec
 from backends.system import ipc
 from backends.system.logs import configure_logging, explain
@@ -28,8 +26,6 @@ log = logging.getLogger("backends.process.host")
 
 # libllama splits text with std::regex, which recurses once per character of a long word.
 _THREAD_STACK_BYTES = 1 << 28
-_TOKENIZER_THREADS = 4
-_COMPILER_THREADS = 4
 
 
 class Host:
@@ -37,15 +33,9 @@ class Host:
         self._connection = connection
         self._send_lock = threading.Lock()
         self._inbox: queue.SimpleQueue[tuple[wire.Command, float]] = queue.SimpleQueue()
-        self._tokenizing = ThreadPoolExecutor(_TOKENIZER_THREADS)
-        # Threads of their own, so that a slow grammar holds up no prompt.
-        self._compiling = ThreadPoolExecutor(_COMPILER_THREADS)
-        # Jobs that wait for their grammar. Taking one out of here decides who answers for it.
-        self._unprepared: dict[int, bool] = {}
-        self._preparing_lock = threading.Lock()
         self._step_began: float | None = None
         self._engine: Engine
-        self._compiler: Compiler
+        self._preparer: Preparer
         self._controls: Controls
 
     def run(self, spec: ModelSpec, home: Path, only_fetch: bool) -> None:
@@ -56,7 +46,7 @@ class Host:
                 return
             engines = load_engines(spec, home)
             self._engine, self._controls = engines[0], Controls(engines)
-            self._compiler = Compiler(self._engine.tokenizer)
+            self._preparer = Preparer(self._engine.tokenizer, self._deliver)
         except Exception as error:
             log.debug("loading failed", exc_info=True)
             self._send(wire.LoadFailed(explain(error)))
@@ -100,57 +90,14 @@ class Host:
         os._exit(0)
 
     def _dispatch(self, command: wire.Command) -> None:
-        job, request = command.job, getattr(command, "request", None)
-        if isinstance(request, Tokenize) and _is_short(request.texts):
-            self._convert(job, request)
-        elif isinstance(request, Tokenize | Detokenize):
-            # Off the step loop, so that a long text neither waits for a step nor delays one.
-            self._tokenizing.submit(self._convert, job, request)
-        elif isinstance(request, Grammar):
-            self._with_grammar(job, request, None)
-        elif isinstance(request, Generate) and request.grammar is not None:
-            self._with_grammar(
-                job, Grammar(request.grammar, request.markers, request.scope), request
-            )
+        if not self._preparer.take(command):
+            self._deliver(command)
+
+    def _deliver(self, message: Event | wire.Command) -> None:
+        if isinstance(message, Event):
+            self._report(message)
         else:
-            with self._preparing_lock:
-                if request is None and self._unprepared.pop(job, False):
-                    self._report(Event(job, done=True))
-                else:
-                    self._inbox.put((command, time.monotonic()))
-
-    def _with_grammar(self, job: int, grammar: Grammar, request: Generate | None) -> None:
-        self._unprepared[job] = True
-        if self._compiler.cached(grammar):
-            self._prepare(job, grammar, request)
-        else:
-            self._compiling.submit(self._prepare, job, grammar, request)
-
-    def _prepare(self, job: int, grammar: Grammar, request: Generate | None) -> None:
-        compiled = error = None
-        try:
-            compiled = self._compiler.compile(grammar) if job in self._unprepared else None
-        except BaseException as failure:  # A panic in Rust is not an Exception.
-            error = explain(failure)
-        with self._preparing_lock:
-            if not self._unprepared.pop(job, False):
-                return
-            if request is None or compiled is None:
-                self._report(Event(job, done=True, error=error, fault="request"))
-            else:
-                command = wire.Submit(job, replace(request, compiled=compiled))
-                self._inbox.put((command, time.monotonic()))
-
-    def _convert(self, job: int, request: Tokenize | Detokenize) -> None:
-        tokenizer, event = self._engine.tokenizer, Event(job, done=True)
-        try:
-            if isinstance(request, Tokenize):
-                event.tokens = [_encode(tokenizer, text, request) for text in request.texts]
-            else:
-                event.texts = [tokenizer.decode(tokens) for tokens in request.inputs]
-        except BaseException as error:  # A panic in Rust is not an Exception.
-            event.error = f"the tokenizer failed: {explain(error)}"
-        self._report(event)
+            self._inbox.put((message, time.monotonic()))
 
     def _report(self, *events: Event) -> None:
         self._send(wire.Report(list(events)))
@@ -159,21 +106,6 @@ class Host:
         # If the gateway has gone, the listening thread is about to end the process.
         with self._send_lock, suppress(OSError):
             self._connection.sendall(wire.frame(message))
-
-
-def _is_short(texts: list[str]) -> bool:
-    """Such a text takes less time to tokenise than to hand to another thread."""
-    return len(texts) == 1 and len(texts[0]) <= 1000
-
-
-def _encode(tokenizer: Tokenizer, text: str, request: Tokenize) -> list[int]:
-    tokens = tokenizer.encode(text, request.add_special)
-    if request.truncate is None or len(tokens) <= request.truncate:
-        return tokens
-    closing = tokenizer.encode("", request.add_special)
-    while closing and tokens[-len(closing) :] != closing:
-        del closing[0]
-    return tokens[: request.truncate - len(closing)] + closing
 
 
 def main(descriptor: str, spec: str, home: str, log_level: str, log_format: str, mode: str) -> None:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from backends.base import Event, Grammar, Listener, ModelInfo, Request, Usage
@@ -15,6 +16,8 @@ from backends.errors import LoadError, UnavailableError
 from backends.process import wire
 from backends.process.link import Link, LocalLink
 from backends.spec import ModelSpec
+from backends.system.logs import explain
+from backends.system.supervision import supervised
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +49,7 @@ class Worker:
     ) -> None:
         self.state = "loading"
         self.restarts = 0
+        self.on_restart: Callable[[ModelInfo], None] = lambda _: None
         self.warm_up: Grammar | None = None
         self._name = name
         self._new_link = spawn
@@ -68,13 +72,13 @@ class Worker:
 
     async def start(self) -> ModelInfo:
         info = await self._launch()
-        self._supervisor = asyncio.create_task(self._supervise())
+        self._supervisor = asyncio.create_task(supervised(self._supervise))
         return info
 
     def keep_trying(self) -> None:
         """After a `start` that failed."""
         self.state, self._backoff = "restarting", 1.0
-        self._supervisor = asyncio.create_task(self._supervise())
+        self._supervisor = asyncio.create_task(supervised(self._supervise))
 
     async def submit(self, request: Request, listener: Listener) -> int:
         if self.state in ("restarting", "crashing"):
@@ -140,19 +144,22 @@ class Worker:
             await asyncio.sleep(self._backoff)
             self._backoff = min(max(0.5, 2 * self._backoff), _LONGEST_BACKOFF_SECONDS)
             try:
-                await self._launch()
-            except (LoadError, OSError) as error:
-                log.error("%s: cannot restart: %s", self._name, error)
+                self.on_restart(await self._launch())
+            except Exception as error:
+                log.error("%s: cannot restart: %s", self._name, explain(error))
 
     async def _relay_until_lost(self) -> str:
         link = self._process
         assert link is not None
         try:
             async with asyncio.timeout(None) as deadline:
-                watching = asyncio.create_task(self._watch(link, deadline))
+                watching = asyncio.create_task(supervised(partial(self._watch, link, deadline)))
                 await self._relay(link)
         except TimeoutError:
             pass
+        except Exception:
+            # Events may have been lost, and only a restart answers every job.
+            log.exception("%s: cannot pass its worker's events on", self._name)
         finally:
             watching.cancel()
         self.state = "restarting"
@@ -167,9 +174,11 @@ class Worker:
         while message := await link.receive():
             self._missed = 0
             for event in wire.reports.decode(message).events:
-                job = self._jobs.pop(event.job) if event.done else self._jobs[event.job]
+                job = self._jobs[event.job]
                 job.usage = event.usage
                 job.listener(event)
+                if event.done:
+                    del self._jobs[event.job]
 
     async def _watch(self, link: Link, deadline: asyncio.Timeout) -> None:
         self._missed, idle, used = 0, 0, None

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from sqlalchemy import Connection
 
+from backends.system.supervision import supervised
 from gateway.accounts import keys, ledger, shared_limits, unrecorded
 from gateway.accounts.ledger import Entry, Spending
 from gateway.errors import StoreError, as_gateway_error
@@ -76,6 +77,12 @@ class LedgerWriter:
             self._apply(await self._on_thread(self._read_changes))
 
     async def run(self) -> None:
+        await supervised(self._keep_writing)
+        await self._flush()
+        unrecorded.save(self._store, self._queue)
+        self._open.close()
+
+    async def _keep_writing(self) -> None:
         """Entries that come during one commit make the next group."""
         loop, next_poll = asyncio.get_running_loop(), 0.0
         while not self._closing:
@@ -89,9 +96,6 @@ class LedgerWriter:
                     await self.refresh()
                 next_poll = time.monotonic() + POLL_SECONDS
             await self._flush()
-        await self._flush()
-        unrecorded.save(self._store, self._queue)
-        self._open.close()
 
     def stop(self) -> None:
         self._closing = True
@@ -153,8 +157,16 @@ class LedgerWriter:
         if known is not None:
             self._on_keys(known)
 
-    def _on_thread(self, work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
-        return asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
+    async def _on_thread(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Any failure counts as the store's, so that those who wait for a commit hear of it."""
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
+        except StoreError:
+            raise
+        except Exception as error:
+            if self._failure is None:
+                log.exception("the ledger failed in an unforeseen way")
+            raise StoreError(self._store.name, "an internal error; the log has it") from error
 
 
 def _as_failed(entry: Entry) -> Entry:

@@ -3,11 +3,10 @@
 from contextlib import suppress
 from typing import Any
 
-from pydantic_core import from_json
-
 from gateway.chat.conversation import Message, ToolCall
 from gateway.chat.formats.base import ToolFormat
 from gateway.chat.formats.generic import Messages
+from gateway.chat.json_text import read_json
 
 
 def plain(message: Message, form: ToolFormat) -> dict[str, Any]:
@@ -35,7 +34,7 @@ def _function(call: ToolCall) -> dict[str, Any]:
     if isinstance(arguments, str):
         # A call that a token limit cut short is not JSON, and stays as it is.
         with suppress(ValueError):
-            arguments = from_json(arguments or "{}")
+            arguments = read_json(arguments.encode() or b"{}")
     return {"name": call.name, "arguments": arguments}
 
 

@@ -32,8 +32,10 @@ def plan_chat(chat: ChatFormat, conversation: Conversation, *, open_reply: bool 
         instruction=answer.instruction if answer and chat.describes_schemas else None,
         open_reply=open_reply,
     )
-    state = chat.thinking.state(chat.source or "", prompt)
-    shape = ReplyShape(chat.thinking, state, chat.tool_format, use.callable, answer is not None)
+    state = chat.reply.thinking.state(chat.source or "", prompt)
+    shape = ReplyShape(
+        chat.reply.thinking, state, chat.reply.tool_format, use.callable, answer is not None
+    )
     constraint = None
     if answer or conversation.tools:
         start = reply_rule(

@@ -11,8 +11,9 @@ from gateway.chat import abilities, history
 from gateway.chat.conversation import Message
 from gateway.chat.formats import generic
 from gateway.chat.formats.generic import Messages
+from gateway.chat.formats.registry import choose_format
 from gateway.chat.template import compile_template
-from gateway.chat.thinking import thinking_of
+from gateway.constraints.budget import OverBudgetError
 from gateway.errors import GatewayError, quoted
 
 Tools = list[dict[str, Any]]
@@ -39,17 +40,7 @@ class ChatFormat:
         except TemplateSyntaxError as error:
             self.problem = f"has a broken chat template (line {error.lineno}: {error.message})"
         self._has_system_role = abilities.has_system_role(self._try)
-        is_auto = tool_format == "auto"
-        self._native = (
-            abilities.native_format(self._try)
-            if is_auto
-            else abilities.NATIVE_FORMATS.get(tool_format)
-        )
-        self.tool_format = self._native or generic.GENERIC
-        self.thinking = thinking_of(source or "")
-        wanted = (*self.tool_format.markers, self.thinking.opener, self.thinking.closer)
-        # The control tokens that a reply has to show for us to read it.
-        self.markers = tuple(each for each in wanted if each in vocabulary.control_tokens)
+        self.reply = choose_format(source or "", vocabulary, tool_format, self._try)
 
     def render(
         self,
@@ -64,13 +55,15 @@ class ChatFormat:
             advice = "Use /v1/completions, or set `chat_template` in its settings"
             raise GatewayError(f"This model {self.problem}. {advice}.", param="model")
         arranged = self._arrange(messages, tools, instruction)
-        variables = self._variables(arranged, tools if self._native else None, open_reply)
+        variables = self._variables(arranged, tools if self.reply.is_native else None, open_reply)
         for name in options.keys() & variables.keys():
             raise GatewayError(
                 f"`chat_template_kwargs` cannot set {quoted(name)}.", param="chat_template_kwargs"
             )
         try:
             text = self._template.render({"documents": None} | self._escape(options) | variables)
+        except OverBudgetError:
+            raise
         except Exception as error:  # A template is a program, and can fail in any way.
             raise GatewayError(
                 f"The model's chat template refused the messages: {str(error)[:500]}",
@@ -82,12 +75,12 @@ class ChatFormat:
     def _arrange(
         self, messages: Sequence[Message], tools: Tools | None, instruction: str | None
     ) -> Messages:
-        arranged = [history.plain(message, self.tool_format) for message in messages]
+        arranged = [history.plain(message, self.reply.tool_format) for message in messages]
         instructions = [instruction] if instruction else []
-        if self._native is None:
+        if not self.reply.is_native:
             arranged = generic.flatten(arranged)
             instructions[:0] = [generic.describe_tools(tools)] if tools else []
-        elif self._native.between is None:
+        elif self.reply.tool_format.between is None:
             arranged = history.one_call_a_turn(arranged)
         arranged = history.with_instructions(arranged, instructions)
         return arranged if self._has_system_role else history.without_system_role(arranged)

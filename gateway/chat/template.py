@@ -10,6 +10,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from backends.escaping import BREAK
+from gateway.constraints import budget
 
 
 class _GenerationTag(Extension):
@@ -32,7 +33,19 @@ def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
-_environment = ImmutableSandboxedEnvironment(
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Some templates look through all the messages for each message. Every loop reads a field."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        budget.check()
+        return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        budget.check()
+        return super().getitem(obj, argument)
+
+
+_environment = _Sandbox(
     trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
 )
 _environment.filters["tojson"] = _to_json

@@ -36,10 +36,9 @@ def key_check(settings: ServerSettings, accounts: AccountRegistry) -> Check:
     also_public = "/metrics" if settings.public_metrics else None
 
     def check(scope: Scope) -> None:
-        api, path = api_of(scope), scope["path"]
-        if scope["method"] in ("GET", "HEAD") and (path in api.public_paths or path == also_public):
+        if _is_public(scope, also_public):
             return
-        context, headers = context_of(scope), Headers(scope=scope)
+        api, context, headers = api_of(scope), context_of(scope), Headers(scope=scope)
         context.account = accounts.identify(api.read_key(headers), api.key_header)
         context.account.check_active()
         # Under `no_auth`, a stranger must not be able to make the first key.
@@ -75,8 +74,20 @@ def browser_check(settings: ServerSettings, accounts: AccountRegistry) -> Check:
         if origin not in allowed and "*" not in allowed:
             message = f"The Origin {quoted(origin)} is refused. Add it to `cors_origins`."
             raise GatewayError(message, kind="forbidden", code="origin_not_allowed")
+        # A browser sends no Origin with an image or a link. The public pages may be linked to.
+        is_foreign = headers.get("sec-fetch-site", "").lower() in ("cross-site", "same-site")
+        if is_foreign and not origin and not _is_public(scope):
+            message = "A page of another site made this request, and this server has no key."
+            raise GatewayError(message, kind="forbidden", code="origin_not_allowed")
 
     return check
+
+
+def _is_public(scope: Scope, also: str | None = None) -> bool:
+    path = scope["path"]
+    return scope["method"] in ("GET", "HEAD") and (
+        path in api_of(scope).public_paths or path == also
+    )
 
 
 def _is_from_this_machine(scope: Scope, headers: Headers, settings: ServerSettings) -> bool:

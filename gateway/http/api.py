@@ -51,6 +51,9 @@ class APIFinder:
             if isinstance(route, Route)
         ]
         self._exact = {(m, r.path): api for r, api in self._routes for m in r.methods or ()}
+        self._exact |= {
+            (m, p): api for api in apis for p in api.public_paths for m in ("GET", "HEAD")
+        }
 
     def find(self, method: str, path: str) -> API:
         matches = (

@@ -1,13 +1,17 @@
 """Plain ASGI middleware for every request: the size of its body, and hang-ups."""
 
 import asyncio
+from functools import partial
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gateway.errors import GatewayError, unavailable
 from gateway.http.api import api_of, context_of
+from gateway.http.encodings import decompress, unsupported
 from gateway.http.errors import error_response
+from gateway.inference.context import RequestContext
+from gateway.inference.service import InferenceService
 
 # All bodies together may take this much memory, or four times the largest if that is more.
 BODIES_BYTES = 2**28
@@ -20,11 +24,11 @@ _FORM_BYTES = 2**12
 class WhileConnected:
     """Reads the whole body, then cancels the handler if the client goes before it is done."""
 
-    def __init__(self, app: ASGIApp, max_body_mb: int, max_file_mb: int = 200) -> None:
-        self._app = app
-        self._max_body_mb = max_body_mb
-        self._max_file_mb = max_file_mb
-        self._room = max(BODIES_BYTES, 4 * max_body_mb * 2**20)
+    def __init__(self, app: ASGIApp, service: InferenceService) -> None:
+        self._app, self._service = app, service
+        self._max_body_mb = service.settings.max_body_mb
+        self._max_file_mb = service.settings.max_file_mb
+        self._room = max(BODIES_BYTES, 4 * self._max_body_mb * 2**20)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["method"] == "POST" and scope["path"] in api_of(scope).upload_paths:
@@ -63,19 +67,31 @@ class WhileConnected:
             watching.cancel()
 
     async def _read_body(self, scope: Scope, receive: Receive) -> bytes | None:
-        self._check_size(int(Headers(scope=scope).get("content-length", 0)))
-        body, context = bytearray(), context_of(scope)
+        headers, body, context = Headers(scope=scope), bytearray(), context_of(scope)
+        self._check_size(int(headers.get("content-length", 0)))
         while (message := await receive())["type"] == "http.request":
             body += (part := message.get("body", b""))
-            context.body_bytes += len(part)
-            self._room -= len(part)
-            self._check_size(context.body_bytes)
-            if self._room < 0 and context.body_bytes > ORDINARY_BODY_BYTES:
-                full = "The server holds as many large requests as it can. Try again shortly."
-                raise unavailable(full, "server_busy")
+            self._take_room(context, len(part))
             if not message.get("more_body"):
-                return bytes(body)
+                return await self._decoded(bytes(body), _encoding(headers), context)
         return None
+
+    async def _decoded(self, body: bytes, encoding: str, context: RequestContext) -> bytes:
+        # Only a public path gets this far without an account, and none reads a body.
+        if not (body and encoding and context.account):
+            return body
+        work = partial(decompress, body, encoding, self._max_body_mb * 2**20)
+        data = await self._service.attempt(context).prepare(work, is_simple=False)
+        self._take_room(context, len(data) - len(body))
+        return data
+
+    def _take_room(self, context: RequestContext, size: int) -> None:
+        context.body_bytes += size
+        self._room -= size
+        self._check_size(context.body_bytes)
+        if self._room < 0 and context.body_bytes > ORDINARY_BODY_BYTES:
+            full = "The server holds as many large requests as it can. Try again shortly."
+            raise unavailable(full, "server_busy")
 
     def _limited(self, scope: Scope, receive: Receive) -> Receive:
         """An upload goes to disk as it comes, so only its size is watched."""
@@ -83,6 +99,8 @@ class WhileConnected:
 
         async def counting() -> Message:
             nonlocal size
+            if encoding := _encoding(Headers(scope=scope)):
+                raise unsupported(encoding)
             size += len((message := await receive()).get("body", b""))
             _check(max(size, declared) - _FORM_BYTES, self._max_file_mb, "max_file_mb")
             return message
@@ -91,6 +109,10 @@ class WhileConnected:
 
     def _check_size(self, size: int) -> None:
         _check(size, self._max_body_mb, "max_body_mb")
+
+
+def _encoding(headers: Headers) -> str:
+    return headers.get("content-encoding", "").strip().lower().removeprefix("identity")
 
 
 def _check(size: int, megabytes: int, setting: str) -> None:

@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 from typing import Any, cast
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from gateway.errors import HTTPError
@@ -61,12 +62,38 @@ class Protocol(HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         self._due = self._due or time.monotonic() + self.monitor.patience
         self._head_bytes += len(data)
-        super().data_received(data)
+        self._feed(data)
         if self._head_bytes > MAX_HEAD_BYTES and not self._is_in_body:
             message = f"The request's address and headers are over {MAX_HEAD_BYTES} bytes."
             self.refuse(HTTPError(message, 431, "request_too_large"))
 
+    def _feed(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
+        while True:
+            try:
+                self.parser.feed_data(data)
+                return
+            except httptools.HttpParserUpgrade as upgrade:
+                # The parser takes an offer to upgrade for accepted, and would skip the body. Java's
+                # client makes one in every request, so the head is read again without it.
+                if self.parser.get_method() == b"CONNECT":
+                    break
+                data = self._head_without_upgrade() + data[upgrade.args[0] :]
+                self.parser = httptools.HttpRequestParser(self)
+                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
+            except httptools.HttpParserError:
+                break
+        self.refuse(HTTPError("The request is not valid HTTP/1.1.", 400, "bad_request"))
+
+    def _head_without_upgrade(self) -> bytes:
+        version = self.parser.get_http_version().encode()
+        lines = [b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, version)]
+        lines += [b"%b: %b" % each for each in self.headers if each[0] != b"upgrade"]
+        return b"\r\n".join([*lines, b"", b""])
+
     def on_headers_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return
         self.monitor.idle.pop(self, None)
         self._due, self._is_in_body = time.monotonic() + self.monitor.patience, True
         super().on_headers_complete()
@@ -79,6 +106,8 @@ class Protocol(HttpToolsProtocol):
         super().on_body(body)
 
     def on_message_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return
         self._due, self._head_bytes, self._is_in_body = None, 0, False
         super().on_message_complete()
         if self.cycle and self.cycle.response_complete:
@@ -89,9 +118,6 @@ class Protocol(HttpToolsProtocol):
         if not (self.pipeline or self.transport.is_closing()):
             self.monitor.idle[self] = None
         super().on_response_complete()
-
-    def send_400_response(self, msg: str) -> None:
-        self.refuse(HTTPError("The request is not valid HTTP/1.1.", 400, "bad_request"))
 
     def check(self, now: float) -> None:
         patience, unsent = self.monitor.patience, self.transport.get_write_buffer_size()

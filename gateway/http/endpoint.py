@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from gateway.constraints import budget
 from gateway.errors import validated
 from gateway.http.replies import Reply, Stream, Whole
 from gateway.inference.attempt import Attempt
@@ -45,6 +46,6 @@ class Endpoint:
         if self.passthrough and isinstance(name, str) and attempt.is_upstream(name):
             reply = await self.passthrough(fields, attempt)
         else:
-            body = await attempt.prepare(lambda: validated(self.wire_type, fields))
+            body = await attempt.prepare(lambda: validated(self.wire_type, fields, budget.check))
             reply = await self.handler(body, attempt)
         return Whole(reply.model_dump_json()) if isinstance(reply, BaseModel) else reply

@@ -40,7 +40,8 @@ class _JSONRoute(APIRoute):
             headers = [each for each in original.scope["headers"] if each[0] != b"content-type"]
             original.scope["headers"] = [*headers, (b"content-type", b"application/json")]
             request = _ParsedRequest(original.scope, original.receive)
-            request.parsed = parse_json(await request.body())
+            body, attempt = await request.body(), _attempt_of(request)
+            request.parsed = await attempt.prepare(lambda: parse_json(body))
             return await handle(request)
 
         return parse_and_handle if self.body_field else handle
@@ -101,6 +102,11 @@ def also_streams(chunk: str) -> dict[int | str, dict[str, Any]]:
     return {200: {"description": description, "content": {"text/event-stream": {"schema": schema}}}}
 
 
+def _attempt_of(request: Request) -> Attempt:
+    attempt: Attempt = request.app.state.service.attempt(context_of(request.scope))
+    return attempt
+
+
 def _provided(read: Callable[[Request], Any]) -> Any:
     # FastAPI would run a plain function on a thread.
     async def provide(request: Request) -> Any:
@@ -110,9 +116,7 @@ def _provided(read: Callable[[Request], Any]) -> Any:
 
 
 CurrentAccount = Annotated[Account, _provided(lambda r: context_of(r.scope).account)]
-CurrentAttempt = Annotated[
-    Attempt, _provided(lambda r: r.app.state.service.attempt(context_of(r.scope)))
-]
+CurrentAttempt = Annotated[Attempt, _provided(_attempt_of)]
 CurrentCatalog = Annotated[Catalog, _provided(lambda r: r.app.state.service.catalog)]
 CurrentAccounts = Annotated[AccountRegistry, _provided(lambda r: r.app.state.service.accounts)]
 CurrentStore = Annotated[ThreadedStore, _provided(lambda r: r.app.state.service.accounts.store)]

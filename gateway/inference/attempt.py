@@ -1,7 +1,7 @@
 """One request's try at one model: the one path for admission, and the one for accounting."""
 
-import asyncio
 import logging
+import math
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
@@ -12,8 +12,10 @@ from backends.errors import BackendError
 from gateway.accounts.lease import QuotaLease
 from gateway.accounts.ledger import IN_BATCH, Entry
 from gateway.accounts.registry import AccountRegistry
+from gateway.constraints.budget import Budget
 from gateway.errors import GatewayError, unavailable
 from gateway.inference.context import Outcome, RequestContext, Work
+from gateway.inference.preparation import Preparation
 from gateway.models.catalog import Catalog, Target
 from gateway.models.served import ServedModel
 
@@ -42,6 +44,11 @@ class Attempt:
         )
         self.lease.is_rated = bool(earlier and earlier.lease.is_rated)
         self._ledger = accounts.ledger
+        self._preparation: Preparation = (
+            earlier._preparation
+            if earlier
+            else Preparation(context.account, catalog, self.in_batch)
+        )
         self._held = ExitStack()
         self._stop_work: Callable[[], Awaitable[None]] | None = None
         self._outcome: Outcome | None = None
@@ -58,7 +65,11 @@ class Attempt:
         """On a thread, unless the request is so small and simple that the thread costs more."""
         if is_simple and self.context.body_bytes <= _SMALL_BODY_BYTES:
             return work()
-        return await asyncio.to_thread(work)
+        return await self._preparation.run(work)
+
+    async def encode(self, work: Callable[[], T]) -> T:
+        """As `prepare`, for a large reply. That has been paid for, so no budget refuses it."""
+        return await self._preparation.run(work, Budget(self._preparation.has_company, math.inf))
 
     async def admit(
         self, name: str | None, target: Target, user: str, stop_work: Callable[[], Awaitable[None]]
@@ -78,7 +89,7 @@ class Attempt:
             self._held.callback(queue.leave, self.key.id)
         self._held.callback(self.lease.leave)
         self._is_admitted, self._user, self._stop_work = True, user, stop_work
-        context.stop = self.close
+        context.stop, self._preparation.is_counted = self.close, True
         context.admissions += 1
         await self.lease.enter(is_new=is_new)
 

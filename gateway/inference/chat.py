@@ -28,7 +28,7 @@ async def chat(
         conversation.settings,
         [prompt],
         starts_text=not plan.shape.has_answer,
-        markers=executor.model.chat.markers,
+        markers=executor.model.chat.reply.markers,
         prediction=await _read_prediction(executor, conversation.prediction),
     )
     parsers = [ChatParser(plan.shape) for _ in range(request.n)]

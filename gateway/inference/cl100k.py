@@ -9,7 +9,9 @@ import time
 import tiktoken
 
 from backends.system.logs import one_line
+from gateway.constraints import budget
 from gateway.errors import GatewayError
+from gateway.inference.attempt import Attempt
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +60,7 @@ class Download:
 cl100k = Download()
 
 
-async def decode_cl100k(inputs: list[list[int]]) -> list[str]:
+async def decode_cl100k(inputs: list[list[int]], attempt: Attempt) -> list[str]:
     if (encoding := await cl100k.needed()) is None:
         raise GatewayError(
             "Token arrays are read with tiktoken's cl100k_base vocabulary, which this server could "
@@ -68,7 +70,7 @@ async def decode_cl100k(inputs: list[list[int]]) -> list[str]:
             code="tokenizer_unavailable",
         )
     try:
-        return await asyncio.to_thread(lambda: [encoding.decode(tokens) for tokens in inputs])
+        return await attempt.prepare(lambda: list(map(encoding.decode, budget.each(inputs))))
     except (KeyError, OverflowError) as error:
         raise GatewayError(
             "`input` has a token id outside cl100k_base, which token arrays are read as. For the "

@@ -21,6 +21,8 @@ from schemas.common import Dropped, Timings
 
 # A sliding context would not end a reply, whatever `max_tokens` is.
 LONGEST_REPLY = 2**20
+# Tokens and their alternatives, in a reply that is held until it is whole.
+MAX_LOGPROBS = 2**21
 
 
 @dataclass
@@ -32,6 +34,7 @@ class Generation:
     choices: int = 1
     # Keywords of the request's schemas that its grammar does not hold the reply to.
     unenforced: frozenset[str] = frozenset()
+    has_scores: bool = False
 
     async def whole(self) -> tuple[list[Choice], Usage]:
         choices = [Choice() for _ in range(self.choices)]
@@ -60,6 +63,10 @@ def build_request(
     sampling: dict[str, Any] = model.defaults | settings.sampling
     usual_limit, slides = sampling.pop("max_tokens", None), model.settings.overflow == "shift"
     max_tokens = usual_limit if settings.max_tokens is None else settings.max_tokens
+    if settings.logprobs is not None and not settings.stream:
+        most = _room_for_logprobs(settings, prompts, options.get("score_prompt", False))
+        if most < (model.info.context if max_tokens is None else max_tokens):
+            max_tokens = most
     return Generate(
         prompts,
         max_tokens=max_tokens and min(max_tokens, max(LONGEST_REPLY, model.info.context)),
@@ -70,7 +77,8 @@ def build_request(
         stop_tokens=settings.stop_tokens,
         ignore_eos=settings.ignore_eos,
         logprobs=settings.logprobs,
-        stream=settings.stream,
+        # Logprobs come as they are made, since many at once would hold the event loop up.
+        stream=settings.stream or settings.logprobs is not None,
         **options,
     )
 
@@ -83,7 +91,9 @@ async def generate(
     dropped: Dropped,
 ) -> Generation:
     if constraint:
-        request = replace(request, grammar=constraint.source, markers=executor.model.chat.markers)
+        request = replace(
+            request, grammar=constraint.source, markers=executor.model.chat.reply.markers
+        )
         # Compiled first, so that a bad grammar is refused before a stream has begun.
         try:
             await executor.ask(Grammar(constraint.source, request.markers, executor.scope))
@@ -91,7 +101,8 @@ async def generate(
             raise _unenforceable(constraint, error) from error
     await executor.start(request, partial(_parse, executor.attempt.context, parsers))
     steps = _steps(executor, constraint, parsers, dropped)
-    return Generation(steps, len(parsers), constraint.unenforced if constraint else frozenset())
+    unenforced = constraint.unenforced if constraint else frozenset()
+    return Generation(steps, len(parsers), unenforced, request.logprobs is not None)
 
 
 def timings(usage: base.Usage) -> Timings:
@@ -104,6 +115,15 @@ def timings(usage: base.Usage) -> Timings:
         forward_passes=usage.passes,
         tokens_per_second=round(later_tokens / seconds, 2) if seconds else 0.0,
     )
+
+
+def _room_for_logprobs(settings: GenerationSettings, prompts: list[list[int]], echo: bool) -> int:
+    """How many tokens each choice may write."""
+    tokens = MAX_LOGPROBS // (settings.n * (1 + (settings.logprobs or 0)))
+    if (left := tokens - echo * sum(map(len, prompts))) < len(prompts):
+        message = f"The reply would have over {MAX_LOGPROBS} logprobs. Stream it, or split it."
+        raise GatewayError(message, param="logprobs")
+    return left // len(prompts)
 
 
 async def _steps(

@@ -5,8 +5,9 @@ from contextlib import suppress
 from dataclasses import replace
 
 from backends import base
-from backends.base import Delta, Embed, Event, Generate, Score, Task, Tokenize
+from backends.base import Delta, Detokenize, Embed, Event, Generate, Grammar, Score, Task, Tokenize
 from backends.errors import BackendError
+from gateway.constraints import budget
 from gateway.errors import GatewayError
 from gateway.inference.attempt import Attempt
 from gateway.models.catalog import Target
@@ -44,10 +45,10 @@ class LocalExecutor:
         attempt.catalog.check_capable(target, task, attempt.key.models)
         return executor
 
-    async def ask(self, request: base.Request) -> Event:
+    async def ask(self, request: Tokenize | Detokenize | Grammar) -> Event:
         """For a request that is not billed, and is answered in one event."""
         self._job = Job(self.model.backend)
-        await self._job.submit(request)
+        await self._job.submit(replace(request, owner=self.attempt.key.id))
         return await self._job.next()
 
     async def tokenize(
@@ -59,7 +60,7 @@ class LocalExecutor:
         truncate: int | None = None,
     ) -> list[list[int]]:
         if escape:
-            texts = await self.attempt.prepare(lambda: list(map(escape, texts)))
+            texts = await self.attempt.prepare(lambda: list(map(escape, budget.each(texts))))
         return (await self.ask(Tokenize(texts, add_special, truncate))).tokens
 
     async def run(self, task: Task, request: Score | Embed) -> Event:

@@ -3,17 +3,16 @@
 import codecs
 from typing import Any
 
-from pydantic_core import from_json
-
+from gateway.chat.json_text import TooManyValuesError, read_json
 from gateway.errors import GatewayError
 
 
 def parse_json(body: bytes, what: str = "The body") -> Any:
-    """Unlike the json module, this refuses NaN, lone surrogates and nesting past 200 levels."""
     try:
-        return from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+        return read_json(body.removeprefix(codecs.BOM_UTF8))
+    except TooManyValuesError as error:
+        message = f"{what} has {error}. Split the request."
+        raise GatewayError(message, kind="too_large", code="request_too_large") from error
     except ValueError as error:
-        cause = str(error)
-        if "hex escape" in cause or "unicode code point" in cause:
-            cause = f"a string has a lone surrogate or is not UTF-8 ({cause})"
+        cause = f"a string is not UTF-8 ({error})" if "unicode code point" in str(error) else error
         raise GatewayError(f"{what} is not valid JSON: {cause}.", code="invalid_json") from error

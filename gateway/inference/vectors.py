@@ -4,6 +4,7 @@ import struct
 from typing import Any, NamedTuple
 
 from backends.base import Embed, ModelInfo
+from gateway.constraints import budget
 from gateway.errors import GatewayError
 from gateway.inference.attempt import Attempt
 from gateway.inference.cl100k import decode_cl100k
@@ -50,8 +51,6 @@ async def rerank(
     """`cut` is the most tokens that are read of each text."""
     executor = await LocalExecutor.admit(attempt, name, "rerank", user)
     model, info, most = executor.model, executor.model.info, most_characters(executor.model.info)
-    if not texts:
-        return Relevance(model.name, [], 0)
     asked, *documents = await executor.tokenize(
         [query, *texts],
         lambda text: model.escaper.escape(text[:most]),
@@ -61,7 +60,9 @@ async def rerank(
     if sum(min(info.context, len(asked) + len(each)) for each in documents) > MAX_RERANK_TOKENS:
         message = f"The query and documents make over {MAX_RERANK_TOKENS} tokens."
         raise GatewayError(f"{message} Split the request.", param="documents")
-    pairs = await attempt.prepare(lambda: [_pair(info, asked, each[:cut]) for each in documents])
+    pairs = await attempt.prepare(
+        lambda: [_pair(info, asked, each[:cut]) for each in budget.each(documents)]
+    )
     event = await executor.run("rerank", Embed(pairs))
     scores = [struct.unpack("<f", each)[0] for each in event.vectors]
     return Relevance(model.name, scores, event.usage.prompt_tokens)
@@ -73,7 +74,7 @@ async def _to_tokens(executor: LocalExecutor, given: list[Any]) -> list[list[int
     if not isinstance(given[0], str):
         if model.settings.token_arrays == "native":
             return [tokens[:limit] for tokens in given]
-        given = await decode_cl100k(given)
+        given = await decode_cl100k(given, executor.attempt)
     if limit:
         given = [text[: most_characters(model.info)] for text in given]
     check_characters(model.info, max(map(len, given)), "input")

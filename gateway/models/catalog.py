@@ -114,6 +114,9 @@ class Catalog:
     def is_upstream(self, name: str, allowed: Collection[str] | None) -> bool:
         return bool((target := self._lookup(name, allowed)) and target.model.upstream)
 
+    def serves_other_than(self, key_id: str) -> bool:
+        return any(model.queue.holds_other_than(key_id) for model in self.models.values())
+
     def check_capable(
         self, target: Target, task: Task | None, allowed: Collection[str] | None
     ) -> None:

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 from backends.base import Backend, ModelInfo
@@ -157,7 +158,9 @@ class ManagedModel:
             )
             self.served = await self._start(backend)
             self.failure, self._retry_at, self._retry_seconds = None, 0.0, 0.0
-        except (LoadError, OSError) as error:
+        except Exception as error:
+            if not isinstance(error, LoadError | OSError):
+                log.exception("%s: loading failed in an unforeseen way", self.name)
             self.failure = (NoRoomError if isinstance(error, NoRoomError) else LoadError)(
                 str(error)
             )
@@ -175,21 +178,28 @@ class ManagedModel:
         async with self._machine.room_for(self, backend):
             self.info = info = await backend.start()
             served = ServedModel(self.name, self.settings, backend, info)
+            backend.on_restart = partial(self._after_restart, served)
             await served.warm_grammars()
-        self.queue.capacity = info.max_running + self.settings.max_queue
+        self.queue.capacity = served.info.max_running + self.settings.max_queue
         return served
+
+    def _after_restart(self, served: ServedModel, info: ModelInfo) -> None:
+        self.info, self.queue.capacity = info, info.max_running + self.settings.max_queue
+        served.describe(info)
 
     def _after_load(self, _: object) -> None:
         self._loading = None
         self.release()
 
     async def _unload(self, served: ServedModel | None) -> None:
-        if served:
-            self.restarts_before += served.backend.restarts
-            await served.backend.close()
-            log.info("%s: unloaded", self.name)
-        self._unloading = None
-        self._machine.announce_change()
+        try:
+            if served:
+                self.restarts_before += served.backend.restarts
+                await served.backend.close()
+                log.info("%s: unloaded", self.name)
+        finally:
+            self._unloading = None
+            self._machine.announce_change()
 
     def _start_idling(self) -> None:
         if self.served and self.settings.idle_timeout is not None:

@@ -22,6 +22,9 @@ class Queue:
         self.total += 1
         return True
 
+    def holds_other_than(self, owner: str) -> bool:
+        return self.total > self._held[owner]
+
     def leave(self, owner: str) -> None:
         self.total -= 1
         self._held[owner] -= 1

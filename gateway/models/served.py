@@ -30,20 +30,23 @@ class ServedModel:
         self.name = name
         self.settings = settings
         self.backend = backend
-        self.info = info
         self.load = Load()
-        self.defaults = info.sampling_defaults | settings.defaults.model_dump(exclude_none=True)
-        self.escaper = Escaper(info.vocabulary.control_tokens)
-        template = settings.chat_template or info.chat_template
-        self.chat = ChatFormat(
-            template, info.vocabulary, self.escaper, settings.tool_format, settings.describe_schema
-        )
+        self.describe(info)
         self._inspection: asyncio.Task[None] | None = None
         self._errands: set[asyncio.Task[None]] = set()
         self._adapters: set[str] = set()
         # Beside the count of restarts, since a new process has forgotten it.
         self._threads = (0, 0)
         self._check_settings()
+
+    def describe(self, info: ModelInfo) -> None:
+        settings, self.info = self.settings, info
+        self.defaults = info.sampling_defaults | settings.defaults.model_dump(exclude_none=True)
+        self.escaper = Escaper(info.vocabulary.control_tokens)
+        template = settings.chat_template or info.chat_template
+        self.chat = ChatFormat(
+            template, info.vocabulary, self.escaper, settings.tool_format, settings.describe_schema
+        )
 
     async def ask(self, request: Request) -> Event:
         """For a request that is answered in one event."""
@@ -64,7 +67,7 @@ class ServedModel:
         """The first grammar indexes the vocabulary, which would pause every running stream."""
         if "generate" in self.info.capabilities:
             with suppress(BackendError):
-                await self.ask(Grammar('start: "a"', self.chat.markers, is_warm_up=True))
+                await self.ask(Grammar('start: "a"', self.chat.reply.markers, is_warm_up=True))
 
     async def load_adapter(self, adapter: Adapter) -> None:
         if adapter.key not in self._adapters:

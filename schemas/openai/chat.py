@@ -1,5 +1,6 @@
 """POST /v1/chat/completions"""
 
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, Field, field_validator, model_validator
@@ -14,7 +15,7 @@ from schemas.openai.tools import (
     ToolCallDelta,
     ToolFields,
 )
-from schemas.sampling import MAX_TOP_LOGPROBS, TokenLimit
+from schemas.sampling import MAX_TOP_LOGPROBS, OptionalLimit
 
 MAX_MESSAGES = 10_000
 # Text parts or tool calls, in one message.
@@ -62,6 +63,7 @@ class Message(RequestModel):
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = Field(None, description="vLLM's name for `reasoning_content`.")
     tool_calls: Items[ToolCall] = Field([], max_length=MAX_PARTS)
     function_call: FunctionCall | None = None
     tool_call_id: str | None = None
@@ -72,6 +74,12 @@ class Message(RequestModel):
         if not isinstance(content, str | list):
             raise ValueError("Input should be a string or a list of text parts")
         return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+    @field_validator("reasoning", mode="before")
+    @classmethod
+    def _only_as_text(cls, reasoning: Any) -> Any:
+        """Some clients keep an object of their own under this name."""
+        return reasoning if isinstance(reasoning, str) else None
 
     @model_validator(mode="after")
     def _has_content(self) -> Self:
@@ -110,11 +118,9 @@ class ChatRequest(GenerationRequest, ChatPrompt):
         "modalities": (_TEXT_ONLY, ["text"]),
         "web_search_options": ("this server does not search the web",),
         "moderation": ("this server has no moderation model",),
-        "store": ("this server keeps no completions", False),
-        "verbosity": ("the models here have no such control", "medium"),
     }
 
-    max_completion_tokens: TokenLimit | None = Field(None, description="Wins over `max_tokens`.")
+    max_completion_tokens: OptionalLimit = Field(None, description="Wins over `max_tokens`.")
     prediction: Prediction | None = None
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
@@ -128,12 +134,15 @@ class ChatRequest(GenerationRequest, ChatPrompt):
         return self
 
 
-class TopLogprob(BaseModel):
+# A reply can have millions of these, and a dataclass is a quarter of a model's size.
+@dataclass(slots=True)
+class TopLogprob:
     token: str
     logprob: float
     bytes: list[int]
 
 
+@dataclass(slots=True)
 class TokenLogprob(TopLogprob):
     top_logprobs: list[TopLogprob]
 

@@ -19,7 +19,7 @@ from schemas.openai.chat import MAX_MESSAGES
 from schemas.openai.constraints import JSONSchema
 from schemas.openai.response_items import Item, SentItem
 from schemas.openai.tools import MAX_TOOLS, Function
-from schemas.sampling import MAX_TOP_LOGPROBS, GenerationOptions, TokenLimit
+from schemas.sampling import MAX_TOP_LOGPROBS, GenerationOptions, OptionalLimit
 
 LOGPROBS = "message.output_text.logprobs"
 
@@ -62,10 +62,6 @@ class TextFormat(RequestModel):
 
 
 class TextOptions(RequestModel):
-    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {
-        "verbosity": ("the models here have no such control", "medium"),
-    }
-
     format: TextFormat = TextFormat.model_validate({})
 
 
@@ -84,7 +80,7 @@ class ResponseOptions(BaseModel):
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
     truncation: Literal["auto", "disabled"] = "disabled"
-    max_output_tokens: TokenLimit | None = None
+    max_output_tokens: OptionalLimit = None
     temperature: float | None = None
     top_p: float | None = None
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)

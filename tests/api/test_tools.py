@@ -3,8 +3,8 @@ import json
 import jsonschema
 import pytest
 
-from gateway.chat.abilities import NATIVE_FORMATS
 from gateway.chat.formats.hermes import HERMES
+from gateway.chat.formats.registry import NATIVE_FORMATS
 from tests.support.scripted import say
 from tests.support.server import serving
 from tests.support.templates import TEMPLATES, THINKING

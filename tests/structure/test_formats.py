@@ -18,7 +18,7 @@ from backends.base import Vocabulary
 from backends.engine.stops import TextStream
 from backends.escaping import Escaper
 from gateway.apis.openai.chat.decode import decode_prompt
-from gateway.chat.abilities import NATIVE_FORMATS
+from gateway.chat.formats.registry import NATIVE_FORMATS
 from gateway.chat.plan import plan_chat
 from gateway.chat.prompt import ChatFormat
 from gateway.chat.reader import ReplyReader
@@ -86,11 +86,11 @@ def prepare(source, **fields):
         chat, decode_prompt(ChatPrompt(**{"messages": user("Hi"), "tools": TOOLS} | fields))
     )
     lead = (
-        f"Hm.{chat.thinking.closer}{chat.thinking.gap}"
+        f"Hm.{chat.reply.thinking.closer}{chat.reply.thinking.gap}"
         if plan.shape.thinking_state == "open"
         else ""
     )
-    return plan, plan.constraint and compiled(plan.constraint.source, chat.markers), lead
+    return plan, plan.constraint and compiled(plan.constraint.source, chat.reply.markers), lead
 
 
 def read(plan, *pieces):
@@ -130,7 +130,8 @@ def history(calls):
 @pytest.mark.parametrize("name", SOURCES)
 def test_the_format_is_detected_and_is_the_one_that_the_template_writes(name):
     source, expected = SOURCES[name]
-    assert chat_format(source)._native is NATIVE_FORMATS.get(expected)
+    reply = chat_format(source).reply
+    assert (reply.tool_format if reply.is_native else None) is NATIVE_FORMATS.get(expected)
     call = ("get", {"city": "Zürich", "days": [1, 2]})
     plan, *_ = prepare(source, messages=history([call]))
     assert plan.shape.tool_format.is_written_by(plan.prompt, call)

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import astuple, dataclass, replace
 from functools import partial
@@ -50,7 +50,9 @@ class Replicas:
     def __init__(self, name: str, members: Sequence[Worker], *, by_prefix: bool) -> None:
         self.members = members
         self.restarts = 0
+        self.on_restart: Callable[[ModelInfo], None] = lambda _: None
         self._name = name
+        self._infos: dict[Worker, ModelInfo] = {}
         self._router = Router(len(members), by_prefix=by_prefix)
         self._jobs: dict[int, _Job] = {}
         self._loads = Counter[int]()
@@ -70,16 +72,17 @@ class Replicas:
         """It fails only if every replica does."""
         starts = [asyncio.create_task(member.start()) for member in self.members]
         self._tasks.update(starts)
-        info = await _first_success(starts)
+        await _first_success(starts)
         for member, task in zip(self.members, starts, strict=True):
             task.add_done_callback(partial(self._after_start, member))
-        done, late = await asyncio.wait(starts, timeout=_STRAGGLER_SECONDS)
-        context = min(task.result().context for task in done if not task.exception())
+            member.on_restart = partial(self._note, member)
+        _, late = await asyncio.wait(starts, timeout=_STRAGGLER_SECONDS)
         if late:
             log.warning("%s: starting without %d of its replicas", self._name, len(late))
-        number = len(self.members)
-        places, memory = info.max_running * number, info.memory_bytes * number
-        return replace(info, context=context, max_running=places, memory_bytes=memory)
+        for member, task in zip(self.members, starts, strict=True):
+            if task.done() and not task.exception():
+                self._infos.setdefault(member, task.result())
+        return self._info()
 
     async def submit(self, request: Request, listener: Listener) -> int:
         await self._wait_for_one()
@@ -108,9 +111,23 @@ class Replicas:
         )
 
     def _after_start(self, member: Worker, task: asyncio.Task[ModelInfo]) -> None:
-        if not task.cancelled() and (error := task.exception()) and member.state != "stopped":
+        if task.cancelled() or member.state == "stopped":
+            return
+        if error := task.exception():
             log.error("%s: a replica cannot start: %s", self._name, error)
             member.keep_trying()
+        else:
+            self._note(member, task.result())
+
+    def _note(self, member: Worker, info: ModelInfo) -> None:
+        self._infos[member] = info
+        self.on_restart(self._info())
+
+    def _info(self) -> ModelInfo:
+        """Any replica may get a request, so the smallest context holds for all."""
+        info, number = min(self._infos.values(), key=lambda each: each.context), len(self.members)
+        places, memory = info.max_running * number, info.memory_bytes * number
+        return replace(info, max_running=places, memory_bytes=memory)
 
     def _ready(self) -> list[int]:
         for at, member in enumerate(self.members):

@@ -47,9 +47,11 @@ class Node:
         link, messages = await LocalLink.spawn(arguments), asyncio.Queue[bytes | None]()
 
         async def collect() -> None:
-            while message := await link.receive():
-                messages.put_nowait(message)
-            messages.put_nowait(None)
+            try:
+                while message := await link.receive():
+                    messages.put_nowait(message)
+            finally:
+                messages.put_nowait(None)
 
         self._workers[worker] = link, messages, asyncio.create_task(collect())
         return self._folder.name
@@ -116,7 +118,8 @@ class RayLink:
                 commands += (self._unsent.get_nowait() for _ in range(self._unsent.qsize()))
                 commands = [await self._for_the_node(each, files) for each in commands]
                 await self._actor.send.remote(self._worker, commands, files)
-        except RayError:
+        except Exception as error:
+            log.warning("cannot send commands to a worker on Ray: %s", one_line(error)[-400:])
             # Their jobs would never be answered, unless the worker is seen to end.
             self._actor.end.remote(self._worker)
 

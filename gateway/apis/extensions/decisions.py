@@ -31,11 +31,15 @@ router = Router("any key")
 async def create_decision(body: DecisionRequest, attempt: CurrentAttempt) -> Whole:
     """The probabilities are the model's own, and are not calibrated."""
     executor = await LocalExecutor.admit(attempt, body.model, "generate", body.end_user)
-    evidence, questions = await asyncio.to_thread(_read, body)
-    planner = Planner(executor.model, partial(executor.tokenize, add_special=False), evidence)
+    evidence, questions = await attempt.prepare(lambda: _read(body), is_simple=False)
+    tokenize, prepare = (
+        partial(executor.tokenize, add_special=False),
+        partial(attempt.prepare, is_simple=False),
+    )
+    planner = Planner(executor.model, tokenize, evidence, prepare=prepare)
     forest = await planner.plan(questions)
     event = await executor.run("generate", Score(forest.stretches))
-    return Whole(await asyncio.to_thread(_reply, body, questions, forest, event))
+    return Whole(await attempt.encode(lambda: _reply(body, questions, forest, event)))
 
 
 @router.get("/v1/decisions/presets")

@@ -3,6 +3,7 @@
 import secrets
 import time
 from collections.abc import AsyncIterator, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 from pydantic import BaseModel
@@ -10,8 +11,8 @@ from pydantic import BaseModel
 from gateway.apis.openai.errors import error_detail
 from gateway.chat.events import Choice, ChoiceEvent, Finish, Usage
 from gateway.errors import GatewayError
-from gateway.http.replies import Reply, ServerSentEvents, Stream, headers_for, whole
-from gateway.inference.context import RequestContext
+from gateway.http.replies import Reply, ServerSentEvents, Stream, Whole, headers_for, whole
+from gateway.inference.attempt import Attempt
 from gateway.inference.generation import Generation
 from schemas.common import ErrorReply
 from schemas.openai.generation import (
@@ -50,8 +51,9 @@ class ChoiceEncoder(Protocol):
 
 
 async def encode_reply(
-    body: GenerationRequest, generation: Generation, encoder: ChoiceEncoder, context: RequestContext
+    body: GenerationRequest, generation: Generation, encoder: ChoiceEncoder, attempt: Attempt
 ) -> Reply:
+    context = attempt.context
     context.reply_id = f"{encoder.id_prefix}-{secrets.token_hex(16)}"
     fields = {"id": context.reply_id, "created": int(time.time()), "model": body.model}
     if body.stream:
@@ -59,8 +61,26 @@ async def encode_reply(
         steps = chunks.steps(generation, body.stream_options.include_usage)
         return Stream(steps, CHUNKS, headers_for(generation), chunks.heartbeat)
     choices, usage = await generation.whole()
+    fields |= _totals(usage, True)
+    if generation.has_scores:
+        envelope = encoder.whole_type(choices=[], **fields)
+        return Whole(_in_parts(envelope, choices, encoder, attempt), headers_for(generation))
     worded = [encoder.whole(index, choice) for index, choice in enumerate(choices)]
-    return whole(encoder.whole_type(choices=worded, **fields, **_totals(usage, True)), generation)
+    return whole(encoder.whole_type(choices=worded, **fields), generation)
+
+
+async def _in_parts(
+    envelope: BaseModel, choices: list[Choice], encoder: ChoiceEncoder, attempt: Attempt
+) -> AsyncIterator[str]:
+    """Logprobs make a reply hundreds of times as large, so one choice is worded at a time."""
+
+    def word(index: int) -> str:
+        return ("," if index else "") + encoder.whole(index, choices[index]).model_dump_json()
+
+    yield envelope.model_dump_json().removesuffix("]}")
+    for index in range(len(choices)):
+        yield await attempt.encode(partial(word, index))
+    yield "]}"
 
 
 class _ChunkStream:

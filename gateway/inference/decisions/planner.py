@@ -8,7 +8,7 @@ from gateway.errors import GatewayError
 from gateway.inference.decisions.evidence import Evidence
 from gateway.inference.decisions.layout import Layout, Worded
 from gateway.inference.decisions.questions import Question
-from gateway.inference.decisions.spelling import Tokenizer, spell
+from gateway.inference.decisions.spelling import Prepare, Tokenizer, spell
 from gateway.inference.decisions.tree import Fan, Forest
 from gateway.inference.prompts import check_characters, most_characters, too_long
 from gateway.models.served import ServedModel
@@ -24,28 +24,31 @@ class Planner:
     evidence: Evidence
     layout: Layout = field(default_factory=Layout)
     forest: Forest = field(default_factory=Forest)
+    prepare: Prepare = asyncio.to_thread
 
     async def plan(self, questions: list[Question]) -> Forest:
         length = sum(map(len, [self.evidence.text, *self.evidence.guidance]))
         check_characters(self.model.info, length, "input")
-        await self._plant(await asyncio.to_thread(self.layout.word, questions))
+        await self._plant(await self.prepare(lambda: self.layout.word(questions)))
         return self.forest
 
     async def _plant(self, worded: list[Worded]) -> None:
         """Questions that do not fit in the context together get prompts of their own."""
         info = self.model.info
-        prompt = await asyncio.to_thread(self._render, worded)
+        prompt = await self.prepare(lambda: self._render(worded))
         if len(worded) == 1:
             check_characters(info, len(prompt), "input")
         if len(prompt) <= most_characters(info):
             [trunk] = await self.tokenize([prompt])
             merged, fans = 0, list[Fan]()
             if len(trunk) < info.context:
-                merged, fans = await spell(prompt, worded, self.tokenize, self.model.escaper.escape)
+                merged, fans = await spell(
+                    prompt, worded, self.tokenize, self.model.escaper.escape, self.prepare
+                )
             trunk = trunk[: len(trunk) - merged]
             length = len(trunk) + max((fan.length for fan in fans), default=1)
             if length <= info.context:
-                await asyncio.to_thread(self.forest.plant, trunk, fans)
+                await self.prepare(lambda: self.forest.plant(trunk, fans))
                 return self._check_size()
             if len(worded) == 1:
                 raise too_long(info, f"with `{worded[0].question.param}`, {length}", "input")
@@ -57,8 +60,10 @@ class Planner:
         system, user = self.layout.system(guidance, worded), self.layout.user(text)
         messages = [Message("system", [Text(system)]), Message("user", [Text(user)])]
         prompt = chat.render(messages, {"enable_thinking": False})
-        is_thinking = chat.thinking.state(chat.source or "", prompt) == "open"
-        return prompt + chat.thinking.closer + chat.thinking.gap if is_thinking else prompt
+        is_thinking = chat.reply.thinking.state(chat.source or "", prompt) == "open"
+        return (
+            prompt + chat.reply.thinking.closer + chat.reply.thinking.gap if is_thinking else prompt
+        )
 
     def _check_size(self) -> None:
         if self.forest.tokens > MAX_TOKENS:

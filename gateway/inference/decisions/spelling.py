@@ -1,13 +1,16 @@
 """Tokenises each cue and answer after the text that comes before it."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
+from typing import Any
 
 from gateway.errors import GatewayError
 from gateway.inference.decisions.layout import Worded
 from gateway.inference.decisions.tree import Fan, Path
 
 Tokenizer = Callable[[list[str]], Awaitable[list[list[int]]]]
+# Runs work off the event loop.
+Prepare = Callable[[Callable[[], Any]], Awaitable[Any]]
 Escape = Callable[[str], str]
 
 # How much of the text before is tokenised again. No token reaches further back.
@@ -15,7 +18,7 @@ _BEFORE_CUE, _BEFORE_ANSWER = 64, 16
 
 
 async def spell(
-    prompt: str, worded: list[Worded], tokenize: Tokenizer, escape: Escape
+    prompt: str, worded: list[Worded], tokenize: Tokenizer, escape: Escape, prepare: Prepare
 ) -> tuple[int, list[Fan]]:
     """First, how many of the prompt's last tokens merge with a cue, and so are in the fans."""
     ending = prompt[-_BEFORE_CUE:]
@@ -26,7 +29,7 @@ async def spell(
         tail = cue[-_BEFORE_ANSWER:]
         forms = [tail + escape(form) for answer in each.answers for form in _forms(answer)]
         runs = await tokenize([tail, *forms])
-        fans.append(await asyncio.to_thread(_fan, each, run[stable:], runs))
+        fans.append(await prepare(partial(_fan, each, run[stable:], runs)))
     return len(before) - stable, fans
 
 

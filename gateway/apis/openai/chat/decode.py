@@ -15,6 +15,7 @@ from gateway.chat.conversation import (
     ToolCall,
     ToolChoice,
 )
+from gateway.constraints import budget
 from gateway.errors import GatewayError
 from schemas.openai import chat
 from schemas.openai.tools import AllowedTools, Function, Name, NamedTool, ToolFields
@@ -37,7 +38,7 @@ def decode_prompt(body: chat.ChatPrompt) -> Conversation:
     if body.tools and body.functions:
         raise GatewayError("Send `tools` or the older `functions`, not both.", param="functions")
     return Conversation(
-        messages=list(map(_message, body.messages)),
+        messages=list(map(_message, budget.each(body.messages))),
         tools=list(map(decode_tool, body.functions or [tool.function for tool in body.tools])),
         tool_choice=_tool_choice(body),
         output=decode_output(body),
@@ -57,7 +58,7 @@ def names_for(body: ToolFields) -> dict[str, str]:
 
 
 def _message(message: chat.Message) -> Message:
-    thought = message.reasoning_content
+    thought = message.reasoning if message.reasoning_content is None else message.reasoning_content
     parts: list[Part] = [] if thought is None else [Reasoning(thought)]
     parts.append(Text(message.text))
     older = [chat.ToolCall(function=message.function_call)] if message.function_call else []

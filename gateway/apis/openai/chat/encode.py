@@ -9,6 +9,7 @@ from backends.base import Candidate, TokenScore
 from gateway.apis.openai.replies import token_text
 from gateway.chat import events
 from gateway.chat.conversation import Conversation
+from gateway.constraints import budget
 from schemas.openai.chat import (
     ChatChoice,
     ChatChunk,
@@ -88,8 +89,8 @@ class ChatEncoder:
 
 def token_logprobs(scores: list[TokenScore]) -> list[TokenLogprob]:
     return [
-        TokenLogprob(**_fields(score), top_logprobs=[TopLogprob(**_fields(c)) for c in score.top])
-        for score in scores
+        TokenLogprob(*_fields(score), [TopLogprob(*_fields(each)) for each in score.top])
+        for score in budget.each(scores)
         if score.shown
     ]
 
@@ -98,5 +99,5 @@ def _logprobs(scores: list[TokenScore]) -> ChatLogprobs:
     return ChatLogprobs(content=token_logprobs(scores))
 
 
-def _fields(token: TokenScore | Candidate) -> dict[str, Any]:
-    return {"token": token_text(token.piece), "logprob": token.logprob, "bytes": list(token.piece)}
+def _fields(token: TokenScore | Candidate) -> tuple[str, Any, list[int]]:
+    return token_text(token.piece), token.logprob, list(token.piece)

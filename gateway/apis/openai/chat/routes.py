@@ -26,4 +26,4 @@ async def create_chat_completion(body: ChatRequest, attempt: CurrentAttempt) -> 
     with renaming(names_for(body)):
         generation = await chat(attempt, body.model, conversation, body.end_user)
     encoder = ChatEncoder(conversation, is_legacy=bool(body.functions))
-    return await encode_reply(body, generation, encoder, attempt.context)
+    return await encode_reply(body, generation, encoder, attempt)

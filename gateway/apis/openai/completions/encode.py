@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from backends.base import TokenScore
 from gateway.apis.openai.replies import token_text
 from gateway.chat.events import Choice, ChoiceEvent, Finish
+from gateway.constraints import budget
 from schemas.openai.completions import Completion, CompletionChoice, CompletionLogprobs
 from schemas.openai.generation import FinishReason
 
@@ -57,12 +58,12 @@ class _Offsets:
             # The tokenizer may have put a BOS or a space before the text that is echoed.
             added, self._position = self._position - echoed, echoed
             offsets = [max(0, offset - max(0, added)) for offset in offsets]
-        scores = choice.echo.scores + choice.scores
+        scores = choice.echo.scores + (written := choice.scores)
         return CompletionLogprobs(
             tokens=[token_text(score.piece) for score in scores],
             token_logprobs=[score.logprob for score in scores],
-            top_logprobs=list(map(_alternatives, scores)),
-            text_offset=offsets + list(map(self._advance, choice.scores)),
+            top_logprobs=list(map(_alternatives, budget.each(scores))),
+            text_offset=offsets + list(map(self._advance, written)),
         )
 
     def _advance(self, score: TokenScore) -> int:

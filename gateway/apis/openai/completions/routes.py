@@ -33,4 +33,4 @@ async def create_completion(body: CompletionRequest, attempt: CurrentAttempt) ->
     )
     generation = await complete(attempt, body.model, asked, body.end_user)
     encoder = CompletionEncoder(generation.choices, body.logprobs is not None)
-    return await encode_reply(body, generation, encoder, attempt.context)
+    return await encode_reply(body, generation, encoder, attempt)
