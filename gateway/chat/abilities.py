@@ -1,10 +1,21 @@
 """Finds out what a chat template can do by trying it, as its source is no sure guide."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
-# Takes messages and tools, and gives "" if the template refuses them.
-Trial = Callable[[list[dict[str, Any]], list[dict[str, Any]] | None], str]
+
+class Trial(Protocol):
+    def __call__(
+        self,
+        messages: list[dict[str, Any]],
+        tools: list[dict[str, Any]] | None,
+        /,
+        **variables: Any,
+    ) -> str:
+        """The prompt, or "" if the template refuses.
+
+        `variables` go to the template. `add_generation_prompt` is true unless they set it.
+        """
+
 
 QUESTION = {"role": "user", "content": "Is it raining?"}
 

@@ -91,13 +91,11 @@ class ChatFormat:
         own = {"messages": self._escape(messages), "tools": self._escape(tools or None)}
         return {**self._vocabulary.named_tokens, **own, "add_generation_prompt": open_reply}
 
-    def _try(self, messages: Messages, tools: Tools | None) -> str:
+    def _try(self, messages: Messages, tools: Tools | None, /, **variables: Any) -> str:
+        if self.problem:
+            return ""
         try:
-            return (
-                ""
-                if self.problem
-                else self._template.render(self._variables(messages, tools, True))
-            )
+            return self._template.render(self._variables(messages, tools, True) | variables)
         except Exception:
             return ""
 
