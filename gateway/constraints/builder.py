@@ -5,9 +5,11 @@ it is ever read as a part of ours.
 """
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from gateway.constraints import budget
 from gateway.constraints.references import Schema, SchemaError
 from gateway.constraints.schema import Enforceable, enforceable
 from gateway.errors import GatewayError
@@ -16,6 +18,8 @@ MAX_SCHEMA_CHARACTERS = 2**20
 MAX_GRAMMAR_CHARACTERS = 2**23
 
 ANY_TEXT = "/(?s:.*)/"
+# A parametric rule of llguidance remembers this many bits.
+_BITS = 64
 
 
 def literal(text: str) -> str:
@@ -48,6 +52,44 @@ class GrammarBuilder:
         name = f"T{len(self._rules)}"
         self._rules.append(f"{name}: {body}")
         return name
+
+    def any_order(
+        self, required: Sequence[str], optional: Sequence[str], separator: str = "", other: str = ""
+    ) -> str:
+        """Each of `required` once, and each of `optional` at most once, in any order.
+
+        All are Lark expressions, and no member may match empty text. `separator` stands between
+        members, and `other` may come any number of times. The result may match empty text.
+
+        A bit records each member that has been written. Past 64 members, the remaining optional
+        ones may repeat, and the remaining required ones keep their order among themselves.
+        """
+        if not (required or optional or other):
+            return ""
+        width = len(required).bit_length() if len(required) > _BITS else 0
+        flagged = [*required, *optional][: _BITS - width]
+        counted, counter = required[len(flagged) :], f"[{_BITS - width}:{_BITS}]"
+        free = [*optional[max(0, len(flagged) - len(required)) :], *filter(None, [other])]
+        # Each member, what it records, and when it may come.
+        steps = [
+            *((each, f"set_bit({i})", f"bit_clear({i})") for i, each in enumerate(flagged)),
+            *((each, f"incr({counter})", f"eq({counter}, {i})") for i, each in enumerate(counted)),
+            *((each, "_", "true") for each in free),
+        ]
+        needed = min(len(required), len(flagged))
+        whole = f"is_ones([0:{needed}])" if required else "true"
+        whole = f"and({whole}, eq({counter}, {len(counted)}))" if counted else whole
+        # A separator after the last member would lead nowhere.
+        more = "true" if free else f"not(and({whole}, is_ones([0:{len(flagged)}])))"
+        members = [self.rule(member) for member, _, _ in budget.each(steps)]
+        member, rest = f"m{len(self._rules)}", f"n{len(self._rules)}"
+        options = [
+            f"{name} {rest}::{record} %if {condition}"
+            for name, (_, record, condition) in zip(members, steps, strict=True)
+        ]
+        self._rules.append(f"{member}::_: {' | '.join(options)}")
+        self._rules.append(f'{rest}::_: "" %if {whole} | {separator} {member}::_ %if {more}')
+        return self.rule(f"{member}::0" if required else f"({member}::0)?")
 
     def include(self, grammar: dict[str, Any]) -> str:
         name = f"g{len(self._grammars)}"
