@@ -35,15 +35,16 @@ class ChatParser:
     def _read(self, delta: Delta) -> list[Part]:
         """Thinking's tokens are all those from the reply's start to the end of its closer."""
         reader = self._reader
-        was_over = reader.has_thought and not reader.is_thinking
+        was_over, frames = reader.has_thought and not reader.is_thinking, reader.frames
         parts = reader.feed(delta.text, last=delta.finish_reason is not None)
         if not was_over:
             self._opening_tokens += delta.tokens
             if reader.has_thought:
                 self.reasoning_tokens = self._opening_tokens
-        if reader.has_thought and not any(part.kind == "content" for part in parts):
-            # Markers and the gap after them are no part of the content's logprobs.
-            self._scores = self._scores if was_over and delta.text.strip("\n") else []
+        # Markers and the gap after them are no part of the content's logprobs.
+        is_gap = reader.has_thought and not (was_over and delta.text.strip("\n"))
+        if (is_gap or reader.frames > frames) and all(part.kind != "content" for part in parts):
+            self._scores = []
         return parts
 
     def _event(self, choice: int, part: Part) -> ChoiceEvent:

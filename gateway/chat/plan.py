@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from gateway.chat.conversation import Conversation
+from gateway.chat.formats import untaught
 from gateway.chat.prompt import ChatFormat
 from gateway.chat.reader import ReplyShape
 from gateway.chat.reply_grammar import reply_rule
@@ -22,29 +23,36 @@ def plan_chat(chat: ChatFormat, conversation: Conversation, *, open_reply: bool 
     builder = GrammarBuilder()
     answer = conversation.output and read_answer(conversation.output, builder)
     use = read_tool_use(conversation.tools, conversation.tool_choice, builder)
-    level = conversation.reasoning_effort
-    # Most templates that think have only the second, a switch.
-    effort = {"reasoning_effort": level, "enable_thinking": level != "none"} if level else {}
+    reply, level = chat.reply, conversation.reasoning_effort
+    instructions = [
+        untaught.describe_tools(reply, use.declared),
+        answer.instruction if answer and chat.describes_schemas else None,
+    ]
     prompt = chat.render(
-        conversation.messages,
-        effort | conversation.template_options,
+        untaught.with_calls_spelled(reply, conversation.messages),
+        reply.effort.variables(level, conversation.template_options),
         tools=use.declared,
-        instruction=answer.instruction if answer and chat.describes_schemas else None,
+        instruction="\n\n".join(filter(None, instructions)) or None,
         open_reply=open_reply,
     )
-    state = chat.reply.thinking.state(chat.source or "", prompt)
+    start = reply.opening.start(prompt)
+    if level == "none" and start.state == "open" and not start.continues:
+        # The template has no switch.
+        start = reply.opening.start(prompt := reply.opening.into_answer(prompt))
     shape = ReplyShape(
-        chat.reply.thinking, state, chat.reply.tool_format, use.callable, answer is not None
+        start.thinking,
+        start.state,
+        reply.tool_format,
+        use.callable,
+        has_answer=answer is not None,
+        must_call=use.must_call,
+        parallel=use.parallel,
+        in_text=start.in_text,
+        continues=start.continues,
     )
     constraint = None
     if answer or conversation.tools:
-        start = reply_rule(
-            shape,
-            answer.rule if answer else None,
-            builder,
-            must_call=use.must_call,
-            parallel=use.parallel,
-        )
+        rule = reply_rule(shape, answer.rule if answer else None, builder)
         fields = [*([answer.param] if answer else []), *(["tools"] if use.callable else [])]
-        constraint = builder.build(start, " or ".join(fields) or "tools")
+        constraint = builder.build(rule, " or ".join(fields) or "tools")
     return ChatPlan(prompt, constraint, shape)

@@ -1,25 +1,66 @@
 """Chooses the syntax in which a model thinks and calls tools."""
 
-from dataclasses import dataclass
-from typing import Any
+import logging
+from dataclasses import dataclass, replace
 
 from backends.base import Vocabulary
-from gateway.chat.abilities import QUESTION, Trial
-from gateway.chat.formats.base import ToolFormat
+from gateway.chat.abilities import Trial
+from gateway.chat.formats import (
+    apriel,
+    cohere,
+    deepseek,
+    gemma,
+    glm,
+    granite,
+    harmony,
+    hermes,
+    inkling,
+    kimi,
+    lfm,
+    llama,
+    minicpm,
+    minimax,
+    mistral,
+    muse,
+    nemotron,
+    qwen,
+    samples,
+    solar,
+)
+from gateway.chat.formats.derived import derive_format, derive_thinking
+from gateway.chat.formats.effort import Effort, find_effort
+from gateway.chat.formats.family import ToolFormat
 from gateway.chat.formats.generic import GENERIC
-from gateway.chat.formats.hermes import HERMES
-from gateway.chat.formats.llama3 import LLAMA3
-from gateway.chat.formats.mistral import MISTRAL, MISTRAL_ARGS
-from gateway.chat.formats.qwen_xml import QWEN_XML
-from gateway.chat.thinking import Thinking, thinking_of
+from gateway.chat.formats.opening import Opening, find_opening
+from gateway.chat.thinking import THINK_TAGS, Thinking
 
-NATIVE_FORMATS = {
-    "hermes": HERMES,
-    "qwen_xml": QWEN_XML,
-    "llama3": LLAMA3,
-    "mistral": MISTRAL,
-    "mistral_args": MISTRAL_ARGS,
-}
+log = logging.getLogger(__name__)
+
+_FAMILIES = (
+    hermes.HERMES,
+    qwen.QWEN_XML,
+    harmony.HARMONY,
+    gemma.GEMMA4,
+    glm.GLM,
+    *(deepseek.DEEPSEEK_V3, deepseek.DEEPSEEK_V31, deepseek.DEEPSEEK_V32),
+    *(deepseek.DEEPSEEK_V4, deepseek.DEEPSEEK_V41),
+    *(kimi.KIMI_K2, kimi.KIMI_K3),
+    *(minimax.MINIMAX_M2, minimax.MINIMAX_M3),
+    *(llama.LLAMA3, llama.LLAMA4),
+    *(mistral.MISTRAL, mistral.MISTRAL_ARGS),
+    nemotron.NEMOTRON,
+    granite.GRANITE3,
+    lfm.LFM2,
+    muse.MUSE,
+    inkling.INKLING,
+    cohere.COHERE,
+    solar.SOLAR,
+    minicpm.MINICPM5,
+    apriel.APRIEL,
+)
+NATIVE_FORMATS = {form.name: form for form in _FAMILIES}
+# A model that was not trained to call would go on to make up the result.
+_GENERIC = replace(GENERIC, name="generic", text_follows=False)
 
 
 @dataclass(frozen=True)
@@ -30,36 +71,67 @@ class ReplyFormat:
     thinking: Thinking
     # The control tokens that a reply has to show for us to read it.
     markers: tuple[str, ...]
+    opening: Opening
+    effort: Effort
+    # Whether the template itself lists the tools, and writes past calls.
+    shows_tools: bool
+    writes_calls: bool
+    # True if the template teaches tools in a syntax that we could not make out.
+    is_foreign: bool
+
+    @property
+    def thinking_style(self) -> str | None:
+        return str(self.thinking).strip() if self.opening.styles else None
+
+    def __str__(self) -> str:
+        thinking = f"thinking in {self.thinking_style}" if self.thinking_style else "no thinking"
+        return f"{self.tool_format.name} tool calls, {thinking}"
 
 
 def choose_format(source: str, vocabulary: Vocabulary, setting: str, trial: Trial) -> ReplyFormat:
-    native = native_format(trial) if setting == "auto" else NATIVE_FORMATS.get(setting)
-    form, thinking = native or GENERIC, thinking_of(source)
-    wanted = (*form.markers, thinking.opener, thinking.closer)
-    markers = tuple(each for each in wanted if each in vocabulary.control_tokens)
-    return ReplyFormat(native is not None, form, thinking, markers)
+    sample = samples.Samples(trial)
+    styles = derive_thinking(sample, source)
+    shows_tools = samples.DESCRIPTION in sample.prompt
+    writes_calls = "north" in sample.calls([samples.CALL], answered=True)
+    if setting == "auto":
+        native = _find_format(sample, source, (*styles, THINK_TAGS)[0], writes_calls)
+    else:
+        native = NATIVE_FORMATS.get(setting)
+    form = native or _GENERIC
+    styles = [form.thinking] if form.thinking else styles
+    thinking = (*styles, THINK_TAGS)[0]
+    text = form.fixed_text + "".join(each.opener + each.closer for each in (thinking, *styles))
+    reply = ReplyFormat(
+        is_native=native is not None,
+        tool_format=form,
+        thinking=thinking,
+        markers=tuple(each for each in vocabulary.control_tokens if each in text),
+        opening=find_opening(sample, form, styles),
+        effort=find_effort(source, trial),
+        shows_tools=shows_tools,
+        writes_calls=writes_calls,
+        is_foreign=setting == "auto" and not native and (shows_tools or "tool_calls" in source),
+    )
+    if reply.is_foreign:
+        log.warning(FOREIGN)
+    elif source:
+        log.info("replies have %s", reply)
+    return reply
 
 
-def native_format(trial: Trial) -> ToolFormat | None:
-    """The format in which the template writes a call, if it also shows tools and results."""
-    name, arguments = "look_outside", {"side": "north"}
-    parameters = {
-        "type": "object",
-        "properties": {"side": {"type": "string", "description": "Which"}},
-    }
-    function = {"name": name, "description": "Opens a window.", "parameters": parameters}
-    call = {
-        "id": "abcde1234",
-        "type": "function",
-        "function": {"name": name, "arguments": arguments},
-    }
-    messages: list[dict[str, Any]] = [
-        QUESTION,
-        {"role": "assistant", "content": "", "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": call["id"], "content": "Drizzle"},
-    ]
-    rendered = trial(messages, [{"type": "function", "function": function}])
-    if "Opens a window." not in rendered or "Drizzle" not in rendered:
-        return None
-    formats = NATIVE_FORMATS.values()
-    return next((each for each in formats if each.is_written_by(rendered, (name, arguments))), None)
+FOREIGN = (
+    "The chat template teaches tool calls in a syntax that could not be worked out, so the model "
+    "gets the generic one. Set `tool_format` if it belongs to a known family."
+)
+
+
+def _find_format(
+    sample: samples.Samples, source: str, thinking: Thinking, writes_calls: bool
+) -> ToolFormat | None:
+    if writes_calls:
+        if samples.RESULT not in sample.calls([samples.CALL], answered=True):
+            return None
+        known = (form for form in _FAMILIES if sample.is_written_in(form, thinking))
+        return next(known, None) or derive_format(sample, thinking)
+    text = source + sample.prompt
+    return next((f for f in _FAMILIES if f.signs and all(s in text for s in f.signs)), None)

@@ -59,11 +59,8 @@ class Planner:
         chat, (guidance, text) = self.model.chat, self.evidence
         system, user = self.layout.system(guidance, worded), self.layout.user(text)
         messages = [Message("system", [Text(system)]), Message("user", [Text(user)])]
-        prompt = chat.render(messages, {"enable_thinking": False})
-        is_thinking = chat.reply.thinking.state(chat.source or "", prompt) == "open"
-        return (
-            prompt + chat.reply.thinking.closer + chat.reply.thinking.gap if is_thinking else prompt
-        )
+        prompt = chat.render(messages, chat.reply.effort.variables("none", {}))
+        return chat.reply.opening.into_answer(prompt)
 
     def _check_size(self) -> None:
         if self.forest.tokens > MAX_TOKENS:
