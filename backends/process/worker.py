@@ -192,4 +192,7 @@ class Worker:
     def _fail_jobs(self, cause: str) -> None:
         jobs, self._jobs, lost = self._jobs, {}, self.state != "stopped"
         for number, job in jobs.items():
-            job.listener(Event(number, done=True, error=cause, usage=job.usage, lost=lost))
+            try:
+                job.listener(Event(number, done=True, error=cause, usage=job.usage, lost=lost))
+            except Exception:
+                log.exception("%s: cannot tell a request that it failed", self._name)

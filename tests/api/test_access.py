@@ -17,9 +17,9 @@ def guarded(tmp_path_factory):
 
 
 def test_the_key_guards_every_route_but_health(guarded):
-    paths = guarded.http.get("/openapi.json", headers=KEY).json()["paths"]
+    paths = guarded.http.get("/openapi.json").json()["paths"]
     routes = [(method, path) for path, methods in paths.items() for method in methods]
-    others = ["/docs", "/redoc", "/openapi.json", "/nowhere", "/health/", "/health/%2e%2e/docs"]
+    others = ["/docs/other.js", "/nowhere", "/health/", "/health/%2e%2e/metrics"]
     for method, path in routes + [("get", path) for path in others]:
         response = guarded.http.request(method, path)
         if path == "/health":
@@ -75,6 +75,16 @@ def test_without_a_key_a_foreign_host_or_origin_is_refused(script, headers):
     assert (
         next(iter(headers)) in error(script.http.get("/v1/models", headers=headers), 403)["message"]
     )
+
+
+def test_without_a_key_another_sites_image_or_link_loads_no_model(tmp_path):
+    with serving(tmp_path, scripted.config(model="preload = false")) as server:
+        for headers in ({"Sec-Fetch-Site": site} for site in ("cross-site", "same-site")):
+            refusal = error(server.http.get("/tokenizer_info", headers=headers), 403)
+            assert (refusal["code"], server.workers) == ("origin_not_allowed", [])
+            assert server.http.get("/", headers=headers).is_success
+        for own in ("none", "same-origin"):
+            assert server.http.get("/tokenizer_info", headers={"Sec-Fetch-Site": own}).is_success
 
 
 def test_another_address_needs_a_key_or_no_auth(tmp_path):

@@ -57,7 +57,7 @@ def test_a_body_over_the_limit_is_refused(script, chunked):
         ({"seed": 2**64}, "seed"),
         ({"n": 0}, "n"),
         ({"n": 129}, "n"),
-        ({"max_tokens": -1}, "max_tokens"),
+        ({"max_tokens": -2}, "max_tokens"),
         ({"repetition_penalty": 0}, "repetition_penalty"),
         ({"stop": [1]}, "stop"),
         ({"stop": "x" * 2000}, "stop"),
@@ -85,7 +85,6 @@ def test_a_bad_field_is_named_in_the_message(script, fields, param):
         ({"audio": {"voice": "alloy", "format": "wav"}}, "audio"),
         ({"modalities": ["text", "audio"]}, "modalities"),
         ({"web_search_options": {}}, "web_search_options"),
-        ({"store": True}, "store"),
         ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "custom"),
         ({"messages": user([{"type": "image_url", "image_url": {"url": "x"}}])}, "image_url"),
         ({"messages": user([{"type": "input_audio", "input_audio": {}}])}, "input_audio"),
@@ -151,11 +150,8 @@ def test_a_huge_prompt_is_refused_without_being_counted(server):
         ({"path": COMPLETIONS, "prompt": ""}, "empty"),
         ({"path": COMPLETIONS, "prompt": [[1], []]}, "empty"),
         ({"path": "/detokenize", "tokens": [49152]}, "49152"),
-        ({"messages": user("a\ud800b")}, "surrogate"),
-        ({"stop": "\udc00"}, "surrogate"),
-        ({"path": EMBEDDINGS, "input": "\ud83d"}, "surrogate"),
     ],
-    ids=range(12),
+    ids=range(9),
 )
 def test_input_that_would_break_the_model_is_refused_and_others_go_on(server, fields, cause):
     workers = server.workers

@@ -1,10 +1,8 @@
 """Hang-ups, a full queue, a dead worker and shutdown."""
 
-import json
 import os
 import re
 import signal
-import socket
 import time
 
 import httpx
@@ -16,7 +14,7 @@ from tests.support import scripted
 from tests.support.metrics import scrape, wait_until_written
 from tests.support.scripted import say
 from tests.support.server import has_gone, serving, wait_for
-from tests.support.wire import CHAT, chat, error, joined, refused, user
+from tests.support.wire import CHAT, chat, error, joined, refused, sent, user
 
 ENDLESS = say("x" * 1000, delay=0.2)
 
@@ -37,11 +35,7 @@ def start_stream(server, prompt=ENDLESS, wait=True):
 
 
 def start_plain(server, prompt):
-    body = json.dumps({"model": "chat", "messages": user(prompt)})
-    connection = socket.create_connection(("127.0.0.1", httpx.URL(server.origin).port))
-    head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
-    connection.sendall((head + body).encode())
-    return connection
+    return sent(server, CHAT, {"model": "chat", "messages": user(prompt)})
 
 
 def test_hanging_up_on_streams_stops_them_and_counts_their_tokens(narrow):

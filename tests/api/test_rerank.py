@@ -48,7 +48,13 @@ def test_the_options_of_cohere_and_jina(server):
         server, model=None, documents=DOCUMENTS[3:], max_tokens_per_doc=5, return_documents=False
     )
     assert (cut["usage"]["total_tokens"], "document" in cut["results"][0]) == (15, False)
-    assert rerank(server, documents=[])["results"] == []
+
+
+@on_one_backend
+def test_teis_texts_are_ranked_and_no_documents_are_refused(server):
+    assert [each["index"] for each in rerank(server, texts=DOCUMENTS[:3])["results"]] == [1, 0, 2]
+    for fields in ({}, {"documents": []}, {"texts": []}, {"passages": DOCUMENTS}):
+        assert refused(server, "/v1/rerank", query=QUERY, **fields)["param"] == "documents"
 
 
 def test_a_separator_in_a_document_stays_text_and_other_models_are_refused(server):

@@ -55,6 +55,12 @@ def figure(pane, name):
     return pane.locator(f"dt:text-is('{name}') + dd")
 
 
+@pytest.mark.parametrize("path", ["/docs", "/redoc"])
+def test_the_reference_opens_with_no_key_and_no_other_host(guarded, visit, path):
+    (page := visit(guarded, "chat")).goto(guarded.origin + path)
+    expect(page.get_by_text("/v1/chat/completions").first).to_be_attached()
+
+
 def test_the_files_are_public_and_the_browser_refuses_markup_from_scripts(guarded, visit):
     for path in FILES:
         policy = guarded.http.get(path).headers["content-security-policy"]

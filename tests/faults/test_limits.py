@@ -13,6 +13,7 @@ from tests.support.server import EMBEDDING_MODEL, serving
 from tests.support.wire import CHAT, COMPLETIONS, EMBEDDINGS, error, user
 
 ROOM_BYTES = 1500 * 10**6
+EVERY_SCORE = {"echo": True, "logprobs": 20}
 CONFIG = scripted.config(model='aliases = ["chat"]\ncontext = 1000000\ncache_tokens = 1000000')
 CONFIG += f'[models.embed]\nsource = "{EMBEDDING_MODEL}"\nbackend = "llama"'
 
@@ -35,11 +36,11 @@ def doubling(levels):
 OVER = {
     "body": (CHAT, lambda: {"messages": user("x" * 17 * 2**20)}, "max_body_mb"),
     "nesting": (CHAT, lambda: {"guided_json": nested(300)}, "recursion limit"),
-    "messages": (CHAT, lambda: {"messages": user("x") * 300_000}, "10000"),
-    "parts": (CHAT, lambda: {"messages": user([{"type": "text", "text": ""}] * 400_000)}, "10000"),
+    "messages": (CHAT, lambda: {"messages": user("x") * 200_000}, "10000"),
+    "parts": (CHAT, lambda: {"messages": user([{"type": "text", "text": ""}] * 190_000)}, "10000"),
     "n": (CHAT, lambda: {"n": 10**9}, "128"),
-    "choices": (COMPLETIONS, lambda: {"prompt": ["x"] * 10**6}, "2048"),
-    "stops": (CHAT, lambda: {"stop": ["x"] * 10**6}, "256"),
+    "choices": (COMPLETIONS, lambda: {"prompt": ["x"] * 900_000}, "2048"),
+    "stops": (CHAT, lambda: {"stop": ["x"] * 900_000}, "256"),
     "a stop": (CHAT, lambda: {"stop": "x" * 10**7}, "1024"),
     "biases": (CHAT, lambda: {"logit_bias": dict.fromkeys(range(200_000), 1)}, "10000"),
     "tools": (CHAT, lambda: {"tools": list(map(tool, range(100_000)))}, "512"),
@@ -47,9 +48,12 @@ OVER = {
     "schema depth": (CHAT, lambda: {"guided_json": nested(150)}, "64"),
     "grammar": (CHAT, lambda: {"grammar": "x" * 10**7}, "131072"),
     "regex": (CHAT, lambda: {"guided_regex": "((a{999}){999}){999}["}, "guided_regex"),
-    "guided choices": (CHAT, lambda: {"guided_choice": ["x"] * 10**6}, "10000"),
+    "guided choices": (CHAT, lambda: {"guided_choice": ["x"] * 900_000}, "10000"),
     "prompt": (COMPLETIONS, lambda: {"prompt": "x" * 16 * 10**6}, "too long"),
-    "inputs": (EMBEDDINGS, lambda: {"model": "embed", "input": ["x"] * 10**6}, "2048"),
+    "inputs": (EMBEDDINGS, lambda: {"model": "embed", "input": ["x"] * 900_000}, "2048"),
+    "containers": (CHAT, lambda: {"unknown": [[]] * 4 * 10**6}, "250000 objects"),
+    "strings": (CHAT, lambda: {"chat_template_kwargs": {"a": [""] * 3_500_000}}, "1000000 strings"),
+    "logprobs": (COMPLETIONS, lambda: {"prompt": "x" * 10**5, **EVERY_SCORE}, "2097152"),
 }
 
 
@@ -73,7 +77,10 @@ def test_a_limit_refuses_by_name_under_a_memory_cap(capped, within, name):
     body = encoded(fields())
     with within(1, name):
         response = capped.http.post(path, content=body)
-    assert named in error(response, 413 if name == "body" else 400)["message"]
+    assert (
+        named
+        in error(response, 413 if name in ("body", "containers", "strings") else 400)["message"]
+    )
 
 
 def test_references_that_double_at_each_level_are_not_written_out(capped, within):

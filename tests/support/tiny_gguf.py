@@ -65,11 +65,11 @@ GGUF_CONTROL = ["<unk>", "<s>", "<|im_end|>", "<|im_start|>"]
 GGUF_CONTROL += ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]
 
 
-def write_gguf(path, kind="full", split_tensors=0, template=TEMPLATE):
+def write_gguf(path, kind="full", split_tensors=0, template=TEMPLATE, context=512):
     """A GGUF file as another converter would write it: no tokenizer but libllama's."""
     architecture, numbers, layers = GGUF_KINDS[kind]
     writer = GGUFWriter(path, architecture, split_max_tensors=split_tensors)
-    common = {"context_length": 512, "embedding_length": 64, "block_count": len(layers)}
+    common = {"context_length": context, "embedding_length": 64, "block_count": len(layers)}
     for key, value in (common | numbers).items():
         add = writer.add_array if isinstance(value, list) else writer.add_uint32
         add(f"{architecture}.{key}", value)

@@ -1,6 +1,7 @@
 """Requests whose replies are checked, field by field, against the SDK's own types."""
 
 import json
+import socket
 
 from openai.types import Completion, CreateEmbeddingResponse
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
@@ -94,6 +95,15 @@ def error(response, status):
     detail = response.json()["error"]
     assert set(detail) == {"message", "type", "param", "code"}
     return detail
+
+
+def sent(server, path, fields):
+    """The connection of a request whose reply has not been read. Closing it hangs up."""
+    body, key = json.dumps(fields).encode(), server.http.headers.get("authorization", "")
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: {key}\r\n"
+    connection = socket.create_connection(("127.0.0.1", server.http.base_url.port))
+    connection.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
+    return connection
 
 
 def refused(server, path=CHAT, status=400, **fields):

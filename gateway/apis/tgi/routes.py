@@ -43,5 +43,4 @@ async def _answer(body: TGIRequest, attempt: Attempt, *, stream: bool) -> Whole 
     samples = [Sample(asked, request.settings.seed, opening) for _ in range(generation.choices)]
     if stream:
         return Stream(encode_stream(generation, samples[0], asked), FRAMING, headers, heartbeat)
-    reply = await encode_whole(generation, samples, asked)
-    return Whole(reply.model_dump_json(), headers)
+    return Whole((await encode_whole(generation, samples, asked)).model_dump_json(), headers)
