@@ -48,6 +48,10 @@ class Cursor:
                 return self.read(len(option))
         return None
 
+    def ends_within(self, mark: str) -> bool:
+        """Whether all that is left of the text is the start of `mark`."""
+        return self.ended and mark.startswith(self._text[self._at : self._at + len(mark) + 1])
+
     def span(self, run: re.Pattern[str]) -> Reading[str]:
         """Consume all that `run`, a repeated class of characters, matches."""
         parts = []
@@ -59,19 +63,17 @@ class Cursor:
             yield
 
     def before(self, marks: tuple[str, ...], sink: Sink) -> Reading[bool]:
-        """Pass text on up to the first of `marks`, and say if one came."""
+        """Pass text on up to the first of `marks`, and say if one came.
+
+        If the text ends with what could have been the start of one, that much is left.
+        """
         pattern = _whole_or_begun(marks)
         while True:
             found = pattern.search(self._text, self._at)
             sink(self.read((found.start() if found else len(self._text)) - self._at))
-            if found and found["whole"]:
-                return True
-            if not self.ended:
-                yield
-            elif found:
-                sink(self.read(1))
-            else:
-                return False
+            if (found and found["whole"]) or self.ended:
+                return bool(found and found["whole"])
+            yield
 
     def until(self, mark: str, sink: Sink) -> Reading[bool]:
         """As `before`, and consume the mark."""

@@ -24,14 +24,12 @@ def plan_chat(chat: ChatFormat, conversation: Conversation, *, open_reply: bool 
     answer = conversation.output and read_answer(conversation.output, builder)
     use = read_tool_use(conversation.tools, conversation.tool_choice, builder)
     reply, level = chat.reply, conversation.reasoning_effort
-    instructions = [
-        untaught.describe_tools(reply, use.declared),
-        answer.instruction if answer and chat.describes_schemas else None,
-    ]
+    described = untaught.describe_tools(reply, use.declared)
+    instructions = [described, answer.instruction if answer and chat.describes_schemas else None]
     prompt = chat.render(
         untaught.with_calls_spelled(reply, conversation.messages),
         reply.effort.variables(level, conversation.template_options),
-        tools=use.declared,
+        tools=None if described else use.declared,
         instruction="\n\n".join(filter(None, instructions)) or None,
         open_reply=open_reply,
     )

@@ -172,6 +172,8 @@ class ReplyReader:
         self.calls_are_whole, self._has_called = False, True
         is_whole = yield from syntax.read(self._cursor, tool, sink)
         self.calls_are_whole = is_whole and self._name is not None
+        if self._cursor.ended and not is_whole:
+            yield from self._cursor.before((), lambda _: None)
         if not self._content.has_begun:
             self._content.held, self._content.skipped = [], " \t\r\n"
 
@@ -183,12 +185,14 @@ class ReplyReader:
         self._name, self._early = None, []
 
     def _read_text(self, exits: Node, sink: Sink) -> Reading[Frame | None]:
-        while (yield from self._cursor.before(exits.openers, sink)):
+        while True:
+            yield from self._cursor.before(exits.openers, sink)
+            if not (yield from self._cursor.peek(1)):
+                return None
             frame = yield from self._frame(exits)
             if frame and frame.length:
                 return frame
             sink(self._cursor.read(1))
-        return None
 
     def _frame(self, start: Node) -> Reading[Frame | None]:
         outcome = yield from find_frame(self._cursor, start, self._shape.words)

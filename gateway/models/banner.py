@@ -3,12 +3,17 @@
 import json
 from collections.abc import Collection
 
+from gateway.chat.formats.registry import FOREIGN
 from gateway.models.managed import ManagedModel
 
 
 def banner(base_url: str, models: Collection[ManagedModel], *, has_key: bool) -> str:
     width = max(len(model.name) for model in models)
-    rows = [f"  {model.name:<{width}}  {_describe(model)}" for model in models]
+    rows = [
+        f"  {'' if at else model.name:<{width}}  {line}"
+        for model in models
+        for at, line in enumerate([_describe(model), *_describe_replies(model)])
+    ]
     first = min(models, key=lambda m: (bool(m.failure), bool(m.info and m.info.task != "generate")))
     example = [
         "from openai import OpenAI",
@@ -31,6 +36,13 @@ def _describe(model: ManagedModel) -> str:
         f"{model.settings.source} ({info.quantization}, {info.size_bytes / 1e6:,.0f} MB, "
         f"{info.context} tokens, {info.backend} on {info.device})"
     )
+
+
+def _describe_replies(model: ManagedModel) -> list[str]:
+    if not model.served or model.served.info.task != "generate" or model.served.chat.problem:
+        return []
+    reply = model.served.chat.reply
+    return [str(reply), *[f"Warning: {FOREIGN}"] * reply.is_foreign]
 
 
 def _example_call(model: ManagedModel) -> list[str]:

@@ -27,6 +27,12 @@ class Model(BaseModel):
     quantization: str | None = None
     context: int | None = Field(None, description="The most tokens in a prompt and its reply.")
     dimensions: Omitted[int] = None
+    tool_format: Omitted[str] = Field(
+        None, description="The syntax of its tool calls, while a chat model is loaded."
+    )
+    thinking: Omitted[str] = Field(
+        None, description="The marks around its reasoning, if its template has any."
+    )
 
 
 class ModelList(BaseModel):

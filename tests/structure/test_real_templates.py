@@ -19,7 +19,7 @@ templates = cache(llama_source.templates)
 
 CANNOT = {
     "fireworks-ai-llama-3-firefunction-v2": "it takes its tools in a variable of its own",
-    "meetkai-functionary-medium-v3.2": "its calls have no marker, and it fails on objects",
+    "meetkai-functionary-medium-v3.2": "its calls have no marker, and it takes no objects",
     "Qwen3-ASR": "it keeps a recording's language where others keep a thought",
 }
 FAMILIES = {
@@ -56,7 +56,7 @@ ENDS = re.compile(
             <|tool_response> <｜end▁of▁sentence｜> [e~[ <seed:eos> <|END_OF_TURN_TOKEN|> <sep>
             <|end_of_text|> <|ifm|im_end|> <|end_of_msg|> <end_of_sentence> <SPECIAL_12> <|role_end|>
             </assistant> <｜hy_eos:opensource｜> <|content_model_end_sampling|> <|message_sep|>
-            <|observation|> <|assistant_end|>""".split(),
+            <|observation|> <|assistant_end|> <|START_OF_TURN_TOKEN|>""".split(),
         )
     )
     + rf"|{re.escape(END)}|\n<\|end\|>"
@@ -111,10 +111,11 @@ def written(name, plan, message, last_word):
     """What the model writes for the template's history to hold `message`, or None."""
     thought = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), THOUGHT)
     messages = [{"role": "user", "content": QUESTION}, {"role": "assistant"} | thought | message]
-    variables = model(name).reply.effort.variables("high", {}) | {"eos_token": END}
+    variables = model(name).reply.effort.variables("high", {}) 
+    variables |= {"bos_token": "", "eos_token": END, "add_generation_prompt": False}
     text = ""
     with suppress(Exception):
-        text = renderer(name)(messages=messages, tools=TOOLS, bos_token="", **variables)
+        text = renderer(name)(messages=messages, tools=TOOLS, **variables)
     text, prompt = text.partition(QUESTION)[2], plan.prompt.partition(QUESTION)[2]
     if last_word not in text:
         return None
@@ -122,8 +123,8 @@ def written(name, plan, message, last_word):
     text, style = text[: end and end.start()], plan.shape.thinking
     if THOUGHT in text and plan.shape.thinking_state == "open":
         return text[text.index(THOUGHT) :]
-    start = len(commonprefix([text, prompt]))
-    text = text[start - 1 if text[start - 1] == "<" else start :]
+    shared = commonprefix([text, prompt])
+    text = text[len(re.sub("<[^<>]*$", "", shared)) :].removeprefix("<|CHATBOT_TOKEN|>")
     if plan.shape.thinking_state != "open":
         return text
     # The prompt opens a thought, and the history leaves it out.
@@ -136,11 +137,15 @@ def ask(name, **fields):
     return model(name).plan(TOOLS, messages, **{"reasoning_effort": "high"} | fields)
 
 
+def as_text(arguments):
+    return json.dumps(arguments, ensure_ascii=False)
+
+
 def written_calls(name, plan):
-    for count, content in ((2, ""), (2, None), (1, "")):
+    for count, content, encode in ((2, "", dict), (1, "", dict), (2, None, as_text)):
         made = [
             {"id": f"abcde123{at}", "type": "function", "function": {"name": n, "arguments": a}}
-            for at, (n, a) in enumerate(CALLS[:count])
+            for at, (n, a) in enumerate((n, encode(a)) for n, a in CALLS[:count])
         ]
         message = {"content": content, "tool_calls": made}
         if text := written(name, plan, message, ["Zürich", "CET"][count - 1]):

@@ -3,6 +3,8 @@
 import json
 import re
 from dataclasses import dataclass, field
+from functools import cache
+from random import Random
 
 from backends.base import Delta, Grammar, Vocabulary
 from backends.engine.grammar import Compiler
@@ -10,19 +12,21 @@ from backends.engine.stops import TextStream
 from backends.escaping import Escaper, any_of, unescape
 from gateway.chat.conversation import Conversation, Message, Text, Tool
 from gateway.chat.events import ArgumentsDelta, CallStart, Finish, ReasoningDelta, TextDelta
+from gateway.chat.formats.registry import NATIVE_FORMATS
 from gateway.chat.parser import ChatParser
 from gateway.chat.plan import plan_chat
 from gateway.chat.prompt import ChatFormat
+from gateway.chat.syntax.pieces import spell
 
 # What real vocabularies have as control tokens.
 _CONTROL = re.compile(
-    r"<[|｜][^\s<>]+[|｜]>|<\|\w+>|<\w+\|>|｜DSML｜|\]<\]minimax\[>\[|\[/?[A-Z_]{4,}\]"
+    r"<[|｜](?!DSML)[^\s<>]+[|｜]>|<\|\w+>|<\w+\|>|｜DSML｜|\]<\]minimax\[>\[|\[/?[A-Z_]{4,}\]"
 )
 END = "<|end_of_reply|>"
 
 
 def control_tokens(text):
-    return sorted(set(_CONTROL.findall(text)) - {"<｜DSML｜"})
+    return sorted(set(_CONTROL.findall(text)))
 
 
 class ByteTokenizer:
@@ -133,3 +137,36 @@ class Model:
         whole = parse(plan.shape, [data])
         assert parse(plan.shape, [data[at : at + 1] for at in range(len(data))]) == whole
         return whole
+
+    def ramble(self, plan, seed, fragments, most=1500):
+        """A random reply that the grammar allows, made of `fragments` where it may be."""
+        random, grammar = Random(seed), self.compile(plan)
+        matcher, tokens = grammar.matcher.deep_copy(), list(grammar.opening)
+        wishes = [self.tokenizer.encode(each, False) for each in fragments]
+        while len(tokens) < most and not matcher.is_stopped():
+            if matcher.is_accepting() and random.random() < 0.3:
+                break
+            wish = random.choice(wishes)
+            if not (wish := wish[: matcher.validate_tokens(wish)]) and random.random() < 0.1:
+                mask = matcher.compute_bitmask()
+                allowed = [t for t in range(33, 127) if mask[t // 8] >> t % 8 & 1]
+                wish = random.sample(allowed, bool(allowed))
+            matcher.consume_tokens(wish)
+            forced = matcher.compute_ff_tokens()
+            matcher.consume_tokens(forced)
+            assert not matcher.is_error(), matcher.get_error()
+            tokens += wish + forced
+        return b"".join(map(self.tokenizer.piece, tokens)).decode() if len(tokens) < most else None
+
+
+@cache
+def family(name):
+    """A model that has been set to a format, and has that format's control tokens."""
+    form = NATIVE_FORMATS[name]
+    tokens = control_tokens(f"{form.fixed_text} {form.thinking}")
+    header = spell(form.separator) or "<|assistant|>"
+    source = (
+        "{# <think> #}{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% endfor %}"
+        f"{{{{ '{header}' if add_generation_prompt }}}}"
+    )
+    return Model(source, ByteTokenizer(tokens), name)

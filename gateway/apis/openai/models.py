@@ -36,6 +36,9 @@ async def retrieve_model(model: str, account: CurrentAccount, catalog: CurrentCa
 def card(target: Target, name: str) -> Model:
     managed, info = target.model, target.model.info
     own = {"backend": "openai", "context": managed.settings.context} if managed.upstream else {}
+    if info and info.task == "generate" and managed.served and not managed.served.chat.problem:
+        reply = managed.served.chat.reply
+        own |= {"tool_format": reply.tool_format.name, "thinking": reply.thinking_style}
     return Model(
         id=name,
         created=(target.adapter or managed).created,

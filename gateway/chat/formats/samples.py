@@ -71,10 +71,14 @@ class Samples:
 
     def reply(self, written: str, thinking: Thinking) -> str:
         """The part of a turn with calls that the model would write, after any empty thought."""
-        cut = len(commonprefix([written, self.after(opens=True)]))
+        prompt = self.after(opens=True)
+        cut = len(commonprefix([written, prompt]))
         cut = next((t.start() for t in TAG.finditer(written) if t.start() < cut < t.end()), cut)
         before, name, rest = written[cut:].partition(NAME)
-        return before.rpartition(thinking.closer)[2] + name + rest if name else ""
+        # A prompt may end with more than the history has, such as a turn of instructions.
+        for mark in (*TAG.findall(prompt[cut:])[-1:], thinking.closer):
+            before = before.rpartition(mark)[2]
+        return before + name + rest if name else ""
 
     def is_written_in(self, form: ToolFormat, thinking: Thinking, call: SampleCall = CALL) -> bool:
         thinking = form.thinking or thinking

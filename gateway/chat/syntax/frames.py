@@ -17,7 +17,7 @@ Words = Mapping[Slot, Sequence[str]]
 # For each node and the text that it has matched so far, the slots filled on the way to it.
 _Threads = dict[tuple[Node, str], dict[Slot, str]]
 # Of frames that are equally long, these lose to the others, and the later to the earlier.
-_LAST_RESORTS = {Stop.IGNORED: 1, Stop.STRAY: 2}
+_LAST_RESORTS: dict[Piece | None, int] = {Stop.IGNORED: 1, Stop.STRAY: 2, Stop.END: 3}
 
 
 @dataclass(frozen=True)
@@ -48,17 +48,15 @@ def find_frame(cursor: Cursor, start: Node, words: Words) -> Reading[Outcome]:
                 threads[node, text + character] = slots
             if is_whole:
                 filled = {node.piece: text + character} if isinstance(node.piece, Slot) else {}
-                arrivals += _enter(node.next, slots | filled, length, threads)
-
-    def merit(frame: Frame) -> tuple[bool, int, int]:
-        """The end of the pattern is a last resort too, unless the text ends there."""
-        piece = frame.stop.piece
-        is_early = piece is Stop.END and not (threads and frame.length == length)
-        rank = _LAST_RESORTS.get(piece, 3 * (piece is Stop.END)) if isinstance(piece, Stop) else 0
-        return not is_early, frame.length, -rank
-
-    best = max(arrivals, key=merit, default=None)
+                reached = _enter(node.next, slots | filled, length, threads)
+                # Spacing alone is no sign that the reply is over.
+                arrivals += [f for f in reached if character.strip() or f.stop.piece is not Stop.END]
+    best = max(arrivals, key=_merit, default=None)
     return Outcome(best, (yield from cursor.peek(length)) if threads else None)
+
+
+def _merit(frame: Frame) -> tuple[int, int]:
+    return frame.length, -_LAST_RESORTS.get(frame.stop.piece, 0)
 
 
 def _enter(node: Node, slots: dict[Slot, str], length: int, threads: _Threads) -> list[Frame]:

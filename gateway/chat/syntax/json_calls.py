@@ -7,6 +7,7 @@ from gateway.chat.cursor import Cursor, Reading, Sink
 from gateway.chat.syntax.lark import LarkWriter
 from gateway.chat.syntax.pieces import NAME, SPACE, Arguments, Pattern, loose
 from gateway.chat.syntax.signature import Signature
+from gateway.chat.syntax.values import ValueRules
 
 
 class _JSON(Arguments):
@@ -14,7 +15,9 @@ class _JSON(Arguments):
         return json.dumps(arguments, ensure_ascii=False)
 
     def rule(self, tool: Signature, writer: LarkWriter) -> str:
-        return writer.once(("arguments", tool.name), lambda: writer.builder.json(tool.parameters))
+        if tool.strict:
+            return writer.once((self, tool.name), lambda: writer.builder.json(tool.parameters))
+        return ValueRules(tool, writer).value(tool.parameters.root)
 
     def read(self, cursor: Cursor, tool: Signature, sink: Sink) -> Reading[bool]:
         return cursor.json_object(sink)

@@ -5,6 +5,7 @@ one could rule the other out. Fixed text is therefore written as one lexeme for 
 """
 
 import json
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING
 
@@ -51,6 +52,7 @@ class LarkWriter:
     def __init__(self, builder: GrammarBuilder) -> None:
         self.builder = builder
         self._names: dict[Hashable, str] = {}
+        self._pending: deque[tuple[Hashable, Callable[[], str]]] = deque()
 
     def once(self, key: Hashable, make: Callable[[], str]) -> str:
         budget.check()
@@ -77,10 +79,15 @@ class LarkWriter:
         self.builder.rule(f"{self.name(key)}\n{self.name(key)}: {body}")
 
     def recursive(self, key: Hashable, make: Callable[[], str]) -> str:
-        is_new, name = ("name", key) not in self._names, self.name(key)
-        if is_new:
-            self.define(key, make())
-        return name
+        """A rule that may contain itself. A queue keeps long chains of them off the stack."""
+        if ("name", key) not in self._names:
+            self.name(key)
+            self._pending.append((key, make))
+            is_outermost = len(self._pending) == 1
+            while is_outermost and self._pending:
+                self.define(self._pending[0][0], self._pending[0][1]())
+                self._pending.popleft()
+        return self.name(key)
 
     def json(self, tool: "Signature", schema: Schema) -> str:
         text = json.dumps(schema)

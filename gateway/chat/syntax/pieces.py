@@ -39,7 +39,7 @@ class Run:
 
 def space(spelling: str = "") -> Run:
     """It has a limit, or a model that may not write what it wants would write spaces for ever."""
-    return Run(r"[ \t\r\n]", 0, 16, spelling)
+    return Run(r"[ \t\r\n]", 0, 32, spelling)
 
 
 SPACE = space()

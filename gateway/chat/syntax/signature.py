@@ -27,7 +27,7 @@ _KEYWORDS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     ),
 }
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array"}
-_MOST_BRANCHES, _MOST_DEPTH = 64, 32
+_MOST_PAIRS, _MOST_DEPTH = 4096, 32
 
 
 def type_of(value: Any) -> str:
@@ -91,7 +91,7 @@ class Signature:
         for options in parts:
             others = [branch for each in options for branch in self.branches(each, depth)]
             keyword = "anyOf" if len(options) > 1 else "allOf"
-            if len(result) * len(others) > _MOST_BRANCHES**2:
+            if len(result) * len(others) > _MOST_PAIRS:
                 result = [branch | {keyword: None} for branch in result]
             else:
                 result = [m for a in result for b in others if (m := _both(a, b, keyword))]
@@ -113,17 +113,17 @@ def _by_type(schema: dict[str, Any]) -> list[Branch]:
 
 
 def _both(one: Branch, other: Branch, keyword: str) -> Branch | None:
-    """If the two say different things of one keyword, the result is marked with `keyword`."""
+    """Unless one of them is only a type, the result is not exact, and is marked with `keyword`."""
     kinds = {one["type"], other["type"]}
     if len(kinds) > 1 and kinds != {"number", "integer"}:
         return None
     result = one | other | {"type": min(kinds)}
-    clashes = {key for key in one.keys() & other.keys() if one[key] != other[key]} - {"type"}
+    clashes = {key for key in one.keys() & other.keys() if one[key] != other[key]}
     if "required" in clashes:
         result["required"] = list(dict.fromkeys(one["required"] + other["required"]))
     if "properties" in clashes:
         result["properties"] = other["properties"] | one["properties"]
-    return result | {keyword: None} if clashes - {"required"} else result
+    return result | {keyword: None} if len(one) > 1 < len(other) else result
 
 
 def _widest(forms: list[Branch]) -> Branch:

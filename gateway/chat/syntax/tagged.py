@@ -12,7 +12,7 @@ from gateway.chat.json_text import read_json
 from gateway.chat.syntax.frames import find_frame
 from gateway.chat.syntax.graph import Node, link
 from gateway.chat.syntax.lark import LarkWriter, characters, one_of
-from gateway.chat.syntax.notation import PYTHON, NotationRules, constants, raw_text
+from gateway.chat.syntax.notation import PYTHON, NotationRules, constants
 from gateway.chat.syntax.pieces import (
     ANY_KEY,
     KEY,
@@ -26,6 +26,7 @@ from gateway.chat.syntax.pieces import (
 )
 from gateway.chat.syntax.signature import Branch, Signature, beyond, members, type_of
 from gateway.chat.syntax.transcoding import CONSTANTS, Transcoder, in_string
+from gateway.chat.syntax.values import ValueRules, raw_text
 from gateway.constraints import budget
 from gateway.constraints.builder import ANY_TEXT, literal
 from gateway.constraints.references import Schema
@@ -61,7 +62,8 @@ class Tagged(Arguments):
 
     def spell_value(self, value: Any) -> str:
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        return text.join(self.wrapper)
+        is_wrapped = isinstance(value, str) or self.wrapper[0].isspace()
+        return text.join(self.wrapper) if is_wrapped else text
 
     def is_text(self, branch: Branch, tool: Signature) -> bool:
         """Whether such a value is free text, which runs up to its closer."""
@@ -169,9 +171,9 @@ class Tagged(Arguments):
     def _structure_rule(
         self, branches: list[Branch], schema: Schema, tool: Signature, writer: LarkWriter
     ) -> str | None:
-        if self.python and not tool.strict:
-            tool.leave_unenforced(beyond(branches), writer.builder)
-            return one_of(map(NotationRules(PYTHON, tool, writer).branch, branches))
+        rules = NotationRules(PYTHON, tool, writer) if self.python else ValueRules(tool, writer)
+        if not (tool.strict or rules.must_be_json(branches)):
+            return one_of(map(rules.branch, branches))
         if len(branches) < len(tool.branches(schema)):
             schema = {"allOf": [schema, {"type": sorted({each["type"] for each in branches})}]}
         return writer.json(tool, schema)
@@ -205,6 +207,8 @@ class Tagged(Arguments):
         else:
             is_bare, kinds = label == self.types["string"], {"string"}
         is_wrapped = yield from cursor.take(self.wrapper[0])
+        if not is_wrapped and cursor.ends_within(self.wrapper[0]):
+            return False
         if not is_bare:
             is_whole = yield from Transcoder(cursor, sink).value()
             return is_whole and (yield from cursor.until(closer, lambda _: None))

@@ -31,8 +31,8 @@ class Transcoder:
         """Up to `closer`, which is left. `odd_keys` are those that have punctuation in them."""
         separator, odd = "", sorted((key + assign for key in odd_keys), key=len, reverse=True)
         self._sink("{")
-        while (yield from self._next()) != closer:
-            self._sink(separator)
+        while (following := (yield from self._next())) != closer:
+            self._sink(separator if following else "")
             if key := (yield from self._cursor.take(*odd)):
                 self._sink(f"{json.dumps(key.removesuffix(assign), ensure_ascii=False)}: ")
             elif not (yield from self._key(assign)):
@@ -58,7 +58,7 @@ class Transcoder:
                 opener = None
             if not closers:
                 return True
-            self._sink("" if opener else ", ")
+            self._sink("" if opener or not (yield from self._cursor.peek(1)) else ", ")
             if closers[-1] == "}" and not (yield from self._key(":")):
                 return False
 
