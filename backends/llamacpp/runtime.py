@@ -22,6 +22,8 @@ from backends.spec import ModelSpec
 SPARE_SLOTS = 4
 # More slots would park more prompts, but libllama's cost per step grows with their square.
 PARKING_SLOTS = 32
+# Their `seq_cp` waits for the next pass, and copies zeros if the source is freed before then.
+_COPIES_LATE = ("deepseek4", "deepseek41")
 _CACHE_TYPES = {
     # Never float32: flash attention would convert the whole cache to float16 in every step.
     "auto": {},
@@ -93,7 +95,12 @@ class LlamaRuntime:
         return _view(ctypes.addressof(logits.contents), rows, self._vocab_size)
 
     def fork(self, source: int, target: int, length: int) -> None:
-        lib.llama_memory_seq_cp(self._memory, source, target, 0, length)
+        if self._model.architecture in _COPIES_LATE:
+            self._context.copy_sequence(source, target)
+        else:
+            # A state is forked only at its tip, and some such caches abort if given any range.
+            end = -1 if self._has_state else length
+            lib.llama_memory_seq_cp(self._memory, source, target, 0, end)
 
     def truncate(self, slot: int, length: int) -> None:
         if not lib.llama_memory_seq_rm(self._memory, slot, length, -1):

@@ -4,15 +4,18 @@ import numpy as np
 import pytest
 
 from backends.engine.runtime import CacheFullError, Chunk
+from backends.llamacpp.library import lib
 from tests.support.runtimes import CAPACITY, RUNTIMES
+from tests.support.tiny_deepseek import deepseek_runtime
 
+KINDS = RUNTIMES | {"llama-compressed": lambda folder: deepseek_runtime(folder, CAPACITY)}
 TOKENS = np.random.default_rng(0).integers(10, 250, CAPACITY).tolist()
 OTHER = TOKENS[::-1]
 
 
-@pytest.fixture(scope="module", params=RUNTIMES)
+@pytest.fixture(scope="module", params=KINDS)
 def loaded(request, tmp_path_factory):
-    return RUNTIMES[request.param](tmp_path_factory.mktemp("runtime"))
+    return KINDS[request.param](tmp_path_factory.mktemp("runtime"))
 
 
 @pytest.fixture
@@ -83,6 +86,15 @@ def test_a_fork_outlives_its_parent(runtime):
     runtime.truncate(1, 0)
     feed(runtime, 1, OTHER[:30])
     assert_close(feed(runtime, 2, TOKENS[20:21], 20), expected)
+
+
+def test_a_cache_with_a_state_is_never_asked_to_copy_a_range(tmp_path, monkeypatch):
+    """The caches of GLM-5 Next, Qwen 4 and Kimi K3.1 would abort."""
+    runtime, ranges = RUNTIMES["llama-hybrid"](tmp_path), []
+    monkeypatch.setattr(lib, "llama_memory_seq_cp", lambda *arguments: ranges.append(arguments[3:]))
+    feed(runtime, 0, TOKENS[:20])
+    runtime.fork(0, 1, 20)
+    assert ranges == [(0, -1)]
 
 
 def test_truncate_and_redo_equals_the_original(runtime):
