@@ -1,22 +1,30 @@
 """Finds a source's files, downloading them from the model hub only when they are missing."""
 
-import json
 import logging
 import os
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Annotated
 from urllib.parse import quote
+
+import msgspec
 
 from backends.artifacts.sources import Source, choose_gguf, is_gguf, split_parts
 from backends.errors import LoadError
-from backends.system.files import atomic, read_json
+from backends.system.files import atomic
 from backends.system.logs import one_line
 
 log = logging.getLogger(__name__)
 
 # None of the other runtimes' exports that repositories carry.
-_DESCRIPTIONS = ["*.json", "chat_template.jinja", "[0-9]_*/config.json"]
+_DESCRIPTIONS = ["*.json", "[0-9]_*/config.json"]
+_DESCRIPTIONS += ["chat_template.jinja", "additional_chat_templates/*.jinja"]
 _OLDER_TOKENIZERS = ["vocab.txt", "merges.txt", "*.model"]
+
+
+class _Download(msgspec.Struct):
+    root: str
+    files: Annotated[list[str], msgspec.Meta(min_length=1)]
 
 
 def locate(source: Source, home: Path, *, refresh: bool = False) -> Path:
@@ -25,15 +33,23 @@ def locate(source: Source, home: Path, *, refresh: bool = False) -> Path:
         return _locate_on_disk(source)
     name = f"{source.location}:{source.quant or ''}{'+bin' * source.pickles}{'+py' * source.code}"
     record = home / "downloads" / f"{quote(name, safe='')}.json"
-    known = read_json(record, {})
-    if refresh or not known or not all(Path(known["root"], n).exists() for n in known["files"]):
+    if refresh or (known := _recorded(record)) is None:
         root, files = _download(source)
-        known = {"root": str(root), "files": files}
+        known = _Download(str(root), files)
         # Written last: the hub's cache cannot tell a finished download from an interrupted one.
         with atomic(record) as partial:
-            partial.write_text(json.dumps(known))
-    first = known["files"][0]
-    return Path(known["root"], first) if is_gguf(first) else Path(known["root"])
+            partial.write_bytes(msgspec.json.encode(known))
+    first = known.files[0]
+    return Path(known.root, first) if is_gguf(first) else Path(known.root)
+
+
+def _recorded(record: Path) -> _Download | None:
+    """None if the record is missing or damaged, or if a file that it names has gone."""
+    try:
+        known = msgspec.json.decode(record.read_bytes(), type=_Download)
+    except (FileNotFoundError, ValueError, msgspec.DecodeError):
+        return None
+    return known if all(Path(known.root, name).exists() for name in known.files) else None
 
 
 def _locate_on_disk(source: Source) -> Path:

@@ -27,11 +27,24 @@ _name = _function("gguf_get_tensor_name", ctypes.c_char_p, *_TENSOR)
 _sizes = _function("gguf_get_tensor_ne", ctypes.POINTER(ctypes.c_int64), *_TENSOR)
 _type = _function("gguf_get_tensor_type", ctypes.c_int, *_TENSOR)
 _bytes = _function("gguf_get_tensor_size", ctypes.c_size_t, *_TENSOR)
+_data_start = _function("gguf_get_data_offset", ctypes.c_size_t, ctypes.c_void_p)
+_offset = _function("gguf_get_tensor_offset", ctypes.c_size_t, *_TENSOR)
 _type_name = _function("ggml_type_name", ctypes.c_char_p, ctypes.c_int)
 
 
 def list_tensors(path: Path) -> list[TensorInfo]:
     return [each for name in split_parts(path.name) for each in _of_file(path.with_name(name))]
+
+
+def is_whole(path: Path) -> bool:
+    """Whether the file has a sound header, and is long enough for the tensors that it lists."""
+    if not (path.exists() and (file := _open(os.fsencode(path), _InitParams(True, None)))):
+        return False
+    try:
+        ends = [_offset(file, at) + _bytes(file, at) for at in range(_count(file))]
+        return bool(ends and _data_start(file) + max(ends) <= path.stat().st_size)
+    finally:
+        _close(file)
 
 
 def _of_file(path: Path) -> Iterator[TensorInfo]:

@@ -84,9 +84,15 @@ def _built() -> Path:
         raise OSError("they are not for a build that picks its CPU backend as it starts")
     digest = hashlib.sha256(repr((package.version, _FLAGS, *map(Path.read_bytes, _FILES))).encode())
     target = platformdirs.user_cache_path("hearthgate") / f"kernels-{digest.hexdigest()[:16]}.so"
-    if not target.exists():
+    if not _is_whole(target):
         _compile(Path(str(package.locate_file("include"))), target)
     return target
+
+
+def _is_whole(library: Path) -> bool:
+    """Loading a damaged library kills the process, so ours ends with a checksum of the rest."""
+    data = library.read_bytes() if library.exists() else b""
+    return data[-32:] == hashlib.sha256(data[:-32]).digest()
 
 
 def _compile(headers: Path, target: Path) -> None:
@@ -98,3 +104,5 @@ def _compile(headers: Path, target: Path) -> None:
         result = subprocess.run(command, capture_output=True, text=True, check=False)
         if result.returncode:
             raise OSError(f"they did not compile: {result.stderr[:300]}")
+        data = partial.read_bytes()
+        partial.write_bytes(data + hashlib.sha256(data).digest())
