@@ -189,10 +189,12 @@ class Choice:
         self._emitted += 1
         self.progress.count_token()
         ends = self._ends(token)
-        hidden = token in tokenizer.hidden_tokens
-        shown = not ends and (not hidden or tokenizer.piece(token).decode() in self.request.markers)
+        piece = b"" if ends else tokenizer.piece(token)
+        control = piece.decode() if token in tokenizer.hidden_tokens else ""
+        hidden = "" if control in self.request.markers else control
+        shown = not (ends or hidden)
         score = None if self.request.logprobs is None else self._score(drawn, shown)
-        text, scores = self._text.push(tokenizer.piece(token) if shown else b"", score)
+        text, scores = self._text.push(piece if shown else b"", score, hidden=hidden)
         if text or scores:
             self._report(text, scores)
         if ends or self._text.stopped:

@@ -1,10 +1,13 @@
 import re
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from backends.engine.stops import TextStream
 from backends.escaping import BREAK, Escaper, any_of, unescape
+from tests.support.scripted import say
+from tests.support.wire import complete
 
 _words = st.text("abé🦔", min_size=1, max_size=4)
 
@@ -38,6 +41,28 @@ def test_any_bytes_decode_as_they_would_whole(pieces):
 def test_only_text_that_could_begin_a_stop_is_held():
     stream = TextStream(["aab"])
     assert [stream.push(piece)[0] for piece in (b"xa", b"aa", b"c")] == ["x", "a", "aac"]
+
+
+@pytest.mark.parametrize(
+    ("stops", "text", "matched"),
+    [
+        (["<|go|>"], "a\n", "<|go|>"),
+        (["\n<|go|>us"], "a", "\n<|go|>us"),
+        (["<|go|>system", "<|go|>user<|go|>!"], "a\nuser", None),
+        (["go", "|", "\nu"], "a", "\nu"),
+    ],
+)
+def test_a_stop_can_spell_a_hidden_token_which_is_never_sent(stops, text, matched):
+    stream, sent = TextStream(stops), ""
+    for piece, hidden in [(b"a\n", ""), (b"", "<|go|>"), (b"user", ""), (b"", "<|go|>")]:
+        sent += "" if stream.stopped else stream.push(piece, hidden=hidden)[0]
+    assert (sent + stream.flush()[0], stream.matched) == (text, matched)
+
+
+def test_a_reply_ends_at_a_stop_that_spells_a_control_token(script):
+    prompt = say("one<|im_start|> two")
+    texts = [complete(script, prompt, stop=stop).choices[0].text for stop in ([], ["<|im_start|>"])]
+    assert texts == ["one two", "one"]
 
 
 def test_the_space_that_opens_a_sentencepiece_reply_is_dropped_once():
