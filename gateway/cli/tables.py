@@ -14,8 +14,8 @@ import typer
 Row = dict[str, Any]
 
 _FORMULA_SIGNS = "=+-@"
-# A spreadsheet that splits at semicolons or tabs starts a cell after each, quotes or not.
-_INNER_FORMULA = re.compile(r"""(?<=[;\t\r\n])(?=[ "]*[=+\-@])""")
+# A spreadsheet that splits at semicolons starts a cell after each, quotes or not.
+_INNER_FORMULA = re.compile(r"""(?<=;)(?=[ "]*[=+\-@])""")
 
 
 class Format(StrEnum):
@@ -43,8 +43,12 @@ def _for_spreadsheet(value: Any) -> Any:
     # Some spreadsheets skip leading spaces, and take full-width signs for the plain ones.
     visible = (each for each in value if each.isprintable() and not each.isspace())
     sign = unicodedata.normalize("NFKC", next(visible, "a"))[0]
-    is_formula = sign in _FORMULA_SIGNS or value.startswith(("\t", "\r", "\n"))
-    return "'" * is_formula + _INNER_FORMULA.sub("'", value)
+    return "'" * (sign in _FORMULA_SIGNS) + _INNER_FORMULA.sub("'", _printable(value))
+
+
+def _printable(text: str) -> str:
+    """CSV is often read in a terminal too, which would obey control characters."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def _print_table(columns: Sequence[str], rows: Sequence[Row]) -> None:
@@ -62,7 +66,7 @@ def _print_table(columns: Sequence[str], rows: Sequence[Row]) -> None:
 
 def _for_terminal(value: Any) -> str:
     if isinstance(value, str):
-        return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in value)
+        return _printable(value)
     if isinstance(value, bool):
         return "yes" if value else "no"
     if value is None:

@@ -13,6 +13,7 @@ from openai.types.admin.organization import UsageCompletionsResponse
 
 from gateway.accounts import ledger
 from gateway.accounts.reports import Report, totals
+from gateway.cli.tables import Format
 from gateway.settings import ServerSettings
 from gateway.store.database import Store, connect
 from gateway.store.tables import DAY
@@ -182,10 +183,12 @@ def test_the_command_reports_by_day_key_and_model_with_cost(tmp_path):
 
 def test_no_cell_runs_as_a_formula_or_steers_the_terminal(tmp_path):
     formulas = ["=1+1", "+1", "-1", "@SUM(A1)", "\t=1", "  =1", "＝1", "\u200b=1"]
-    others = ['a,"b"', "\x1b[2J[red]", "a;=1"]
-    fill(tmp_path, [entry(START, end_user=text) for text in formulas + others])
-    rows = csv.DictReader(io.StringIO(report(tmp_path, "--by", "user", "--format", "csv")))
-    cells = {row["user"].replace("'", ""): row["user"] for row in rows}
-    assert all(cells[text].startswith("'") for text in formulas)
-    assert [cells[text] for text in others] == [*others[:2], "a;'=1"]
-    assert "\\x1b[2J[red]" in report(tmp_path, "--by", "user")
+    cells = {text: f"'{text}" for text in formulas} | {"\t=1": r"'\t=1", "\u200b=1": r"'\u200b=1"}
+    cells |= {'a,"é"': 'a,"é"', "a;=1": "a;'=1", "a\r\n=1": r"a\r\n=1"}
+    cells |= {"\x1b[2J[red]": r"\x1b[2J[red]", "a\0\x7f\x9b\u202e": r"a\x00\x7f\x9b\u202e"}
+    fill(tmp_path, [entry(START, end_user=text) for text in cells])
+    printed = {form: report(tmp_path, "--by", "user", "--format", form) for form in Format}
+    rows = csv.DictReader(io.StringIO(printed["csv"]))
+    assert {row["user"] for row in rows} == set(cells.values())
+    assert "\\x1b[2J[red]" in printed["table"]
+    assert all(text.replace("\n", "").replace("\r", "").isprintable() for text in printed.values())
