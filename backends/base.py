@@ -45,6 +45,9 @@ class Vocabulary:
     pair_frame: tuple[list[int], list[int], list[int]] | None = None
     # Added to the ids of a document and what follows it, for a model that has token types.
     second_segment: int = 0
+    # Added tokens such as <think> and <table>, which show in replies as control tokens do not.
+    # `backends.escaping` must be able to break these too.
+    tags: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +83,8 @@ class ModelInfo:
     tensors: list[TensorInfo] = field(default_factory=list, repr=False)
     # For an engine that takes more than one kind of request.
     other_tasks: frozenset[Task] = frozenset()
+    # For chats that have tools, if the model has a second template for those.
+    tool_template: str | None = None
 
     @property
     def capabilities(self) -> frozenset[Task]:

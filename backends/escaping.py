@@ -44,3 +44,8 @@ def unescape(text: str) -> str:
 def looks_like_control(spelling: str) -> bool:
     """Some tokenizers, DeepSeek's among them, do not flag their turn markers as special."""
     return re.fullmatch(r"<[|\uff5c].+[|\uff5c]>|<(start|end)_of_turn>", spelling) is not None
+
+
+def looks_like_tag(spelling: str) -> bool:
+    """Other added tokens are words, letters and runs of spaces."""
+    return len(spelling.strip()) > 2 and re.search(r"[<>\[\]\uff5c\u25c1]", spelling) is not None

@@ -62,13 +62,18 @@ class Checkpoint:
         return {**older, **read_json(self.folder / "tokenizer_config.json", {})}
 
     @cached_property
-    def chat_template(self) -> str | None:
+    def chat_templates(self) -> dict[str, str]:
+        """By name. Of the places where transformers has kept them, the newest wins."""
+        processor = read_json(self.folder / "chat_template.json", {})
+        found = _by_name(self.tokenizer_config) | _by_name(processor)
         if (path := self.folder / "chat_template.jinja").exists():
-            return read_text(path)
-        template = self.tokenizer_config.get("chat_template")
-        if isinstance(template, list):
-            return {each["name"]: each["template"] for each in template}.get("default")
-        return template
+            found["default"] = read_text(path)
+        others = sorted(self.folder.glob("additional_chat_templates/*.jinja"))
+        return found | {path.stem: read_text(path) for path in others}
+
+    @property
+    def chat_template(self) -> str | None:
+        return self.chat_templates.get("default")
 
     @property
     def is_reranker(self) -> bool:
@@ -141,3 +146,10 @@ class Checkpoint:
             if name.endswith("_token")
         }
         return {name: text for name, text in spellings.items() if isinstance(text, str)}
+
+
+def _by_name(config: dict[str, Any]) -> dict[str, str]:
+    template = config.get("chat_template") or {}
+    if isinstance(template, list):
+        return {each["name"]: each["template"] for each in template}
+    return {"default": template} if isinstance(template, str) else dict(template)

@@ -9,7 +9,7 @@ import tokenizers
 
 from backends.artifacts.checkpoint import Conventions
 from backends.base import Vocabulary
-from backends.escaping import BREAK, looks_like_control
+from backends.escaping import BREAK, looks_like_control, looks_like_tag
 
 _FILL_IN_MARKERS = [
     ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
@@ -47,6 +47,10 @@ def is_control(added_token: dict[str, Any]) -> bool:
     return bool(added_token["special"]) or looks_like_control(added_token["content"])
 
 
+def _is_tag(added_token: dict[str, Any]) -> bool:
+    return not is_control(added_token) and looks_like_tag(added_token["content"])
+
+
 def adds_space(definition: dict[str, Any]) -> bool:
     return any(
         stage["type"] == "Prepend"
@@ -69,6 +73,10 @@ class HFTokenizer:
         ends = _END_MARKERS | {conventions.named_tokens.get("eos_token")}
         self._bos = self._tokenizer.token_to_id(conventions.named_tokens.get("bos_token", ""))
 
+        # Unigram looks pieces up by their text, so it finds control tokens that were escaped.
+        unknown = definition["model"].get("unk_id")
+        self._found_by_text = set() if unknown is None else control.keys() - {unknown}
+
         self.hidden_tokens = frozenset(control)
         self.end_tokens = frozenset(conventions.end_tokens).union(
             token for token, spelling in self._added.items() if spelling in ends
@@ -80,14 +88,19 @@ class HFTokenizer:
             second_segment=conventions.second_segment,
             longest_token=max(map(len, self._tokenizer.get_vocab())),
             control_tokens=list(control.values()),
+            tags=[token["content"] for token in added if _is_tag(token)],
             named_tokens=conventions.named_tokens,
             fill_in=next((each for each in _FILL_IN_MARKERS if spelled.issuperset(each)), None),
         )
 
     def encode(self, text: str, add_special: bool) -> list[int]:
         # Only the batch calls release the GIL, which the step loop needs.
-        encoding = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special)[0]
-        tokens: list[int] = encoding.ids
+        if self._found_by_text:
+            encoding = self._tokenizer.encode_batch([text], add_special_tokens=add_special)[0]
+            tokens = list(self._as_written(encoding, text))
+        else:
+            encoding = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special)[0]
+            tokens = encoding.ids
         doubled = tokens[:2] == [self._bos] * 2 and encoding.special_tokens_mask[0]
         return tokens[1:] if add_special and doubled else tokens
 
@@ -98,6 +111,16 @@ class HFTokenizer:
         if token not in self._pieces:
             self._pieces[token] = self._spell(token)
         return self._pieces[token]
+
+    def _as_written(self, encoding: tokenizers.Encoding, text: str) -> Iterator[int]:
+        """A control token that the text does not spell exactly becomes its letters."""
+        for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            spelling = self._added[token] if token in self._found_by_text else ""
+            # Those that the tokenizer puts around a text have no length.
+            if start == end or spelling in text[start:end]:
+                yield token
+            else:
+                yield from (t.id for char in spelling for t in self._tokenizer.model.tokenize(char))
 
     def _pair_frame(self) -> tuple[list[int], list[int], list[int]]:
         frame: tuple[list[int], list[int], list[int]] = [], [], []
@@ -121,13 +144,13 @@ class HFTokenizer:
 
 
 def _with_escapes(definition: dict[str, Any]) -> dict[str, Any]:
-    """Delete BREAK while normalising, which is after control tokens have been picked out."""
+    """Delete BREAK while normalising, which is after control tokens and tags are picked out."""
     delete = {"type": "Replace", "pattern": {"String": BREAK}, "content": ""}
     normalizers = [delete, *stages(definition.get("normalizer"))]
     return definition | {
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
         "added_tokens": [
-            token | {"normalized": False} if is_control(token) else token
+            token | {"normalized": False} if is_control(token) or _is_tag(token) else token
             for token in definition["added_tokens"]
         ],
         "truncation": None,

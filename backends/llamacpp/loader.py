@@ -104,6 +104,7 @@ def _describe(
         max_running=max_running,
         vocabulary=model.tokenizer.vocabulary,
         chat_template=model.metadata("tokenizer.chat_template"),
+        tool_template=model.metadata("tokenizer.chat_template.tool_use"),
         sampling_defaults=model.conventions.sampling_defaults,
         dimensions=dimensions,
         memory_bytes=0 if place == "cpu" else size,

@@ -3,13 +3,16 @@
 import ctypes
 import re
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 from backends.base import Vocabulary
-from backends.escaping import any_of, looks_like_control, unescape
+from backends.escaping import BREAK, any_of, looks_like_control, looks_like_tag, unescape
 from backends.llamacpp.library import lib
 
 _WHITESPACE = " \t\n\v\f\r"
+# Put before a text, this takes the space that libllama would add, and merges with nothing.
+_LEAD = "\x02"
 
 
 class GGUFTokenizer:
@@ -23,11 +26,16 @@ class GGUFTokenizer:
             if self._is_control(token) and self._pieces[token]
         }
         self._splitter = re.compile(f"({any_of(self._control)})")
+        added = (t for t in tokens if self._has(t, lib.LLAMA_TOKEN_ATTR_USER_DEFINED))
+        self._tags = list(filter(looks_like_tag, map(self._spelling, added)))
+        self._tag = re.compile(any_of(self._tags))
         self._opening, self._closing = self._special_frame()
 
         self.hidden_tokens = frozenset(self._control.values())
         self.end_tokens = frozenset(t for t in tokens if lib.llama_vocab_is_eog(vocab, t))
         self.adds_space = b"".join(map(self.piece, self._encode_text("a"))).startswith(b" ")
+        self._lead = _LEAD if self.adds_space else ""
+        self._lead_length = len(self._encode_text(self._lead))
         self.vocabulary = self._describe()
 
     def encode(self, text: str, add_special: bool) -> list[int]:
@@ -38,7 +46,7 @@ class GGUFTokenizer:
         for before, run, after in zip([None, *markers], parts[::2], [*markers, None], strict=True):
             if before is not None:
                 tokens.append(before)
-            tokens += self._encode_text(unescape(self._strip(run, before, after)))
+            tokens += self._encode_run(self._strip(run, before, after))
         if not add_special:
             return tokens
         opening = [] if tokens[: len(self._opening)] == self._opening else self._opening
@@ -50,6 +58,17 @@ class GGUFTokenizer:
 
     def piece(self, token: int) -> bytes:
         return self._pieces[token]
+
+    def _encode_run(self, run: str) -> list[int]:
+        """libllama always matches user-defined tokens, so it gets an escaped one in two halves."""
+        text = unescape(run)
+        breaks = accumulate(map(len, run.split(BREAK)[:-1]))
+        cuts = [at for at in breaks if at and self._tag.match(text, at - 1)]
+        first, *rest = (text[start:end] for start, end in pairwise([0, *cuts, None]))
+        tokens = self._encode_text(first)
+        for part in rest:
+            tokens += self._encode_text(self._lead + part)[self._lead_length :]
+        return tokens
 
     def _encode_text(self, text: str, add_special: bool = False) -> list[int]:
         data = text.encode()
@@ -95,6 +114,7 @@ class GGUFTokenizer:
             size=len(self._pieces),
             longest_token=max(map(len, self._pieces)),
             control_tokens=list(self._control),
+            tags=[tag for tag in self._tags if tag not in self._control],
             named_tokens={name: self._spelling(t) for name, t in named.items() if t >= 0},
             fill_in=(prefix, suffix, middle) if prefix and suffix and middle else None,
             pair_frame=(self._opening, self._closing + separator, self._closing),
@@ -106,9 +126,11 @@ class GGUFTokenizer:
         return bool(lib.llama_vocab_get_attr(self._vocab, token) & attributes)
 
     def _is_control(self, token: int) -> bool:
-        if self._has(token, lib.LLAMA_TOKEN_ATTR_USER_DEFINED):
-            return looks_like_control(self._spelling(token))
-        return self._has(token, lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN)
+        # A user-defined token that ends a turn, as Gemma 4's <|tool_response> does, is both kinds.
+        if self._has(token, lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN):
+            return True
+        is_added = self._has(token, lib.LLAMA_TOKEN_ATTR_USER_DEFINED)
+        return is_added and looks_like_control(self._spelling(token))
 
     def _spelling(self, token: int) -> str:
         return self._pieces[token].decode(errors="replace") if token >= 0 else ""

@@ -29,12 +29,14 @@ def plain(message: Message, form: ToolFormat) -> dict[str, Any]:
 
 
 def _function(call: ToolCall) -> dict[str, Any]:
-    """Templates serialise the arguments themselves, so a string would be quoted twice."""
+    """Templates serialise the arguments themselves, and most fail on anything but an object."""
     arguments = call.arguments
     if isinstance(arguments, str):
-        # A call that a token limit cut short is not JSON, and stays as it is.
         with suppress(ValueError):
-            arguments = read_json(arguments.encode() or b"{}")
+            arguments = read_json(arguments.strip().encode() or b"{}")
+    if not isinstance(arguments, dict):
+        # Such as the text of a call that a token limit cut short.
+        arguments = {"invalid_arguments": call.arguments}
     return {"name": call.name, "arguments": arguments}
 
 

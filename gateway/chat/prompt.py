@@ -12,7 +12,9 @@ from gateway.chat.conversation import Message
 from gateway.chat.formats import generic
 from gateway.chat.formats.generic import Messages
 from gateway.chat.formats.registry import choose_format
+from gateway.chat.quoting import Quoter
 from gateway.chat.template import compile_template
+from gateway.constraints import budget
 from gateway.constraints.budget import OverBudgetError
 from gateway.errors import GatewayError, quoted
 
@@ -34,13 +36,13 @@ class ChatFormat:
         self.describes_schemas = describes_schemas
         self.problem = None if source else "has no chat template"
         self._vocabulary = vocabulary
-        self._escaper = escaper
         try:
             self._template = compile_template(source or "")
         except TemplateSyntaxError as error:
             self.problem = f"has a broken chat template (line {error.lineno}: {error.message})"
         self._has_system_role = abilities.has_system_role(self._try)
         self.reply = choose_format(source or "", vocabulary, tool_format, self._try)
+        self._quoter = Quoter(source or "", escaper, self.reply.thinking, self._try_arranged)
 
     def render(
         self,
@@ -54,14 +56,20 @@ class ChatFormat:
         if self.problem:
             advice = "Use /v1/completions, or set `chat_template` in its settings"
             raise GatewayError(f"This model {self.problem}. {advice}.", param="model")
-        arranged = self._arrange(messages, tools, instruction)
+        quoter, form = self._quoter, self.reply.tool_format
+        quoted_messages = [
+            quoter.message(history.plain(message, form), has_tools=bool(tools))
+            for message in budget.each(messages)
+        ]
+        tools = quoter.tools(tools)
+        arranged = self._arrange(quoted_messages, tools, quoter.value(instruction))
         variables = self._variables(arranged, tools if self.reply.is_native else None, open_reply)
         for name in options.keys() & variables.keys():
             raise GatewayError(
                 f"`chat_template_kwargs` cannot set {quoted(name)}.", param="chat_template_kwargs"
             )
         try:
-            text = self._template.render({"documents": None} | self._escape(options) | variables)
+            text = self._template.render({"documents": None} | quoter.value(options) | variables)
         except OverBudgetError:
             raise
         except Exception as error:  # A template is a program, and can fail in any way.
@@ -73,9 +81,8 @@ class ChatFormat:
         return text if text.startswith(opening) else opening + text
 
     def _arrange(
-        self, messages: Sequence[Message], tools: Tools | None, instruction: str | None
+        self, arranged: Messages, tools: Tools | None, instruction: str | None
     ) -> Messages:
-        arranged = [history.plain(message, self.reply.tool_format) for message in messages]
         instructions = [instruction] if instruction else []
         if not self.reply.is_native:
             arranged = generic.flatten(arranged)
@@ -88,7 +95,7 @@ class ChatFormat:
     def _variables(
         self, messages: Messages, tools: Tools | None, open_reply: bool
     ) -> dict[str, Any]:
-        own = {"messages": self._escape(messages), "tools": self._escape(tools or None)}
+        own = {"messages": messages, "tools": tools or None}
         return {**self._vocabulary.named_tokens, **own, "add_generation_prompt": open_reply}
 
     def _try(self, messages: Messages, tools: Tools | None, /, **variables: Any) -> str:
@@ -99,11 +106,6 @@ class ChatFormat:
         except Exception:
             return ""
 
-    def _escape(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self._escaper.escape(value)
-        if isinstance(value, list):
-            return [self._escape(item) for item in value]
-        if isinstance(value, dict):
-            return {self._escape(key): self._escape(item) for key, item in value.items()}
-        return value
+    def _try_arranged(self, messages: Messages, tools: Tools | None, /, **variables: Any) -> str:
+        arranged = self._arrange(messages, tools, None)
+        return self._try(arranged, tools if self.reply.is_native else None, **variables)

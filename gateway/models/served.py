@@ -17,6 +17,7 @@ from backends.base import (
 from backends.errors import BackendError, LoadError
 from backends.escaping import Escaper
 from gateway.chat.prompt import ChatFormat
+from gateway.chat.quoting import reserved
 from gateway.models.job import Job
 from gateway.settings import ModelSettings
 
@@ -42,8 +43,8 @@ class ServedModel:
     def describe(self, info: ModelInfo) -> None:
         settings, self.info = self.settings, info
         self.defaults = info.sampling_defaults | settings.defaults.model_dump(exclude_none=True)
-        self.escaper = Escaper(info.vocabulary.control_tokens)
         template = settings.chat_template or info.chat_template
+        self.escaper = Escaper(reserved(info.vocabulary, template or ""))
         self.chat = ChatFormat(
             template, info.vocabulary, self.escaper, settings.tool_format, settings.describe_schema
         )

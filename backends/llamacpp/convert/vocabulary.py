@@ -52,8 +52,8 @@ def write_vocabulary(writer: GGUFWriter, checkpoint: Checkpoint, size: int) -> N
     writer.add_token_list(tokens)
     writer.add_token_types(types)
     writer.add_string(TOKENIZER_KEY, json.dumps(definition, ensure_ascii=False))
-    if checkpoint.chat_template:
-        writer.add_chat_template(checkpoint.chat_template)
+    named = checkpoint.chat_templates.items()
+    writer.add_chat_template([{"name": name, "template": source} for name, source in named])
 
 
 def _model_type(model: dict[str, Any]) -> str:

@@ -28,7 +28,7 @@ def flatten(messages: Messages) -> Messages:
         role, content, calls = message["role"], message["content"], message.get("tool_calls", [])
         if role == "tool":
             name = names.get(message.get("tool_call_id")) or message.get("name")
-            label = f" name={json.dumps(name)}" if name else ""
+            label = f" name={json.dumps(name, ensure_ascii=False)}" if name else ""
             content = f"<tool_response{label}>\n{content}\n</tool_response>"
             message = {"role": "user", "content": content}
         elif calls:
