@@ -120,6 +120,7 @@ def test_with_a_schema_too_the_reply_is_a_call_or_an_answer(name):
         assert model.refusal(plan, text) is None
         assert model.read(plan, text).parts[1:] == parts
     assert model.refusal(plan, f"{thought(model)}No.")
+    assert model.refusal(plan, " " * 100 + form.spell([call]))
 
 
 @each_family

@@ -3,7 +3,7 @@
 from tests.support.scripted import TEMPLATE
 
 
-def _template(calls, before="", ending=""):
+def with_calls(calls, before="", ending=""):
     return (
         "{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
         "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
@@ -24,15 +24,15 @@ _XML = (
 )
 
 TEMPLATES = {
-    "hermes": _template(
+    "hermes": with_calls(
         _LATER % "\n" + "<tool_call>\n" + _JSON % ("arguments", "") + "\n</tool_call>"
     ),
-    "qwen_xml": _template(_LATER % "\n" + "<tool_call>\n" + _XML + "\n</tool_call>"),
-    "llama3": _template(_JSON % ("parameters", "")),
-    "mistral": _template(
+    "qwen_xml": with_calls(_LATER % "\n" + "<tool_call>\n" + _XML + "\n</tool_call>"),
+    "llama3": with_calls(_JSON % ("parameters", "")),
+    "mistral": with_calls(
         _LATER % ", " + _JSON % ("arguments", ', "id": "{{ call.id }}"'), "[TOOL_CALLS][", "]"
     ),
-    "mistral_args": _template(
+    "mistral_args": with_calls(
         "[TOOL_CALLS]{{ name }}[CALL_ID]{{ call.id }}[ARGS]{{ arguments | tojson }}"
     ),
     "generic": TEMPLATE,

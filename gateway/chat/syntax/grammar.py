@@ -66,7 +66,7 @@ class ReplyGrammar:
         is_contested = bool(text) or any(way.piece in (Stop.TEXT, Stop.ANSWER) for _, way in ways)
         for spaces, way in ways:
             gap = self._writer.expression(spaces) or ""
-            lead = text or self._writer.expression(spaces, is_lexeme=True) or ""
+            lead = text or "".join(f"/{run.characters}{{0,{run.most}}}/" for run in spaces)
             if way.piece is Stop.END:
                 yield (f"{self._writer.lexeme(text)}?" if text else gap), way
             elif way.piece in _FREE:

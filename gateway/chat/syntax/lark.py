@@ -109,9 +109,12 @@ class LarkWriter:
             match piece:
                 case str():
                     return literal(piece) if is_lexeme else self.rule(characters(piece))
+                case Run(least=0) if is_lexeme:
+                    # Counting would multiply the lexer's states, since each tool has a lexeme.
+                    return f"/{piece.characters}*/"
                 case Run():
                     run = f"/{piece.characters}{{{piece.least or 1},{piece.most}}}/"
-                    return run if piece.least else f"{run}?" if is_lexeme else self.rule(f"{run}?")
+                    return run if piece.least else self.rule(f"{run}?")
                 case Slot():
                     return slots[piece]
                 case Arguments() if tool:
