@@ -22,12 +22,20 @@ CACHED_GRAMMARS = 64
 # allowance of processor time, which each token tops up. Ordinary grammars use under a millisecond.
 MOST_SECONDS, SECONDS_PER_TOKEN = 1.0, 0.025
 _LIMITS = LLParserLimits(verbose_errors=False)
+_PLAIN_WORDS = {
+    "NoExtension": "it leads to a point that no text can follow",
+    "too many expressions": "it is too complex to follow. Make its repetitions shorter",
+    "Too many items": "it is too ambiguous to follow, or never ends",
+}
 
 
 class Compiled:
     """A grammar, advanced past the tokens that every reply must open with."""
 
     def __init__(self, matcher: LLMatcher) -> None:
+        # A mask works forced text out too, and unlike `_force` lets other threads run meanwhile.
+        if not matcher.is_error():
+            matcher.compute_bitmask()
         self.opening = _force(matcher)
         self.is_finished = matcher.is_stopped()
         # The first mask is the costliest, and the copies inherit what it builds.
@@ -94,7 +102,9 @@ def _force(matcher: LLMatcher) -> list[int]:
 
 def _check(matcher: LLMatcher) -> None:
     if matcher.is_error():
-        raise RequestError(" ".join(matcher.get_error().split())[:400])
+        error = " ".join(matcher.get_error().replace("<non-verbose/>", "").split())[:400]
+        plain = next((words for key, words in _PLAIN_WORDS.items() if key in error), None)
+        raise RequestError(f"{plain} ({error})." if plain else error)
 
 
 class Compiler:

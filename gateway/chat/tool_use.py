@@ -6,7 +6,10 @@ from typing import Any
 from gateway.chat.conversation import Tool, ToolChoice
 from gateway.chat.formats.base import Offered, Tools
 from gateway.constraints.builder import GrammarBuilder
+from gateway.constraints.flaws import legible
 from gateway.errors import GatewayError, quoted
+
+_NO_PARAMETERS = {"type": "object", "properties": {}}
 
 
 @dataclass(frozen=True)
@@ -44,24 +47,17 @@ def _callable(choice: ToolChoice, declared: list[str]) -> list[str]:
     return names
 
 
-def _parameters(tool: Tool) -> dict[str, Any]:
-    return tool.parameters or {"type": "object", "properties": {}}
+def _parameters(tool: Tool) -> Any:
+    return tool.parameters or _NO_PARAMETERS
 
 
 def _declare(tool: Tool) -> dict[str, Any]:
+    schema = _parameters(tool)
     fields = {"name": tool.name, "description": tool.description or ""}
-    return {"type": "function", "function": fields | {"parameters": _parameters(tool)}}
+    shown = legible(schema if isinstance(schema, dict) else _NO_PARAMETERS)
+    return {"type": "function", "function": fields | {"parameters": shown}}
 
 
 def _offer(tool: Tool, param: str, builder: GrammarBuilder) -> Offered:
-    schema = _parameters(tool)
-    if schema.get("type", "object") != "object":
-        raise GatewayError(f'`{param}` must have parameters of type "object".', param=param)
-    schema = schema | {"type": "object"}
-    described = {key for key, value in schema.items() if value} - {"type", "title", "description"}
-    if not described:
-        schema["additionalProperties"] = False
-    parameters = builder.read_schema(schema, param, tool.strict)
-    # An old draft drops what stands beside a reference, and arguments must be an object.
-    parameters.root["type"] = "object"
+    parameters = builder.read_parameters(_parameters(tool), param, tool.strict)
     return Offered(tool.name, parameters, param, tool.strict)

@@ -1,17 +1,20 @@
 """The form that a reply's text is held to, and its part of a grammar."""
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
 from pydantic_core import from_json
 
+from gateway.constraints import budget
 from gateway.constraints.builder import Constraint, GrammarBuilder, literal
+from gateway.constraints.references import SchemaError
 from gateway.errors import GatewayError
 
 ANY_OBJECT = {"type": "object"}
+_PARAMETRIC_RULE = re.compile(r"::\s*_(?!\w)")
 
 
 @dataclass(frozen=True)
@@ -50,9 +53,10 @@ def read_answer(output: OutputFormat, builder: GrammarBuilder) -> Answer:
         # As in Python and JSON Schema, \d is what people mean by a digit.
         lark = f"start: /{regex_to_lark(value, 'dw')}/"
     elif output.kind == "choice":
-        lark = f"start: CHOICE\nCHOICE: {' | '.join(literal(each) or '/(?:)/' for each in value)}"
+        choices = (literal(each) or "/(?:)/" for each in budget.each(value))
+        lark = f"start: CHOICE\nCHOICE: {' | '.join(choices)}"
     else:
-        lark = _to_lark(value, output.param)
+        lark = _to_lark(value, output.param, builder)
     return Answer(output.param, builder.include({"lark_grammar": lark}))
 
 
@@ -63,7 +67,7 @@ def _json_answer(output: OutputFormat, builder: GrammarBuilder) -> Answer:
             schema = from_json(schema, allow_inf_nan=False)
         except ValueError as error:
             raise GatewayError(f"`{param}` is not valid JSON: {error}.", param=param) from error
-    rule = builder.json(builder.read_schema(schema, param, output.strict))
+    rule = builder.ordered_json(builder.read_schema(schema, param, output.strict))
     if schema == ANY_OBJECT:
         return Answer(param, rule, "Give your answer as a JSON object.")
     purpose = f"{output.description}\n" if output.description else ""
@@ -73,9 +77,14 @@ def _json_answer(output: OutputFormat, builder: GrammarBuilder) -> Answer:
     )
 
 
-def _to_lark(grammar: str, param: str) -> str:
+def _to_lark(grammar: str, param: str, builder: GrammarBuilder) -> str:
     try:
-        return str(any_to_lark(grammar.removeprefix("\ufeff").replace("\r\n", "\n")))
-    except Exception as error:  # The converter raises plain exceptions.
-        message = f"`{param}` is neither Lark nor valid GBNF: {str(error)[:300]}"
+        lark = builder.trials.to_lark(grammar.removeprefix("\ufeff").replace("\r\n", "\n"))
+    except SchemaError as error:
+        message = f"`{param}` cannot be read as Lark or GBNF: {error}"
         raise GatewayError(message, param=param, code="invalid_grammar") from error
+    # One that recurs on its left never returns from the mask that reaches it, in the step loop.
+    if _PARAMETRIC_RULE.search(lark):
+        message = f"`{param}` has a parametric rule (`::_`), which is not supported."
+        raise GatewayError(message, param=param, code="invalid_grammar")
+    return lark

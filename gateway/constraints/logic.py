@@ -7,6 +7,7 @@ negation may leave valid values out, but it never lets an invalid one in.
 from dataclasses import dataclass, field
 from typing import Any
 
+from gateway.constraints import budget
 from gateway.constraints.references import References, Schema, SchemaError
 
 _TYPES = ("object", "array", "string", "number", "boolean", "null")
@@ -40,6 +41,7 @@ class Logic:
     def facts(self, *schemas: Schema) -> Facts:
         facts, pending, seen = Facts(), list(schemas), set()
         while pending:
+            budget.check()
             node = pending.pop()
             if node is False:
                 facts.types = set()
@@ -56,6 +58,7 @@ class Logic:
 
     def _spend(self, steps: int) -> None:
         """Every pair of a `oneOf`'s branches is compared, which a schema can make very slow."""
+        budget.check()
         self._steps += steps
         if self._steps > MAX_STEPS:
             raise SchemaError("its `oneOf`, `not` and `if` are too intricate to work out")
@@ -70,7 +73,7 @@ class Logic:
         if shared != {"object"} or depth == 0:
             return False
         for one, other in ((first, second), (second, first)):
-            for key in one.required:
+            for key in budget.each(one.required):
                 if other.keys is not None and key not in other.keys:
                     return True
                 if key in other.properties:

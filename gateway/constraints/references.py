@@ -4,7 +4,11 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
 
+from gateway.constraints import budget
+
 Schema = Any
+# Each reference is joined to one of these.
+MAX_ID_CHARACTERS = 2048
 
 
 class SchemaError(Exception):
@@ -16,11 +20,20 @@ class References:
         self._named: dict[str, Schema] = {"": root}
         # The address that each object's own references are relative to, by the object's id.
         self._bases: dict[int, str] = {}
+        # By the same id. Once found, a target stays so when flaws are taken out around it.
+        self._targets: dict[int, Schema] = {}
         self._index(root, "")
 
     def target(self, node: dict[str, Any]) -> Schema:
+        if id(node) not in self._targets:
+            if not isinstance(found := self._find(node), dict | bool):
+                raise SchemaError(f"`$ref` {node['$ref'][:100]!r} does not point at a schema")
+            self._targets[id(node)] = found
+        return self._targets[id(node)]
+
+    def _find(self, node: dict[str, Any]) -> Any:
         reference = node["$ref"]
-        with suppress(LookupError, ValueError, TypeError, AttributeError):
+        with suppress(LookupError, ValueError, TypeError):
             base = self._bases.get(id(node), "")
             address = base + reference if reference.startswith("#") else urljoin(base, reference)
             if address in self._named:
@@ -37,19 +50,23 @@ class References:
 
     def _index(self, node: Any, base: str) -> None:
         if isinstance(node, dict):
+            budget.check()
             name = node.get("$id", node.get("id"))
             if isinstance(name, str):
                 with suppress(ValueError):
                     address = base + name if name.startswith("#") else urljoin(base, name)
                     self._named.setdefault(address.rstrip("#"), node)
                     base = urldefrag(address).url
+                if len(base) > MAX_ID_CHARACTERS:
+                    raise SchemaError(f"an `$id` has over {MAX_ID_CHARACTERS} characters")
             if isinstance(node.get("$anchor"), str):
                 self._named.setdefault(f"{base}#{node['$anchor']}", node)
             self._bases[id(node)] = base
         for child in (
             node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
         ):
-            self._index(child, base)
+            if isinstance(child, dict | list):
+                self._index(child, base)
 
 
 def _follow(node: Any, pointer: str) -> Schema:

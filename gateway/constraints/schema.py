@@ -7,17 +7,24 @@ reported as not enforced. Every reference in the result points into its top-leve
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-from llguidance import LLMatcher
-
+from gateway.constraints import budget
+from gateway.constraints.contradictions import remove_contradictions
+from gateway.constraints.enforceable import Enforceable as Enforceable
+from gateway.constraints.enforceable import as_object
+from gateway.constraints.flaws import Report, repair
 from gateway.constraints.logic import Logic
 from gateway.constraints.references import References, Schema, SchemaError
+from gateway.constraints.trial import Trials
 
+MAX_SCHEMA_CHARACTERS = 2**20
 MAX_DEPTH = 64
-# Bounds the rewriting, which can context a part more than once.
+# These bound the rewriting, which can copy a part many times.
 MAX_NODES = 100_000
+MAX_GRAMMAR_CHARACTERS = 2**23
+# Of one object. llguidance's work grows with the square of each, or faster.
+MAX_KEYS, MAX_KEY_PATTERNS = 5000, 64
 _MOST_BRANCHES = 128
 _LARGEST_EXACT = 2**53
 
@@ -45,50 +52,53 @@ _COMBINING = (
     *("$ref", "allOf", "anyOf", "oneOf", "not", "if", "extends"),
     *("dependencies", "dependentRequired", "dependentSchemas"),
 )
-_JSON_STYLE = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
+# Errors that no dialect of regular expressions would be without.
+_BROKEN_PATTERN = re.compile("unclosed group|unopened group|invalid repetition count range")
+_ANNOTATIONS = {"type", "title", "description"}
 
 
-@dataclass(frozen=True)
-class Enforceable:
-    root: dict[str, Any]
-    definitions: dict[str, Schema]
-    unenforced: frozenset[str]
-
-    def document(self, part: Schema | None = None) -> dict[str, Any]:
-        """The schema, or a part of it, ready for llguidance: one line, ordinary spacing."""
-        body = self.root if part is None else _as_object(part)
-        return body | {"$defs": self.definitions, "x-guidance": _JSON_STYLE}
-
-
-def enforceable(schema: Schema) -> Enforceable:
-    try:
-        return _Rewriter(schema).run()
-    except (TypeError, AttributeError) as error:
-        raise SchemaError(f"a keyword has a value of the wrong type ({error})") from error
+def enforceable(schema: Any, trials: Trials, report: Report, *, is_tool: bool) -> Enforceable:
+    if len(text := json.dumps(schema)) > MAX_SCHEMA_CHARACTERS:
+        raise SchemaError(f"it has over {MAX_SCHEMA_CHARACTERS} characters")
+    # Flaws are taken out of a copy.
+    root = _as_arguments(json.loads(text), report) if is_tool else json.loads(text)
+    references = References(root)
+    repair(root, references, report)
+    result = _Rewriter(root, references, trials, report).run()
+    if is_tool:
+        # An old draft drops what stands beside a reference, and arguments must be an object.
+        result.root["type"] = "object"
+        remove_contradictions(result, trials, report)
+    return result
 
 
-def _as_object(schema: Schema) -> dict[str, Any]:
-    return schema if isinstance(schema, dict) else {"allOf": [schema]}
-
-
-def _compiles(schema: Schema) -> bool:
-    return not LLMatcher.validate_grammar(json.dumps({"grammars": [{"json_schema": schema}]}))
+def _as_arguments(schema: Any, report: Report) -> dict[str, Any]:
+    if not isinstance(schema, dict):
+        report("parameters", "`parameters` must be an object")
+        return {"type": "object"}
+    named = schema.get("type", "object")
+    if "object" not in (named if isinstance(named, list) else [named]):
+        report("type", 'its `type` must be "object"')
+    elif not any(value for key, value in schema.items() if key not in _ANNOTATIONS):
+        schema.setdefault("additionalProperties", False)
+    return schema | {"type": "object"}
 
 
 class _Rewriter:
-    def __init__(self, root: Schema) -> None:
-        self._root = root
-        self._references = References(root)
+    def __init__(
+        self, root: Schema, references: References, trials: Trials, report: Report
+    ) -> None:
+        self._root, self._references, self._trials, self._report = root, references, trials, report
         self._logic = Logic(self._references)
         draft = str(root.get("$schema", "")) if isinstance(root, dict) else ""
         self._ignores_siblings = bool(re.search("draft-0[3-7]", draft))
         self._names: dict[tuple[int, bool], str] = {}
         self._pending: list[tuple[str, Schema, bool]] = []
         self._unenforced: set[str] = set()
-        self._depth = self._nodes = 0
+        self._depth = self._nodes = self._characters = 0
 
     def run(self) -> Enforceable:
-        root, definitions = _as_object(self._rewrite(self._root)), {}
+        root, definitions = as_object(self._rewrite(self._root)), {}
         while self._pending:
             name, target, alone = self._pending.pop()
             definitions[name] = self._rewrite(target, alone)
@@ -100,6 +110,7 @@ class _Rewriter:
             return node
         if not isinstance(node, dict):
             raise SchemaError(f"a schema must be an object or a boolean, not {str(node)[:40]!r}")
+        budget.check()
         self._depth, self._nodes = self._depth + 1, self._nodes + 1
         if self._depth > MAX_DEPTH or self._nodes > MAX_NODES:
             raise SchemaError(f"it is over {MAX_DEPTH} levels deep, or has over {MAX_NODES} parts")
@@ -114,6 +125,7 @@ class _Rewriter:
         combining = [key for key in _COMBINING if key in node]
         simple = alone and not combining
         result = self._scalars(node) | self._array(node, simple) | self._object(node, simple)
+        self._count(result)
         # A lone reference or union passes on the freedom to close its objects.
         only_child = alone and len(combining) == 1 and result.keys() <= {"type"}
         if parts := self._combinations(node, only_child):
@@ -122,6 +134,23 @@ class _Rewriter:
             if key in node and node[key] not in harmless and not _is_moot(key, result):
                 self._unenforced.add(key)
         return result
+
+    def _count(self, rewritten: dict[str, Any]) -> None:
+        """What the node itself will add to the grammar's text."""
+        own = [rewritten.get(key) for key in ("enum", "const", "pattern", "required")]
+        own += [*rewritten.get("properties", ()), *rewritten.get("patternProperties", ())]
+        self._characters += len(repr(own))
+        if self._characters > MAX_GRAMMAR_CHARACTERS:
+            raise SchemaError(f"it makes a grammar of over {MAX_GRAMMAR_CHARACTERS} characters")
+
+    def _enforces(self, keyword: str, sample: Schema) -> bool:
+        """Whether llguidance takes the keyword as it is used in `sample`."""
+        error = self._trials.error_in_schema(sample)
+        if broken := _BROKEN_PATTERN.search(error):
+            self._report(keyword, f"`{keyword}` has a broken regular expression: {broken[0]}")
+        elif error:
+            self._unenforced.add(keyword)
+        return not error
 
     def _reference(self, node: dict[str, Any], alone: bool) -> dict[str, Any]:
         target = self._references.target(node)
@@ -137,11 +166,11 @@ class _Rewriter:
         _modernise_numbers(node, result)
         if node.get("format") in _FORMATS:
             result["format"] = node["format"]
-        if "pattern" in node:
-            if _compiles({"type": "string", "pattern": node["pattern"]}):
-                result["pattern"] = node["pattern"]
-            else:
-                self._unenforced.add("pattern")
+        pattern = node.get("pattern")
+        if pattern is not None and self._enforces(
+            "pattern", {"type": "string", "pattern": pattern}
+        ):
+            result["pattern"] = pattern
         return result
 
     def _array(self, node: dict[str, Any], alone: bool) -> dict[str, Any]:
@@ -153,6 +182,7 @@ class _Rewriter:
 
     def _object(self, node: dict[str, Any], alone: bool) -> dict[str, Any]:
         properties = node.get("properties", {})
+        _check_size(node)
         result: dict[str, Any] = {}
         for key in ("properties", "patternProperties"):
             if node.get(key):
@@ -181,8 +211,7 @@ class _Rewriter:
         """llguidance takes patterns of keys and counts of keys only in some combinations."""
         properties = node.get("properties", {})
         patterns = dict.fromkeys(result.get("patternProperties", ()), True)
-        if patterns and not _compiles({"patternProperties": patterns}):
-            self._unenforced.add("patternProperties")
+        if patterns and not self._enforces("patternProperties", {"patternProperties": patterns}):
             del result["patternProperties"]
             result.pop("additionalProperties", None)
         if counts := {key: node[key] for key in ("minProperties", "maxProperties") if key in node}:
@@ -191,7 +220,7 @@ class _Rewriter:
                 "patternProperties": {},
                 "additionalProperties": bool(result.get("additionalProperties", True)),
             }
-            if _compiles(outline):
+            if not self._trials.error_in_schema(outline):
                 result.update(counts.items())
             else:
                 self._unenforced |= counts.keys()
@@ -274,7 +303,7 @@ class _Rewriter:
     def _dependencies(self, node: dict[str, Any]) -> list[dict[str, Any]]:
         parts = []
         for keyword in ("dependencies", "dependentRequired", "dependentSchemas"):
-            for key, needs in node.get(keyword, {}).items():
+            for key, needs in budget.each(node.get(keyword, {}).items()):
                 needs = [needs] if isinstance(needs, str) else needs
                 present = {"required": [key, *needs]} if isinstance(needs, list) else needs
                 parts.append(self._any_of([{"properties": {key: False}}, present]))
@@ -283,6 +312,13 @@ class _Rewriter:
             self._unenforced.add("dependencies")
             return []
         return parts
+
+
+def _check_size(node: dict[str, Any]) -> None:
+    limits = {"properties": MAX_KEYS, "required": MAX_KEYS, "patternProperties": MAX_KEY_PATTERNS}
+    for keyword, most in limits.items():
+        if isinstance(value := node.get(keyword), dict | list) and len(value) > most:
+            raise SchemaError(f"an object has {len(value)} `{keyword}`, and the most is {most}")
 
 
 def _is_moot(keyword: str, rewritten: dict[str, Any]) -> bool:

@@ -5,7 +5,6 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, model_validator
 
 from schemas.common import Items, Omitted, RequestModel, expecting, refusal
-from schemas.openai.constraints import JSONSchema
 
 MAX_TOOLS = 512
 
@@ -13,7 +12,7 @@ MAX_TOOLS = 512
 class Function(RequestModel):
     name: str = Field(pattern=r"^[\w.:/-]{1,128}$")
     description: str | None = None
-    parameters: JSONSchema | None = None
+    parameters: Any = Field(None, description="A JSON Schema for an object.")
     strict: bool = False
 
 

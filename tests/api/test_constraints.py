@@ -11,7 +11,7 @@ from tests.support import scripted
 from tests.support.driving import greedy, run
 from tests.support.grammars import for_schema
 from tests.support.scripted import say
-from tests.support.server import on_one_backend, wait_for
+from tests.support.server import events, on_one_backend, wait_for
 from tests.support.wire import CHAT, COMPLETIONS, chat, chat_stream, complete, joined, refused, user
 
 PET = {
@@ -148,6 +148,22 @@ def test_a_broken_constraint_is_a_400_and_other_streams_go_on(script, fields, na
         other = pool.submit(chat, script, say("abc", delay=0.02))
         assert named in refused(script, path, stream=True, **fields)["message"]
         assert other.result().choices[0].message.content == "abc"
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"guided_regex": "[ab](x{100}){999}"}, "too complex"),
+        ({"grammar": "start: /[ab]{3}/ A\nA: /a+/ & /b+/"}, "no text can follow"),
+        ({"grammar": 'start: /[ab]{3}/ x\nx: "a" x'}, "never ends"),
+    ],
+)
+def test_a_grammar_that_fails_in_mid_reply_is_the_callers_fault(script, fields, cause):
+    body = {"model": "chat", "messages": user("Hi"), "max_tokens": 9, "stream": True} | fields
+    streamed = events(script.http.post(CHAT, json=body).text)[-1]["error"]
+    for error in (streamed, refused(script, max_tokens=9, **fields)):
+        assert (error["type"], error["code"]) == ("invalid_request_error", "invalid_grammar")
+        assert cause in error["message"]
 
 
 def test_the_grammar_cache_is_bounded():

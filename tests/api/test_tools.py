@@ -8,7 +8,7 @@ from gateway.chat.formats.registry import NATIVE_FORMATS
 from tests.support.scripted import say
 from tests.support.server import serving
 from tests.support.templates import TEMPLATES, THINKING
-from tests.support.wire import chat, chat_stream, joined, refused, user
+from tests.support.wire import CHAT, chat, chat_stream, joined, refused, user
 
 CITY = {"type": "object", "properties": {"city": {"enum": ["Paris", "Rome"]}}, "required": ["city"]}
 FUNCTIONS = [{"name": "weather", "parameters": CITY}, {"name": "clock"}]
@@ -130,7 +130,14 @@ def test_the_older_functions_form(script):
         ({"tool_choice": "required"}, "no `tools`"),
         ({"tools": TOOLS * 2}, "two named"),
         ({"tools": [{"function": {"name": 'a"b'}}]}, "tools[0].function.name"),
-        ({"tools": [{"function": {"name": "a", "parameters": {"type": "string"}}}]}, "object"),
+        (
+            {
+                "tools": [
+                    {"function": {"name": "a", "strict": True, "parameters": {"type": "string"}}}
+                ]
+            },
+            "object",
+        ),
         (
             {
                 "tools": [
@@ -149,6 +156,22 @@ def test_the_older_functions_form(script):
 )
 def test_bad_tools_are_refused(script, fields, cause):
     assert cause in refused(script, **fields)["message"]
+
+
+@pytest.mark.parametrize("name", ["qwen_xml", "llama3", "mistral_args"])
+def test_arguments_out_of_order_are_kept_and_flaws_are_only_named(formats, name):
+    number = {"type": "integer"}
+    properties = {"offset": number, "limit": number, "mode": {"type": "string", "enum": []}}
+    tools = [
+        {"function": {"name": "read", "parameters": {"properties": properties, "required": None}}},
+        {"function": {"name": "other", "parameters": "none"}},
+    ]
+    arguments = {"limit": 5, "mode": "fast", "offset": 7}
+    messages = user(say(NATIVE_FORMATS[name].spell([("read", arguments)])))
+    response = formats.http.post(CHAT, json={"model": name, "messages": messages, "tools": tools})
+    [call] = response.json()["choices"][0]["message"]["tool_calls"]
+    assert json.loads(call["function"]["arguments"]) == arguments
+    assert response.headers["x-unenforced-keywords"] == "enum, parameters, required"
 
 
 def test_thinking_goes_to_reasoning_content_and_is_counted(script):

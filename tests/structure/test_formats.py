@@ -224,7 +224,9 @@ def test_whatever_the_grammar_allows_reads_as_valid_calls(name):
     }
     tools = [{"function": {"name": "get", "parameters": parameters}}, TOOLS[1]]
     plan, grammar, _ = prepare(TEMPLATES[name], tools=tools, tool_choice="required")
-    replies = [reply for seed in range(20) if (reply := ramble(grammar, seed, 600))]
+    # Few rambles get past the quote that ends the shorter name.
+    other = prepare(TEMPLATES[name], tools=tools[1:], tool_choice="required")[1]
+    replies = filter(None, [ramble(other, 0), *(ramble(grammar, seed, 600) for seed in range(20))])
     calls = [call for reply in replies for call in read(plan, reply.encode())[2]]
     assert {tool for tool, _ in calls} == {"get", "get_time"}
     for tool, arguments in calls:

@@ -149,10 +149,17 @@ def nested(depth):
         ({"description": "x" * 2**20}, "characters"),
         ({"$ref": "https://example.com/schema.json"}, "not fetched"),
         ({"properties": {"a": "string"}}, "must be an object"),
-        ({"properties": ["a"]}, "wrong type"),
+        ({"properties": ["a"]}, "`properties` must be an object"),
         ({"oneOf": [{"enum": list(range(n, 100_000, 100))} for n in range(100)]}, "intricate"),
+        ({"patternProperties": {f"^k{n}_[a-z]+$": INT for n in range(3000)}}, "most is 64"),
+        ({"required": [f"k{n}" for n in range(5001)]}, "most is 5000"),
+        ({"$id": "x" * 3000}, "2048 characters"),
+        (
+            {"oneOf": [{"type": "string", "not": {"const": "x" * 2**19}}, *[TEXT] * 40]},
+            "grammar of over",
+        ),
     ],
-    ids=range(6),
+    ids=range(10),
 )
 def test_a_bad_schema_is_refused_with_its_cause(schema, cause):
     with pytest.raises(GatewayError, match=cause):

@@ -5,6 +5,7 @@ from typing import Any
 
 from gateway.chat.cursor import Cursor, Reading
 from gateway.chat.formats.base import CallSink, Offered, ToolFormat
+from gateway.constraints import budget
 from gateway.constraints.builder import ANY_TEXT, GrammarBuilder, literal
 from gateway.constraints.references import Schema
 
@@ -19,9 +20,12 @@ _NULLABLE_STRINGS = (
 
 
 def _resolved(schema: Schema, tool: Offered) -> Schema:
-    for _ in tool.parameters.definitions:
-        if isinstance(schema, dict) and "$ref" in schema and schema.keys() <= {"$ref", "type"}:
-            schema = tool.parameters.definitions[schema["$ref"].rpartition("/")[2]]
+    for _ in budget.each(tool.parameters.definitions):
+        if not (
+            isinstance(schema, dict) and "$ref" in schema and schema.keys() <= {"$ref", "type"}
+        ):
+            break
+        schema = tool.parameters.target(schema)
     return schema
 
 
@@ -61,7 +65,9 @@ class _QwenXML(ToolFormat):
         # Tags can say which parameters there are, and nothing about how they go together.
         plain = {"type", "properties", "required", "additionalProperties", "patternProperties"}
         builder.leave_unenforced(frozenset(root.keys() - plain), tool.param, tool.strict)
-        parts = []
+        needed = set(root.get("required", []))
+        required: list[str] = []
+        optional: list[str] = []
         for key, schema in schemas.items():
             if words := _words(schema):
                 value = f"({' | '.join(literal(word + _CLOSE) for word in words)})"
@@ -70,8 +76,8 @@ class _QwenXML(ToolFormat):
             else:
                 value = f"{builder.json(tool.parameters, schema)} {literal(_CLOSE)}"
             opening = literal(f"<parameter={key}>\n")
-            parts.append(f"({opening} {value}){'' if key in root.get('required', []) else '?'}")
-        return " ".join(parts)
+            (required if key in needed else optional).append(f"{opening} {value}")
+        return builder.any_order(required, optional)
 
     def read_arguments(self, cursor: Cursor, tool: Offered, sink: CallSink) -> Reading[bool]:
         schemas = _parameters(tool)[1]
