@@ -8,6 +8,7 @@ import pytest
 from backends.base import Grammar
 from backends.engine import grammar as grammars
 from tests.support import scripted
+from tests.support.accounts import new_key
 from tests.support.driving import greedy, run
 from tests.support.grammars import for_schema
 from tests.support.scripted import say
@@ -174,13 +175,13 @@ def test_the_grammar_cache_is_bounded():
     assert [compiler.cached(source) is None for source in sources[:3]] == [False, True, False]
 
 
-def test_a_grammar_that_is_still_compiling_holds_nobody_up(script):
+def test_a_grammar_that_is_still_compiling_holds_no_other_key_up(team):
     """The scripted tokenizer does not return from this forced text until the file appears."""
-    gate = script.folder / "gate"
+    gate, one, other = team.folder / "gate", new_key(team), new_key(team)
     with ThreadPoolExecutor(1) as pool:
-        slow = pool.submit(chat, script, guided_choice=[f"[wait {gate}]"])
+        slow = pool.submit(chat, one, guided_choice=[f"[wait {gate}]"])
         wait_for(gate.with_suffix(".waiting").exists)
-        assert chat(script, say("yes"), guided_regex="yes|no!").choices[0].message.content == "yes"
+        assert chat(other, say("yes"), guided_regex="yes|no!").choices[0].message.content == "yes"
         assert not slow.done()
         gate.touch()
         assert slow.result().choices[0].finish_reason == "stop"

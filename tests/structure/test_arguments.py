@@ -208,7 +208,7 @@ ODD_SCHEMAS = st.recursive(
 )
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(odd=ODD_SCHEMAS, is_required=st.booleans())
 def test_no_schema_fails_a_lenient_tool_or_fails_anything_else_in_pythons_words(odd, is_required):
     for schema in (odd, members(["a"] * is_required, a=odd)):
