@@ -8,10 +8,11 @@ import pytest
 from backends.base import Grammar
 from backends.engine import grammar as grammars
 from tests.support import scripted
+from tests.support.accounts import new_key
 from tests.support.driving import greedy, run
 from tests.support.grammars import for_schema
 from tests.support.scripted import say
-from tests.support.server import on_one_backend, wait_for
+from tests.support.server import events, on_one_backend, wait_for
 from tests.support.wire import CHAT, COMPLETIONS, chat, chat_stream, complete, joined, refused, user
 
 PET = {
@@ -150,6 +151,22 @@ def test_a_broken_constraint_is_a_400_and_other_streams_go_on(script, fields, na
         assert other.result().choices[0].message.content == "abc"
 
 
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"guided_regex": "[ab](x{100}){999}"}, "too complex"),
+        ({"grammar": "start: /[ab]{3}/ A\nA: /a+/ & /b+/"}, "no text can follow"),
+        ({"grammar": 'start: /[ab]{3}/ x\nx: "a" x'}, "never ends"),
+    ],
+)
+def test_a_grammar_that_fails_in_mid_reply_is_the_callers_fault(script, fields, cause):
+    body = {"model": "chat", "messages": user("Hi"), "max_tokens": 9, "stream": True} | fields
+    streamed = events(script.http.post(CHAT, json=body).text)[-1]["error"]
+    for error in (streamed, refused(script, max_tokens=9, **fields)):
+        assert (error["type"], error["code"]) == ("invalid_request_error", "invalid_grammar")
+        assert cause in error["message"]
+
+
 def test_the_grammar_cache_is_bounded():
     compiler = grammars.Compiler(scripted.ScriptedTokenizer())
     sources = [Grammar(f'start: "{number}"') for number in range(grammars.CACHED_GRAMMARS + 1)]
@@ -158,13 +175,13 @@ def test_the_grammar_cache_is_bounded():
     assert [compiler.cached(source) is None for source in sources[:3]] == [False, True, False]
 
 
-def test_a_grammar_that_is_still_compiling_holds_nobody_up(script):
+def test_a_grammar_that_is_still_compiling_holds_no_other_key_up(team):
     """The scripted tokenizer does not return from this forced text until the file appears."""
-    gate = script.folder / "gate"
+    gate, one, other = team.folder / "gate", new_key(team), new_key(team)
     with ThreadPoolExecutor(1) as pool:
-        slow = pool.submit(chat, script, guided_choice=[f"[wait {gate}]"])
+        slow = pool.submit(chat, one, guided_choice=[f"[wait {gate}]"])
         wait_for(gate.with_suffix(".waiting").exists)
-        assert chat(script, say("yes"), guided_regex="yes|no!").choices[0].message.content == "yes"
+        assert chat(other, say("yes"), guided_regex="yes|no!").choices[0].message.content == "yes"
         assert not slow.done()
         gate.touch()
         assert slow.result().choices[0].finish_reason == "stop"
