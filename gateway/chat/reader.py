@@ -5,13 +5,12 @@ from functools import cached_property
 from typing import Literal
 
 from gateway.chat.cursor import Cursor, Reading, Sink
-from gateway.chat.formats.base import Tools
-from gateway.chat.formats.family import ToolFormat
+from gateway.chat.formats.base import ToolFormat
 from gateway.chat.formats.layout import Layout, graph_of
 from gateway.chat.syntax.frames import Frame, Words, find_frame
 from gateway.chat.syntax.graph import Node
 from gateway.chat.syntax.pieces import NAME, TAG, Arguments, Stop
-from gateway.chat.syntax.signature import Signature
+from gateway.chat.syntax.signature import Tools
 from gateway.chat.thinking import State, Thinking
 
 Kind = Literal["reasoning", "content", "call", "arguments"]
@@ -53,10 +52,6 @@ class ReplyShape:
             self.parallel,
             self.has_answer,
         )
-
-    @cached_property
-    def signatures(self) -> dict[str, Signature]:
-        return {name: Signature(tool) for name, tool in self.tools.items()}
 
     @cached_property
     def words(self) -> Words:
@@ -164,7 +159,7 @@ class ReplyReader:
 
     def _read_arguments(self, syntax: Arguments) -> Reading[None]:
         # Only JSON comes before a name, and it is read alike for every tool.
-        tools = self._shape.signatures
+        tools = self._shape.tools
         tool = tools[self._name or next(iter(tools))]
         if self._name:
             self._add("call", self._name)

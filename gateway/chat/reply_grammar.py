@@ -13,5 +13,5 @@ def reply_rule(shape: ReplyShape, answer: str | None, builder: GrammarBuilder) -
     never: Pattern = ()
     if not (shape.tools or form.separator):
         never = Either(layout.calls(), layout.calls(form.bare_call))
-    grammar = ReplyGrammar(LarkWriter(builder), list(shape.signatures.values()), answer, never)
+    grammar = ReplyGrammar(LarkWriter(builder), list(shape.tools.values()), answer, never)
     return grammar.rule(layout.pattern())

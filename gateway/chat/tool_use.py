@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gateway.chat.conversation import Tool, ToolChoice
-from gateway.chat.formats.base import Offered, Tools
+from gateway.chat.syntax.signature import Signature, Tools
 from gateway.constraints.builder import GrammarBuilder
 from gateway.constraints.flaws import legible
 from gateway.errors import GatewayError, quoted
@@ -58,6 +58,6 @@ def _declare(tool: Tool) -> dict[str, Any]:
     return {"type": "function", "function": fields | {"parameters": shown}}
 
 
-def _offer(tool: Tool, param: str, builder: GrammarBuilder) -> Offered:
+def _offer(tool: Tool, param: str, builder: GrammarBuilder) -> Signature:
     parameters = builder.read_parameters(_parameters(tool), param, tool.strict)
-    return Offered(tool.name, parameters, param, tool.strict)
+    return Signature(tool.name, parameters, param, tool.strict)

@@ -41,7 +41,7 @@ def formats(tmp_path_factory):
 )
 def test_native_formats_through_the_server(formats, model, name):
     form = NATIVE_FORMATS[name]
-    calls = CALLS if form.between else CALLS[:1]
+    calls = CALLS[:1] if form.between is None else CALLS
     text = ("<|python_tag|>" if name == "llama3" else "") + form.spell(calls)
     [choice] = chat(formats, say(text), model=model, tools=TOOLS).choices
     assert (called(choice), choice.finish_reason, choice.message.content) == (

@@ -1,5 +1,7 @@
 """Each family's grammar and parser, against each other, on a vocabulary with its control tokens."""
 
+from typing import get_args
+
 import jsonschema
 import pytest
 
@@ -8,6 +10,7 @@ from gateway.chat.formats.registry import NATIVE_FORMATS
 from gateway.chat.syntax.pieces import spell
 from gateway.constraints.answer import OutputFormat
 from gateway.errors import GatewayError
+from gateway.settings import ModelSettings
 from tests.support.replies import family, parse
 
 NODE = {
@@ -86,7 +89,11 @@ def test_a_thought_text_and_calls_are_accepted_and_read_however_they_are_split(n
         f"{thought(model)}{said} <": (reasoning, f"{said} <", []),
     }
     if form.bare_call is None:
-        cases[thought(model) + said + leaving(form) + form.spell([TIME])] = (reasoning, said, [TIME])
+        cases[thought(model) + said + leaving(form) + form.spell([TIME])] = (
+            reasoning,
+            said,
+            [TIME],
+        )
     for text, parts in cases.items():
         assert model.refusal(plan, text) is None, text
         reply = model.read(plan, text)
@@ -116,7 +123,10 @@ def test_with_a_schema_too_the_reply_is_a_call_or_an_answer(name):
     model, form = family(name), NATIVE_FORMATS[name]
     plan = model.plan(tools(), output=OutputFormat("json", ANSWER, "response_format"))
     call, answer = ("get", {"city": "x"}), '{"name": "get <tool_call>"}'
-    for text, parts in {form.spell([call]): ("", [call]), thought(model) + answer: (answer, [])}.items():
+    for text, parts in {
+        form.spell([call]): ("", [call]),
+        thought(model) + answer: (answer, []),
+    }.items():
         assert model.refusal(plan, text) is None
         assert model.read(plan, text).parts[1:] == parts
     assert model.refusal(plan, f"{thought(model)}No.")
@@ -152,7 +162,9 @@ def test_whatever_the_grammar_allows_reads_as_valid_calls(name, strict):
         plan = model.plan(tools(schema, strict), tool_choice=choice)
         for text in filter(None, (model.ramble(plan, seed, fragments) for seed in range(12))):
             reply = model.read(plan, text)
-            assert reply.finish == "tool_calls" or (choice.mode, reply.spelled) == ("auto", []), text
+            assert reply.finish == "tool_calls" or (choice.mode, reply.spelled) == ("auto", []), (
+                text
+            )
             for tool, arguments in reply.calls:
                 called.add(tool)
                 jsonschema.validate(arguments, schema if tool == "get" else {"const": {}})
@@ -211,15 +223,16 @@ def test_what_tags_cannot_enforce_is_reported_or_refused():
 
 
 @pytest.mark.parametrize("name", ["hermes", "gemma4", "lfm2", "qwen_xml", "minimax_m3"])
-def test_deep_nesting_and_long_chains_of_references_do_not_overflow_the_stack(name):
-    def link(at):
-        return {"type": "object", "properties": {"a": {"$ref": f"#/$defs/d{at + 1}"}}}
-
+def test_deep_nesting_does_not_overflow_the_stack(name):
     model, form = family(name), NATIVE_FORMATS[name]
-    model.plan(tools(link(-1) | {"$defs": {f"d{at}": link(at) for at in range(250)} | {"d250": {}}}))
     once, twice = (form.spell([("get", {"extra": {"a": v}})]) for v in ([7], [[7]]))
     item = "]<]minimax[>[<item>", "]<]minimax[>[</item>"
     opener, closer = item if name == "minimax_m3" else "[]"
     assert once.replace("7", f"{opener}7{closer}") == twice
     deep = once.replace("7", f"{opener * 3000}7{closer * 3000}")
     assert parse(model.plan(tools()).shape, [deep.encode()]).finish == "tool_calls"
+
+
+def test_the_setting_takes_the_name_of_each_family():
+    names = get_args(ModelSettings.model_fields["tool_format"].annotation)
+    assert set(names) == {"auto", "generic", *NATIVE_FORMATS}

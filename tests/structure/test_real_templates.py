@@ -4,12 +4,12 @@ import json
 import re
 from contextlib import suppress
 from functools import cache
-from os.path import commonprefix
 
 import pytest
 from jinja2.sandbox import SandboxedEnvironment
 
 from gateway.chat.conversation import Message, Reasoning, Text, ToolCall, ToolChoice
+from gateway.chat.formats.samples import shared_start
 from gateway.constraints.answer import OutputFormat
 from tests.support import llama_source
 from tests.support.replies import END, Model
@@ -52,11 +52,36 @@ ENDS = re.compile(
     "|".join(
         map(
             re.escape,
-            """<|im_end|> <|eot_id|> <|eom_id|> <|eot|> <|call|> <|return|> <|calls|> <turn|> </s>
-            <|tool_response> <｜end▁of▁sentence｜> [e~[ <seed:eos> <|END_OF_TURN_TOKEN|> <sep>
-            <|end_of_text|> <|ifm|im_end|> <|end_of_msg|> <end_of_sentence> <SPECIAL_12> <|role_end|>
-            </assistant> <｜hy_eos:opensource｜> <|content_model_end_sampling|> <|message_sep|>
-            <|observation|> <|assistant_end|> <|START_OF_TURN_TOKEN|>""".split(),
+            [
+                "<|im_end|>",
+                "<|eot_id|>",
+                "<|eom_id|>",
+                "<|eot|>",
+                "<|call|>",
+                "<|return|>",
+                "<|calls|>",
+                "<turn|>",
+                "</s>",
+                "<|tool_response>",
+                "<｜end▁of▁sentence｜>",
+                "[e~[",
+                "<seed:eos>",
+                "<|END_OF_TURN_TOKEN|>",
+                "<sep>",
+                "<|end_of_text|>",
+                "<|ifm|im_end|>",
+                "<|end_of_msg|>",
+                "<end_of_sentence>",
+                "<SPECIAL_12>",
+                "<|role_end|>",
+                "</assistant>",
+                "<｜hy_eos:opensource｜>",
+                "<|content_model_end_sampling|>",
+                "<|message_sep|>",
+                "<|observation|>",
+                "<|assistant_end|>",
+                "<|START_OF_TURN_TOKEN|>",
+            ],
         )
     )
     + rf"|{re.escape(END)}|\n<\|end\|>"
@@ -111,7 +136,7 @@ def written(name, plan, message, last_word):
     """What the model writes for the template's history to hold `message`, or None."""
     thought = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), THOUGHT)
     messages = [{"role": "user", "content": QUESTION}, {"role": "assistant"} | thought | message]
-    variables = model(name).reply.effort.variables("high", {}) 
+    variables = model(name).reply.effort.variables("high", {})
     variables |= {"bos_token": "", "eos_token": END, "add_generation_prompt": False}
     text = ""
     with suppress(Exception):
@@ -123,7 +148,7 @@ def written(name, plan, message, last_word):
     text, style = text[: end and end.start()], plan.shape.thinking
     if THOUGHT in text and plan.shape.thinking_state == "open":
         return text[text.index(THOUGHT) :]
-    shared = commonprefix([text, prompt])
+    shared = shared_start(text, prompt)
     text = text[len(re.sub("<[^<>]*$", "", shared)) :].removeprefix("<|CHATBOT_TOKEN|>")
     if plan.shape.thinking_state != "open":
         return text

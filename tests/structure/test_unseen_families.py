@@ -30,7 +30,9 @@ UNREADABLE = with_calls("{{ name }}" + EACH % " --{{ key }} {{ value }}")
             '<|do|>{"n":7,"get":{"days":[1,"a"],"city":"Zug"}} <|do|>{"n": 8, "now": {}}',
         ),
         (
-            with_calls("<|run|>{{ call.id }}:{{ name }}<|with|>{{ arguments | tojson }}", "", "<|go|>"),
+            with_calls(
+                "<|run|>{{ call.id }}:{{ name }}<|with|>{{ arguments | tojson }}", "", "<|go|>"
+            ),
             '<|run|>x1:get<|with|>{"days": [1, "a"], "city": "Zug"}<|run|>x2:now<|with|>{}',
         ),
         (
@@ -50,7 +52,9 @@ def test_calls_are_worked_out_from_sample_turns(source, text):
 
 
 def test_thinking_is_worked_out_from_a_sample_turn():
-    mused = "{{ '<|hm|>' ~ m.reasoning_content ~ '<|so|>\n' if m.reasoning_content }}{{ m.content }}"
+    mused = (
+        "{{ '<|hm|>' ~ m.reasoning_content ~ '<|so|>\n' if m.reasoning_content }}{{ m.content }}"
+    )
     model = Model(TEMPLATE.replace("{{ m.content }}", mused))
     assert model.reply.markers == ("<|hm|>", "<|so|>")
     assert model.read(model.plan(), "<|hm|>A.<|so|>\nB.").parts == ("A.", "B.", [])

@@ -46,7 +46,9 @@ class ByteTokenizer:
 
     def encode(self, text, add_special=False):
         parts = self._splitter.split(text)
-        return [t for p in parts for t in ([self._ids[p]] if p in self._ids else unescape(p).encode())]
+        return [
+            t for p in parts for t in ([self._ids[p]] if p in self._ids else unescape(p).encode())
+        ]
 
     def piece(self, token):
         return self._pieces[token]

@@ -1,6 +1,6 @@
 """Apriel: a JSON list between tags, and thinking that plain words open and close."""
 
-from gateway.chat.formats.family import ToolFormat
+from gateway.chat.formats.base import ToolFormat
 from gateway.chat.syntax.json_calls import COMMA, JSON, json_object, member
 from gateway.chat.syntax.pieces import CALL_ID, NAME, SPACE, Call, maybe
 from gateway.chat.thinking import Thinking

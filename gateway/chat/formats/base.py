@@ -1,99 +1,76 @@
-"""What a tool-call format provides, and the one implementation for formats with JSON arguments."""
+"""What a family of models declares of its replies."""
 
-import json
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from functools import cached_property
+from typing import Any
 
-from gateway.chat.cursor import Cursor, Reading
-from gateway.constraints.builder import GrammarBuilder, literal
-from gateway.constraints.schema import Enforceable
+from gateway.chat.syntax.pieces import NAME, TAG, Pattern, fixed_text, spell
+from gateway.chat.thinking import Thinking
 
 
-@dataclass(frozen=True)
-class Offered:
-    """A tool that the model may call in this reply."""
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ToolFormat:
+    """A reply is made of sections: thoughts, text and calls. `layout.py` puts them in order."""
 
     name: str
-    parameters: Enforceable
-    param: str
-    strict: bool
 
+    # A section of calls: opener, call, then (between, call) for each further one, then closer.
+    # Text ends at the first string of these, or at a whole head if a `Call` comes first.
+    # With no opener at all, None, there is only `bare_call`.
+    opener: "Pattern | None" = ()
+    call: Pattern
+    # None if a section has only one call.
+    between: "Pattern | None" = "\n"
+    closer: Pattern = ()
+    # Another form of the opener and first call. Beside an opener, it counts only before any text.
+    bare_call: "Pattern | None" = None
+    # A string that ends a thought whose closer the model left out, and is followed by calls.
+    interrupter: str = ""
+    # Whether text may follow calls.
+    text_follows: bool = True
 
-Tools = Mapping[str, Offered]
+    # None to find it in the template.
+    thinking: Thinking | None = None
+    text_opener: Pattern = ()
+    text_closer: Pattern = ()
+    # In a family with channels, what stands between two sections. They may come in any order.
+    separator: Pattern = ()
+    # Sections that a model writes by mistake when it has no grammar.
+    other_section: "Pattern | None" = None
+    # What may follow the last section.
+    ending: Pattern = ()
 
+    # A template that writes no past calls is this family's if it or its prompt has all of these.
+    signs: tuple[str, ...] = ()
+    # A call's id as the template takes it.
+    history_id: Callable[[str], str] = str
 
-class CallSink(Protocol):
-    def open_call(self, name: str) -> None: ...
+    @cached_property
+    def markers(self) -> tuple[str, ...]:
+        """The tags that frame calls."""
+        framing = (
+            self.opener or (),
+            self.call,
+            self.between or (),
+            self.closer,
+            self.bare_call or (),
+        )
+        return tuple(dict.fromkeys(TAG.findall(" ".join(fixed_text(framing)))))
 
-    def arguments(self, text: str) -> None: ...
-
-
-@dataclass(frozen=True, kw_only=True)
-class ToolFormat:
-    """Calls read: opener, first, CALL, then (between, CALL) for each further one, then end."""
-
-    opener: str
-    first: str
-    # None if the format has only one call in a reply.
-    between: str | None
-    end: str = ""
-    # A call is: its name, middle, its arguments, tail.
-    middle: str
-    tail: str = ""
-    # Control tokens that are part of the syntax.
-    markers: tuple[str, ...] = ()
-    # False if a reply is either text or calls, and the opener counts only at its start.
-    follows_text: bool = True
+    @cached_property
+    def fixed_text(self) -> str:
+        """All the strings of the format, in which to look for control tokens."""
+        patterns = (
+            *(self.opener or (), self.call, self.between or (), self.closer, self.bare_call or ()),
+            *(self.text_opener, self.text_closer, self.separator, self.ending),
+        )
+        return "\n".join(fixed_text(patterns))
 
     def spell(self, calls: list[tuple[str, dict[str, Any]]]) -> str:
-        spelled = [
-            name + self.middle + self.spell_arguments(args) + self.tail for name, args in calls
-        ]
-        return self.opener + self.first + (self.between or "").join(spelled) + self.end
-
-    def spell_arguments(self, arguments: dict[str, Any]) -> str:
-        return json.dumps(arguments, ensure_ascii=False)
-
-    def is_written_by(self, rendered: str, call: tuple[str, dict[str, Any]]) -> bool:
-        """Whether a template, given `call` in the history, wrote it in this format."""
-        return self.spell([call]) in rendered
-
-    def history_id(self, call_id: str) -> str:
-        return call_id
-
-    def rule(self, tools: Tools, parallel: bool, builder: GrammarBuilder) -> str:
-        """The Lark expression for all that follows the opener."""
-        calls = [
-            f"{self.head_rule(name)} {self.arguments_rule(t, builder)}" for name, t in tools.items()
-        ]
-        call = f"{builder.rule(' | '.join(calls))} {literal(self.tail)}"
-        more = f"({literal(self.between)} {call})*" if parallel and self.between else ""
-        return f"{literal(self.first)} {call} {more} {literal(self.end)}"
-
-    def head_rule(self, name: str) -> str:
-        return literal(name + self.middle)
-
-    def arguments_rule(self, tool: Offered, builder: GrammarBuilder) -> str:
-        return builder.json(tool.parameters)
-
-    def read(self, cursor: Cursor, tools: Tools, sink: CallSink) -> Reading[bool]:
-        """Read all that follows the opener, and say whether every call was whole."""
-        if self.first:
-            yield from cursor.take([self.first])
-        while True:
-            head = yield from cursor.word(self.middle)
-            if head is None:
-                return False
-            tool = tools[self.name_in(head)]
-            sink.open_call(tool.name)
-            if not (yield from self.read_arguments(cursor, tool, sink)):
-                return False
-            if not (self.between and (yield from cursor.take([self.tail + self.between]))):
-                return True
-
-    def name_in(self, head: str) -> str:
-        return head
-
-    def read_arguments(self, cursor: Cursor, tool: Offered, sink: CallSink) -> Reading[bool]:
-        return cursor.json_object(sink.arguments)
+        """A section of calls, as the family writes it."""
+        spelled = [spell(self.call, {NAME: name}, arguments) for name, arguments in calls]
+        opener = spell(self.opener or ())
+        if self.bare_call is not None and calls:
+            opener, spelled[0] = "", spell(self.bare_call, {NAME: calls[0][0]}, calls[0][1])
+        return opener + spell(self.between or ()).join(spelled) + spell(self.closer)

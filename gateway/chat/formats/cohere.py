@@ -1,6 +1,6 @@
 """Command R7B, Command A and Cohere's later models: a token opens and closes each section."""
 
-from gateway.chat.formats.family import ToolFormat
+from gateway.chat.formats.base import ToolFormat
 from gateway.chat.syntax.json_calls import COMMA, JSON, json_object, member
 from gateway.chat.syntax.pieces import NAME, NUMBER, SPACE, Call, Either
 from gateway.chat.thinking import Thinking

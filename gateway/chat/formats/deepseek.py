@@ -1,6 +1,6 @@
 """DeepSeek: JSON between tokens up to V3.1, and from V3.2 on the tags that it calls DSML."""
 
-from gateway.chat.formats.family import ToolFormat
+from gateway.chat.formats.base import ToolFormat
 from gateway.chat.syntax.json_calls import JSON, NO_ARGUMENTS
 from gateway.chat.syntax.pieces import KEY, NAME, SPACE, TYPE, Call, Either, Pattern
 from gateway.chat.syntax.tagged import Tagged

@@ -4,10 +4,9 @@ The samples' names and values are known, so whatever stands between them is the 
 """
 
 import re
-from os.path import commonprefix
 
 from gateway.chat.formats import samples
-from gateway.chat.formats.family import ToolFormat
+from gateway.chat.formats.base import ToolFormat
 from gateway.chat.formats.samples import CALL, NESTED_CALL, OTHER_CALL, Samples
 from gateway.chat.syntax.json_calls import JSON
 from gateway.chat.syntax.pieces import (
@@ -82,7 +81,7 @@ def _tagged_arguments(text: str, sample: Samples) -> tuple[str, Arguments, str] 
         return None
     first, middle, second, _ = found.groups()[:4]
     # Both end with an argument's opener, which starts at a tag.
-    shared = commonprefix([first[::-1], second[::-1]])[::-1]
+    shared = samples.shared_start(first[::-1], second[::-1])[::-1]
     opener = shared[shared.find("<") :] if "<" in shared else shared.lstrip()
     closer = second.removesuffix(opener).rstrip()
     if not (opener and closer.strip()):

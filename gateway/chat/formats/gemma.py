@@ -1,6 +1,6 @@
 """Gemma 4: objects with bare keys, and strings between <|"|> tokens."""
 
-from gateway.chat.formats.family import ToolFormat
+from gateway.chat.formats.base import ToolFormat
 from gateway.chat.syntax.notation import Notation
 from gateway.chat.syntax.pieces import NAME, SPACE, Call
 from gateway.chat.thinking import Thinking

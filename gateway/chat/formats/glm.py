@@ -1,6 +1,6 @@
 """A name, then tags for each key and value: GLM 4.5 and later, Ling, Laguna."""
 
-from gateway.chat.formats.family import ToolFormat
+from gateway.chat.formats.base import ToolFormat
 from gateway.chat.syntax.pieces import KEY, NAME, Call
 from gateway.chat.syntax.tagged import Tagged
 

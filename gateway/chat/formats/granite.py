@@ -1,6 +1,6 @@
 """Granite 3: a JSON list after <|tool_call|>. Granite 4 writes as Hermes does."""
 
-from gateway.chat.formats.family import ToolFormat
+from gateway.chat.formats.base import ToolFormat
 from gateway.chat.syntax.json_calls import COMMA, json_call
 from gateway.chat.syntax.pieces import SPACE, Call, maybe
 

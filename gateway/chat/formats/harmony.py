@@ -1,6 +1,6 @@
 """gpt-oss: messages on channels. A call ends with <|call|>, which ends the reply too."""
 
-from gateway.chat.formats.family import ToolFormat
+from gateway.chat.formats.base import ToolFormat
 from gateway.chat.syntax.json_calls import JSON
 from gateway.chat.syntax.pieces import (
     MAY_END,

@@ -1,6 +1,6 @@
 """JSON between <tool_call> tags: Hermes, Qwen 2.5 and 3, Granite 4, SmolLM3."""
 
-from gateway.chat.formats.family import ToolFormat
+from gateway.chat.formats.base import ToolFormat
 from gateway.chat.syntax.json_calls import json_call
 from gateway.chat.syntax.pieces import Call
 

@@ -1,6 +1,6 @@
 """Inkling: a reply is a list of blocks, each with a token that says what it holds."""
 
-from gateway.chat.formats.family import ToolFormat
+from gateway.chat.formats.base import ToolFormat
 from gateway.chat.syntax.json_calls import json_call
 from gateway.chat.syntax.pieces import NAME, Call, Either
 from gateway.chat.thinking import Thinking

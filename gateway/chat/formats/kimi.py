@@ -1,6 +1,6 @@
 """Kimi K2 puts JSON between tokens. K3 makes every part of a reply an element."""
 
-from gateway.chat.formats.family import ToolFormat
+from gateway.chat.formats.base import ToolFormat
 from gateway.chat.syntax.json_calls import JSON
 from gateway.chat.syntax.pieces import KEY, NAME, NUMBER, SPACE, TYPE, Call, Either
 from gateway.chat.syntax.tagged import Tagged

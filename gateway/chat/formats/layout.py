@@ -6,7 +6,7 @@ The pattern that comes out is all that the grammar and the parser know of a form
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from gateway.chat.formats.family import ToolFormat
+from gateway.chat.formats.base import ToolFormat
 from gateway.chat.syntax.graph import Node, link
 from gateway.chat.syntax.pieces import (
     MAY_END,

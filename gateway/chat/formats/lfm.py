@@ -1,6 +1,6 @@
 """LFM2 and 2.5: a list of calls as in Python, between tokens."""
 
-from gateway.chat.formats.family import ToolFormat
+from gateway.chat.formats.base import ToolFormat
 from gateway.chat.syntax.json_calls import COMMA
 from gateway.chat.syntax.notation import PYTHON
 from gateway.chat.syntax.pieces import NAME, SPACE, Call

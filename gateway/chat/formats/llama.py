@@ -1,6 +1,6 @@
 """Llama 3 calls with a JSON object, and Llama 4 with a list of calls as in Python."""
 
-from gateway.chat.formats.family import ToolFormat
+from gateway.chat.formats.base import ToolFormat
 from gateway.chat.syntax.grammar import CallBesideJSON
 from gateway.chat.syntax.json_calls import COMMA, JSON, member
 from gateway.chat.syntax.lark import LarkWriter

@@ -1,6 +1,6 @@
 """MiniCPM 5: XML, with awkward strings in CDATA."""
 
-from gateway.chat.formats.family import ToolFormat
+from gateway.chat.formats.base import ToolFormat
 from gateway.chat.syntax.pieces import KEY, NAME, SPACE, Call
 from gateway.chat.syntax.tagged import Tagged
 

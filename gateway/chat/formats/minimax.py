@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from gateway.chat.formats.family import ToolFormat
+from gateway.chat.formats.base import ToolFormat
 from gateway.chat.syntax.pieces import KEY, NAME, SPACE, Call
 from gateway.chat.syntax.signature import Branch, Signature, members
 from gateway.chat.syntax.tagged import Tagged

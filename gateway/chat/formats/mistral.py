@@ -2,7 +2,7 @@
 
 import hashlib
 
-from gateway.chat.formats.family import ToolFormat
+from gateway.chat.formats.base import ToolFormat
 from gateway.chat.syntax.json_calls import COMMA, JSON, json_object, member
 from gateway.chat.syntax.pieces import CALL_ID, NAME, SPACE, Call, Either, maybe
 

@@ -1,6 +1,6 @@
 """Muse: each message is addressed, to the model itself, to the user or to a tool."""
 
-from gateway.chat.formats.family import ToolFormat
+from gateway.chat.formats.base import ToolFormat
 from gateway.chat.syntax.pieces import KEY, MAY_END, NAME, Call, Either
 from gateway.chat.syntax.tagged import Tagged
 from gateway.chat.thinking import Thinking
@@ -11,7 +11,9 @@ MUSE = ToolFormat(
     name="muse",
     call=(
         " to=",
-        Call(NAME, '<|message|><atem:function_calls>\n<atem:invoke name="', NAME, '">', _PARAMETERS),
+        Call(
+            NAME, '<|message|><atem:function_calls>\n<atem:invoke name="', NAME, '">', _PARAMETERS
+        ),
         "\n</atem:invoke>\n</atem:function_calls>",
     ),
     between="<|eom|><|start|>assistant",

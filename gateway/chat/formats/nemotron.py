@@ -1,6 +1,6 @@
 """Nemotron Nano 2: a JSON list between tags. Nemotron 3 writes as Qwen3-Coder does."""
 
-from gateway.chat.formats.family import ToolFormat
+from gateway.chat.formats.base import ToolFormat
 from gateway.chat.syntax.json_calls import COMMA, json_call
 from gateway.chat.syntax.pieces import SPACE, Call
 

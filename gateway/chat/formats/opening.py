@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gateway.chat.formats.family import ToolFormat
+from gateway.chat.formats.base import ToolFormat
 from gateway.chat.formats.samples import CALL, RESULT, Samples
 from gateway.chat.syntax.pieces import TAG, spell
 from gateway.chat.thinking import THINK_TAGS, State, Thinking
@@ -77,7 +77,9 @@ def find_opening(sample: Samples, form: ToolFormat, styles: Sequence[Thinking]) 
         return added or opened[tags[-1].start() if tags else 0 :].strip()
 
     asked = (sample.after(opens=opens) for opens in (False, True))
-    told = (sample.calls([CALL], answered=True, opens=o).partition(RESULT)[2] for o in (False, True))
+    told = (
+        sample.calls([CALL], answered=True, opens=o).partition(RESULT)[2] for o in (False, True)
+    )
     return Opening(form, styles, list(filter(None, {header(*asked), header(*told)})))
 
 

@@ -23,13 +23,13 @@ from gateway.chat.formats import (
     mistral,
     muse,
     nemotron,
-    qwen,
+    qwen_xml,
     samples,
     solar,
 )
+from gateway.chat.formats.base import ToolFormat
 from gateway.chat.formats.derived import derive_format, derive_thinking
 from gateway.chat.formats.effort import Effort, find_effort
-from gateway.chat.formats.family import ToolFormat
 from gateway.chat.formats.generic import GENERIC
 from gateway.chat.formats.opening import Opening, find_opening
 from gateway.chat.thinking import THINK_TAGS, Thinking
@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 _FAMILIES = (
     hermes.HERMES,
-    qwen.QWEN_XML,
+    qwen_xml.QWEN_XML,
     harmony.HARMONY,
     gemma.GEMMA4,
     glm.GLM,

@@ -3,16 +3,15 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
-from os.path import commonprefix
 from typing import Any
 
 from gateway.chat.abilities import QUESTION, Trial
-from gateway.chat.formats.base import Offered
-from gateway.chat.formats.family import ToolFormat
+from gateway.chat.formats.base import ToolFormat
 from gateway.chat.reader import ReplyReader, ReplyShape
 from gateway.chat.syntax.pieces import TAG
+from gateway.chat.syntax.signature import Signature
 from gateway.chat.thinking import Thinking
-from gateway.constraints.schema import enforceable
+from gateway.constraints.enforceable import Enforceable
 
 SampleCall = tuple[str, dict[str, Any]]
 
@@ -40,8 +39,14 @@ TOOLS = [
     for name in (NAME, OTHER_NAME)
 ]
 _OFFERED = {
-    name: Offered(name, enforceable(_PARAMETERS), "tools", False) for name in (NAME, OTHER_NAME)
+    name: Signature(name, Enforceable(_PARAMETERS, {}, frozenset()), "tools", False)
+    for name in (NAME, OTHER_NAME)
 }
+
+
+def shared_start(one: str, other: str) -> str:
+    pairs = enumerate(zip(one, other, strict=False))
+    return one[: next((at for at, (a, b) in pairs if a != b), len(other))]
 
 
 class Samples:
@@ -72,7 +77,7 @@ class Samples:
     def reply(self, written: str, thinking: Thinking) -> str:
         """The part of a turn with calls that the model would write, after any empty thought."""
         prompt = self.after(opens=True)
-        cut = len(commonprefix([written, prompt]))
+        cut = len(shared_start(written, prompt))
         cut = next((t.start() for t in TAG.finditer(written) if t.start() < cut < t.end()), cut)
         before, name, rest = written[cut:].partition(NAME)
         # A prompt may end with more than the history has, such as a turn of instructions.

@@ -1,6 +1,6 @@
 """Solar Open: messages with a token for their kind. Calls end with <|calls|>, as the reply does."""
 
-from gateway.chat.formats.family import ToolFormat
+from gateway.chat.formats.base import ToolFormat
 from gateway.chat.syntax.json_calls import JSON
 from gateway.chat.syntax.pieces import CALL_ID, NAME, SPACE, Call
 from gateway.chat.thinking import Thinking

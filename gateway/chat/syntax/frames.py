@@ -50,7 +50,9 @@ def find_frame(cursor: Cursor, start: Node, words: Words) -> Reading[Outcome]:
                 filled = {node.piece: text + character} if isinstance(node.piece, Slot) else {}
                 reached = _enter(node.next, slots | filled, length, threads)
                 # Spacing alone is no sign that the reply is over.
-                arrivals += [f for f in reached if character.strip() or f.stop.piece is not Stop.END]
+                arrivals += [
+                    f for f in reached if character.strip() or f.stop.piece is not Stop.END
+                ]
     best = max(arrivals, key=_merit, default=None)
     return Outcome(best, (yield from cursor.peek(length)) if threads else None)
 

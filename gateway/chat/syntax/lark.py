@@ -7,7 +7,6 @@ one could rule the other out. Fixed text is therefore written as one lexeme for 
 import json
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import TYPE_CHECKING
 
 from gateway.chat.syntax.pieces import (
     Arguments,
@@ -19,13 +18,10 @@ from gateway.chat.syntax.pieces import (
     Slot,
     pieces,
 )
+from gateway.chat.syntax.signature import Signature
 from gateway.constraints import budget
 from gateway.constraints.builder import ANY_TEXT, GrammarBuilder, literal
 from gateway.constraints.references import Schema
-from gateway.constraints.schema import Enforceable
-
-if TYPE_CHECKING:
-    from gateway.chat.syntax.signature import Signature
 
 
 def characters(text: str) -> str:
@@ -72,11 +68,10 @@ class LarkWriter:
 
     def name(self, key: Hashable) -> str:
         """For a rule that is used before `define` gives its body."""
-        return self.once(("name", key), lambda: f"s{len(self._names)}")
+        return self.once(("name", key), self.builder.declare)
 
     def define(self, key: Hashable, body: str) -> None:
-        # The builder names each rule as it is added, so ours goes on a line after one of those.
-        self.builder.rule(f"{self.name(key)}\n{self.name(key)}: {body}")
+        self.builder.define(self.name(key), body)
 
     def recursive(self, key: Hashable, make: Callable[[], str]) -> str:
         """A rule that may contain itself. A queue keeps long chains of them off the stack."""
@@ -89,17 +84,16 @@ class LarkWriter:
                 self._pending.popleft()
         return self.name(key)
 
-    def json(self, tool: "Signature", schema: Schema) -> str:
+    def json(self, tool: Signature, schema: Schema) -> str:
         text = json.dumps(schema)
-        whole = tool.parameters if '"$ref"' in text else Enforceable({}, {}, frozenset())
-        key = ("json", text, tool.name if whole is tool.parameters else None)
-        return self.once(key, lambda: self.builder.json(whole, schema))
+        key = ("json", text, tool.name if '"$ref"' in text else None)
+        return self.once(key, lambda: self.builder.json(tool.parameters, schema))
 
     def expression(
         self,
         pattern: Pattern,
         slots: Mapping[Slot, str] = {},
-        tool: "Signature | None" = None,
+        tool: Signature | None = None,
         *,
         is_lexeme: bool = False,
     ) -> str | None:

@@ -54,7 +54,9 @@ class Notation(Arguments):
     def rule(self, tool: Signature, writer: LarkWriter) -> str:
         tool.leave_unenforced(beyond([tool.root]), writer.builder)
         rules = NotationRules(self, tool, writer)
-        return writer.once((self, tool.name), lambda: rules.members(tool.root, literal, _BARE_KEY, self.assign))
+        return writer.once(
+            (self, tool.name), lambda: rules.members(tool.root, literal, _BARE_KEY, self.assign)
+        )
 
     def read(self, cursor: Cursor, tool: Signature, sink: Sink) -> Reading[bool]:
         odd = [key for key in members(tool.root)[0] if re.search(f"[{_NOT_IN_KEYS}]", key)]

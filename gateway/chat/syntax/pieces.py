@@ -13,10 +13,10 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from gateway.chat.cursor import Cursor, Reading, Sink
+from gateway.chat.syntax.signature import Signature
 
 if TYPE_CHECKING:
     from gateway.chat.syntax.lark import LarkWriter
-    from gateway.chat.syntax.signature import Signature
 
 # Such as <tool_call>, <|end|> and [ARGS].
 TAG = re.compile(r"<[^\s<>]+>|\[/?[A-Z_]+\]")
@@ -87,11 +87,11 @@ class Arguments(ABC):
     def spell(self, arguments: dict[str, Any]) -> str: ...
 
     @abstractmethod
-    def rule(self, tool: "Signature", writer: "LarkWriter") -> str | None:
+    def rule(self, tool: Signature, writer: "LarkWriter") -> str | None:
         """A Lark expression, or None if the tool cannot be called in this way."""
 
     @abstractmethod
-    def read(self, cursor: Cursor, tool: "Signature", sink: Sink) -> Reading[bool]:
+    def read(self, cursor: Cursor, tool: Signature, sink: Sink) -> Reading[bool]:
         """Pass them on as a JSON object, and say whether they were whole."""
 
 

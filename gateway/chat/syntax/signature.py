@@ -1,13 +1,14 @@
-"""A tool's schema as syntaxes other than JSON need it: for each value, the types it may have."""
+"""A tool's schema as a syntax for arguments needs it: for each value, the types it may have."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
 from gateway.constraints import budget
 from gateway.constraints.builder import GrammarBuilder
+from gateway.constraints.enforceable import Enforceable
 from gateway.constraints.references import Schema
-
-if TYPE_CHECKING:
-    from gateway.chat.formats.base import Offered
 
 # A schema with one `type`, and no references or combinations at its top.
 Branch = dict[str, Any]
@@ -50,25 +51,26 @@ def members(branch: Branch) -> tuple[dict[str, Schema], Schema]:
     return dict.fromkeys(branch.get("required", []), other) | branch.get("properties", {}), other
 
 
+@dataclass(eq=False)
 class Signature:
-    """It remembers what the grammar has worked out, so that the parser need not do so again."""
+    """A tool that the model may call in this reply."""
 
-    def __init__(self, tool: "Offered") -> None:
-        self.name, self.parameters, self.strict = tool.name, tool.parameters, tool.strict
-        self._param = tool.param
-        self._known: dict[int, tuple[Schema, list[Branch]]] = {}
-        self._root: Branch | None = None
+    name: str
+    parameters: Enforceable
+    # The field of the request that it came in, for errors.
+    param: str
+    strict: bool
+    # What the grammar has worked out, within the request's budget, is kept for the parser.
+    _known: dict[int, tuple[Schema, list[Branch]]] = field(default_factory=dict, repr=False)
 
-    @property
+    @cached_property
     def root(self) -> Branch:
         """The arguments. If they have several forms, one that allows them all."""
-        if self._root is None:
-            forms = self.branches(self.parameters.root)
-            self._root = forms[0] if len(forms) == 1 else _widest(forms)
-        return self._root
+        forms = self.branches(self.parameters.root)
+        return forms[0] if len(forms) == 1 else _widest(forms)
 
     def leave_unenforced(self, keywords: frozenset[str], builder: GrammarBuilder) -> None:
-        builder.leave_unenforced(keywords, self._param, self.strict)
+        builder.leave_unenforced(keywords, self.param, self.strict)
 
     def branches(self, schema: Schema, depth: int = 0) -> list[Branch]:
         if id(schema) not in self._known:
@@ -86,7 +88,7 @@ class Signature:
         parts = [[each] for each in schema.get("allOf", [])]
         parts += [schema[keyword] for keyword in ("anyOf", "oneOf") if keyword in schema]
         if "$ref" in schema:
-            parts.append([self.parameters.definitions[schema["$ref"].rpartition("/")[2]]])
+            parts.append([self.parameters.target(schema)])
         result = _by_type(schema)
         for options in parts:
             others = [branch for each in options for branch in self.branches(each, depth)]
@@ -96,6 +98,9 @@ class Signature:
             else:
                 result = [m for a in result for b in others if (m := _both(a, b, keyword))]
         return result
+
+
+Tools = Mapping[str, Signature]
 
 
 def _by_type(schema: dict[str, Any]) -> list[Branch]:

@@ -73,9 +73,9 @@ class Tagged(Arguments):
         """A value that is a string unless it reads as another type that the schema allows."""
         kinds = {branch["type"] for branch in tool.branches(schema)} - {"string"}
         kinds |= {"integer"} if "number" in kinds else set()
-        for parse in (lambda: CONSTANTS.get(text, text), lambda: _python_as_json(text)):
+        for as_json in (str, _python_as_json):
             with suppress(ValueError):
-                if type_of(value := read_json(parse().encode())) in kinds:
+                if type_of(value := read_json(as_json(text).encode())) in kinds:
                     return value
         return text
 
@@ -232,7 +232,9 @@ _FIXED = ("boolean", "null")
 
 def _python_as_json(text: str) -> str:
     """Raises ValueError."""
+    if not text.startswith(("{", "[")):
+        return CONSTANTS.get(text, text)
     try:
-        return json.dumps(ast.literal_eval(text)) if text.startswith(("{", "[")) else text
+        return json.dumps(ast.literal_eval(text))
     except (SyntaxError, TypeError, RecursionError, MemoryError) as error:
         raise ValueError from error

@@ -70,7 +70,7 @@ class ValueRules:
             self._comma,
             member(self._writer.lexeme(unlisted), other) if self._tool.branches(other) else "",
         )
-        return f"{self._space} {in_any_order}"
+        return in_any_order and f"{self._space} {in_any_order}"
 
     def _items(self, branch: Branch) -> str:
         schema = True if "prefixItems" in branch else branch.get("items", True)
