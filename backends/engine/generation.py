@@ -12,10 +12,11 @@ from backends.engine.grammar_shares import GrammarShares
 from backends.engine.outcome import Outcome, Reader
 from backends.engine.progress import Progress
 from backends.engine.runtime import CacheFullError, Chunk, OutOfMemoryError, Runtime, Tokenizer
-from backends.engine.scheduler import Scheduler
+from backends.engine.scheduler import Batch, Scheduler
 from backends.engine.scoring import Branch, Spellings, Tree
 from backends.engine.seeds import SeedMemory
 from backends.engine.sequence import Sequence
+from backends.engine.stream_shares import StreamShares
 from backends.errors import BackendError
 
 # Each report wakes the gateway and a client, which take a core from the compute threads. So
@@ -47,7 +48,7 @@ class GenerationEngine:
         self.speculator = Speculator()
         self.runtime = runtime
         self._seeds = SeedMemory()
-        self._grammars = GrammarShares()
+        self._grammars, self._streams = GrammarShares(), StreamShares()
         self._spellings = Spellings(tokenizer)
         self._jobs: dict[int, _Job] = {}
         self._choices: dict[Sequence, Reader] = {}
@@ -87,9 +88,7 @@ class GenerationEngine:
     def step(self) -> list[Event]:
         may_draft = True
         while True:
-            batch = self.scheduler.schedule(self._grammars.allowed(self._choices))
-            # Those that were let in may all be waiting for a place.
-            batch = batch if batch.chunks else self.scheduler.schedule()
+            batch = self._schedule()
             chunks = batch.chunks
             for sequence in chunks:
                 self._choices[sequence].start()
@@ -108,6 +107,13 @@ class GenerationEngine:
                 return self._fail([max(chunks, key=lambda s: len(chunks[s].tokens))], error)
             except BackendError as error:
                 return self._fail(chunks, error)
+
+    def _schedule(self) -> Batch:
+        scheduler = self.scheduler
+        resting = self._grammars.resting(self._choices) | self._streams.resting(scheduler.running)
+        batch = scheduler.schedule(self._choices.keys() - resting if resting else None)
+        # Nobody gains by a rest if the others are resting too, or waiting for a place.
+        return batch if batch.chunks or not resting else scheduler.schedule()
 
     def _enter(self, choice: Reader) -> None:
         self._choices[choice.sequence] = choice
@@ -129,6 +135,8 @@ class GenerationEngine:
         tokens = sum(len(chunk.tokens) for chunk in extended)
         self.scheduler.pace.learn(tokens, seconds := time.perf_counter() - began)
         self._grammars.reckon(chunks, seconds)
+        if all(chunk.start >= len(sequence.prompt) for sequence, chunk in chunks.items()):
+            self._streams.reckon(chunks, seconds)
         for progress in {choice.progress for choice in choices}:
             progress.passes += 1
         if drafts:

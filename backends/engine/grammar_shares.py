@@ -29,19 +29,17 @@ class GrammarShares:
     def remove(self, sequence: Sequence) -> None:
         self._guides.pop(sequence, None)
 
-    def allowed(self, sequences: Collection[Sequence]) -> set[Sequence] | None:
-        """Those that may be in the next step, or None for all."""
+    def resting(self, sequences: Collection[Sequence]) -> set[Sequence]:
+        """Those that sit the next step out."""
         if not self._guides or len({each.owner for each in sequences}) < 2:
             self._credit.clear()
-            return None
+            return set()
         credit, resting = defaultdict(float, self._credit), set()
         for sequence in sorted(self._guides, key=lambda each: len(each.tokens) - len(each.prompt)):
             if credit[sequence.owner] < 0:
                 resting.add(sequence)
             credit[sequence.owner] -= self._guides[sequence][0].last_seconds
-        # If everyone is in debt, nobody gains by another's rest.
-        allowed = set(sequences) - resting
-        return allowed if resting and allowed else None
+        return resting
 
     def reckon(self, ran: Iterable[Sequence], step_seconds: float) -> None:
         if not self._guides:

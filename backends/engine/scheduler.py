@@ -78,6 +78,7 @@ class Scheduler:
 
     def schedule(self, only: Container[Sequence] | None = None) -> Batch:
         batch = Batch(self._runtime.batch_tokens, self._runtime.batch_rows, self._context, only)
+        self._free_a_place_that_is_owed()
         self._fill(batch, self.waiting)
         if self.background or any(each.background for each in self.running):
             share = max(1, self._runtime.max_running // PLACES_PER_BACKGROUND_TOKEN)
@@ -87,6 +88,19 @@ class Scheduler:
             self._fill(batch, self.background)
             batch.tokens_left += kept
         return batch
+
+    def _free_a_place_that_is_owed(self) -> None:
+        """Or an owner who has taken every place would keep others waiting for a whole reply."""
+        if len(self.running) < self._runtime.max_running or any(s.background for s in self.running):
+            return
+        if self.waiting.is_owed_a_place(self.running):
+            self.cache.park(leaver := self._first_to_leave())
+            self._put_back(leaver)
+
+    def _first_to_leave(self) -> Sequence:
+        """The newest in the background, or else the newest of the owner who runs the most."""
+        places = Counter(sequence.owner for sequence in self.running)
+        return max(reversed(self.running), key=lambda s: (s.background, places[s.owner]))
 
     def _fill(self, batch: Batch, queue: Turns) -> None:
         """With the running and waiting sequences of one priority."""
@@ -116,8 +130,7 @@ class Scheduler:
             return True
         if len(self.running) < 2:
             return False
-        places = Counter(sequence.owner for sequence in self.running)
-        newest = max(reversed(self.running), key=lambda s: (s.background, places[s.owner]))
+        newest = self._first_to_leave()
         self.cache.release(newest.slot)
         self._put_back(newest)
         self._crowded |= {self._queue_of(newest), self.background}
@@ -152,7 +165,10 @@ class Scheduler:
     def _has_room(self, batch: Batch, queue: Turns) -> bool:
         """A live request takes the place of one in the background."""
         taken = sum(queue is self.background or not each.background for each in self.running)
-        return not (queue in self._crowded or batch.full or taken >= self._runtime.max_running)
+        if batch.full or taken >= self._runtime.max_running:
+            return False
+        is_open = queue not in self._crowded
+        return is_open or (queue is self.waiting and queue.is_owed_a_place(self.running))
 
     def _admit_into(self, batch: Batch, queue: Turns) -> None:
         for sequence in queue.in_order(self.running):

@@ -22,6 +22,12 @@ class Turns:
     def __len__(self) -> int:
         return sum(map(len, self._queues.values()))
 
+    def is_owed_a_place(self, running: list[Sequence]) -> bool:
+        """Whether an owner waits who would still not run more than another, given one of theirs."""
+        places = Counter(each.owner for each in running if not each.background)
+        most = max(places.values(), default=0)
+        return any(places[owner] + 2 <= most for owner in self._queues)
+
     def add(self, sequence: Sequence, *, first: bool = False) -> None:
         queue = self._queues.setdefault(sequence.owner, OrderedDict())
         queue[sequence] = None

@@ -1,13 +1,16 @@
 """Turns between owners, caches kept apart, and the count of what the cache holds."""
 
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from backends.base import Adapter
+from backends.engine import generation
 from backends.engine.turns import STEPS_PER_ADAPTER
 from tests.support import scripted
-from tests.support.driving import finish, greedy, run
+from tests.support.driving import assert_idle, finish, greedy, run
 from tests.support.scripted import ScriptedRuntime
 
 
@@ -30,6 +33,45 @@ def test_the_owner_with_the_fewest_running_gets_the_next_place():
     for job, owner in enumerate("aaabbb"):
         engine.add(job, greedy([job], 3, owner=owner), 0.0)
     assert list(finish(engine))[:4] == [3, 4, 5, 0]
+
+
+@pytest.mark.parametrize("room", [{"max_running": 4}, {"capacity": 150}], ids=["places", "cache"])
+def test_an_owner_who_has_taken_all_the_room_keeps_no_other_waiting(room):
+    engine, events = scripted.engine(runtime := ScriptedRuntime(**room)), []
+    many = [greedy([job], 100, owner="a") for job in range(6)]
+    for job, request in enumerate(many):
+        engine.add(job, request, 0.0)
+    for _ in range(30):
+        events += engine.step()
+    engine.add(9, greedy([9], 5, owner="b"), 0.0)
+    outcomes = finish(engine, events)
+    assert next(iter(outcomes)) == 9
+    assert_idle(engine, runtime)
+    alone = run(scripted.engine(ScriptedRuntime()), *many)
+    assert [outcomes[job].scores for job in range(6)] == [each.scores for each in alone]
+
+
+@pytest.mark.parametrize(
+    ("many", "per_reply", "slowdown", "rests"),
+    [(20, 0.2, 1.5, True), (20, 0.01, 1.2, False), (4, 0.2, 1.67, False)],
+    ids=["cpu", "gpu", "few"],
+)
+def test_many_replies_of_one_owner_slow_anothers_by_half_at_most(
+    monkeypatch, many, per_reply, slowdown, rests
+):
+    engine = scripted.engine(runtime := ScriptedRuntime(max_running=32))
+    runtime.batch_rows = 32
+
+    def clock():
+        return sum(1 + per_reply * len(chunks) for chunks in runtime.passes)
+
+    monkeypatch.setattr(generation, "time", SimpleNamespace(perf_counter=clock, monotonic=clock))
+    engine.add(0, greedy([0], 1000, owner="a", n=many), 0.0)
+    engine.add(1, greedy([1], 100, owner="b"), 0.0)
+    while not any(event.done for event in engine.step()):
+        pass
+    assert clock() / (100 * (1 + per_reply)) == pytest.approx(slowdown, abs=0.06)
+    assert (sum(len(chunks) == 1 for chunks in runtime.passes) > 2) == rests
 
 
 def test_a_full_cache_preempts_the_owner_who_runs_the_most():

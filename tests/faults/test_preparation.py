@@ -124,10 +124,10 @@ def test_an_owners_masks_take_half_as_long_as_the_steps_at_most(mask_seconds, st
     shares, slow, other, taken = GrammarShares(), Running("a"), Running("b"), 0
     shares.add(slow, guide := SimpleNamespace(seconds=0.0, last_seconds=mask_seconds))
     for _ in range(100):
-        ran = shares.allowed([slow, other]) or {slow, other}
+        ran = {slow, other} - shares.resting([slow, other])
         assert other in ran
         taken += slow in ran
         guide.seconds += (spent := mask_seconds * (slow in ran))
         shares.reckon(ran, 0.01 + spent)
     assert taken == pytest.approx(steps_taken, abs=1)
-    assert shares.allowed([slow]) is None
+    assert not shares.resting([slow])
