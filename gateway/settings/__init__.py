@@ -158,6 +158,14 @@ def _path_alone(value: Any) -> Any:
     return {"path": value} if isinstance(value, str) else value
 
 
+ToolFormatName = Literal[
+    "auto", "generic", "hermes", "qwen_xml", "harmony", "gemma4", "glm",
+    "deepseek_v3", "deepseek_v31", "deepseek_v32", "deepseek_v4", "deepseek_v41",
+    "kimi_k2", "kimi_k3", "minimax_m2", "minimax_m3", "llama3", "llama4", "mistral", "mistral_args",
+    "nemotron", "granite3", "lfm2", "muse", "inkling", "cohere", "solar", "minicpm5", "apriel",
+]  # fmt: skip
+
+
 class ModelSettings(ModelSpec):
     aliases: Words = []
     preload: bool = True
@@ -165,10 +173,7 @@ class ModelSettings(ModelSpec):
     adapters: dict[str, Annotated[AdapterSettings, BeforeValidator(_path_alone)]] = {}
     max_queue: int = Field(256, ge=0, le=100_000)
     chat_template: str | None = None
-    tool_format: Annotated[
-        Literal["auto", "generic", "hermes", "qwen_xml", "llama3", "mistral", "mistral_args"],
-        AnyCase,
-    ] = "auto"
+    tool_format: Annotated[ToolFormatName, AnyCase] = "auto"
     describe_schema: bool = True
     defaults: Defaults = Defaults()
     prices: Prices | None = None
