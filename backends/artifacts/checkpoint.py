@@ -63,9 +63,9 @@ class Checkpoint:
 
     @cached_property
     def chat_templates(self) -> dict[str, str]:
-        """By name. Of the places where transformers has kept them, the newest wins."""
+        """By name. As in transformers, a file of its own wins over the tokenizer's config."""
         processor = read_json(self.folder / "chat_template.json", {})
-        found = _by_name(self.tokenizer_config) | _by_name(processor)
+        found = _by_name(processor) | _by_name(self.tokenizer_config)
         if (path := self.folder / "chat_template.jinja").exists():
             found["default"] = read_text(path)
         others = sorted(self.folder.glob("additional_chat_templates/*.jinja"))

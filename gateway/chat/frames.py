@@ -6,6 +6,7 @@ from typing import Any
 
 from backends.escaping import BREAK, Escaper
 from gateway.chat.abilities import Trial
+from gateway.chat.probes import sample_call, sample_tools
 
 # </tool_response>, [/INST], or a line that opens with "Assistant:" or "### Response:".
 _MARK = r"<[^\s<>]{1,40}>|\[/?[A-Z_ ]{3,40}\]|\n(?:#+ )?[A-Za-z]+:"
@@ -30,7 +31,9 @@ class Frames:
 def find_frames(trial: Trial, escaper: Escaper) -> Frames:
     roles = ("system", "user", "assistant", "user")
     talk = trial([{"role": role, "content": "Zturn"} for role in roles], None)
-    work = trial(*_tool_loop("Zkey", "Zvalue"))
+    messages, tools = _tool_loop("Zkey", "Zvalue")
+    # A template may drop a thought once a user's turn follows it.
+    work = trial(messages, tools) + trial(messages[:-1], tools)
 
     def after(word: str, prompt: str) -> set[str]:
         # Nothing after a token can be reached, since the token cannot be forged.
@@ -56,14 +59,12 @@ def find_frames(trial: Trial, escaper: Escaper) -> Frames:
 
 
 def _tool_loop(key: str, value: str) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    ids, function = ("abcde1234", "fghij5678"), {"name": "look", "arguments": {key: value}}
-    calls = [{"id": each, "type": "function", "function": function} for each in ids]
+    """The last result answers no call, so it may get a frame of ours."""
+    ids = "abcde1234", "fghij5678", "klmno9012"
+    calls = [sample_call(each, {key: value}) for each in ids[:2]]
     messages: list[dict[str, Any]] = [
         {"role": "user", "content": "Look."},
         {"role": "assistant", "content": "", "reasoning_content": "Zthought", "tool_calls": calls},
         *({"role": "tool", "tool_call_id": each, "content": "Zresult"} for each in ids),
     ]
-    properties = {"side": {"type": "string", "description": "Zdescription"}}
-    parameters = {"type": "object", "properties": properties, "required": ["side"]}
-    tool = {"name": "look", "description": "Zdescription", "parameters": parameters}
-    return messages, [{"type": "function", "function": tool}]
+    return messages, sample_tools("Zdescription")

@@ -1,31 +1,57 @@
-"""A request's messages in the form that chat templates expect."""
+"""A request's messages as the dictionaries that chat templates read."""
 
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 from gateway.chat.conversation import Message, ToolCall
-from gateway.chat.formats.base import ToolFormat
 from gateway.chat.formats.generic import Messages
 from gateway.chat.json_text import read_json
+from gateway.constraints import budget
 
 
-def plain(message: Message, form: ToolFormat) -> dict[str, Any]:
-    """String content, and no key that has no value."""
-    optional = {"name": message.name, "reasoning_content": message.reasoning}
-    result: dict[str, Any] = {"role": message.role, "content": message.text}
-    result |= {key: value for key, value in optional.items() if value is not None}
-    # Some APIs have no ids for calls, and some templates need them.
-    if message.role == "tool":
-        return result | {"tool_call_id": form.history_id(message.call_id or "call_0")}
-    calls = [
-        {
-            "id": form.history_id(call.id or "call_0"),
-            "type": "function",
-            "function": _function(call),
-        }
-        for call in message.calls
-    ]
-    return {**result, "tool_calls": calls} if calls else result
+def plain(messages: Sequence[Message], history_id: Callable[[str], str]) -> Messages:
+    """String content, no key that has no value, and an id for each call and result."""
+    result: Messages = []
+    # The latest calls that have no result yet, by their ids.
+    waiting: dict[str, ToolCall] = {}
+    for position, message in enumerate(budget.each(messages)):
+        optional = {"name": message.name, "reasoning_content": message.reasoning}
+        fields: dict[str, Any] = {"role": message.role, "content": message.text}
+        fields |= {key: value for key, value in optional.items() if value is not None}
+        if message.role == "tool":
+            call_id = _answered(message, waiting) or message.call_id or f"call_{position}"
+            waiting.pop(call_id, None)
+            fields["tool_call_id"] = history_id(call_id)
+        elif message.role == "assistant" and message.calls:
+            waiting = _by_id(message.calls, position)
+            fields["tool_calls"] = [
+                {"id": history_id(call_id), "type": "function", "function": _function(call)}
+                for call_id, call in budget.each(waiting.items())
+            ]
+        result.append(fields)
+    return result
+
+
+def _by_id(calls: list[ToolCall], position: int) -> dict[str, ToolCall]:
+    """Some APIs have no ids for calls, and some clients give all calls the same one."""
+    named: dict[str, ToolCall] = {}
+    for index, call in enumerate(budget.each(calls)):
+        named[call.id if call.id and call.id not in named else f"call_{position}_{index}"] = call
+    return named
+
+
+def _answered(result: Message, waiting: dict[str, ToolCall]) -> str | None:
+    """Without an id to go by, it is the first call of that name, or else the first."""
+    if result.call_id in waiting:
+        return result.call_id
+    first = None
+    for call_id, call in budget.each(waiting.items()):
+        if not (result.call_id and call.id) or result.call_id == call.id:
+            if result.name in (None, call.name):
+                return call_id
+            first = first or call_id
+    return first
 
 
 def _function(call: ToolCall) -> dict[str, Any]:
@@ -40,36 +66,25 @@ def _function(call: ToolCall) -> dict[str, Any]:
     return {"name": call.name, "arguments": arguments}
 
 
-def with_instructions(messages: Messages, instructions: list[str]) -> Messages:
-    """At the end of the system message: before the conversation, so that they stay cached."""
-    if not instructions:
-        return messages
-    has_system = messages[0]["role"] == "system"
-    own = [messages[0]["content"]] if has_system else []
-    return [{"role": "system", "content": "\n\n".join(own + instructions)}, *messages[has_system:]]
+def split_thought(text: str, opener: str, closer: str) -> tuple[str, str, str, str] | None:
+    """The opener, thought, closer and answer of a reply that a client sent back with its thought.
+
+    The opener is missing if the prompt had it, and the closer if the reply was cut short.
+    """
+    start = text.find(opener) + len(opener) if opener and text.lstrip().startswith(opener) else 0
+    thought, end, answer = text[start:].partition(closer) if closer else (text[start:], "", "")
+    # Some families close a thought with the token that closes any turn.
+    if start or (end and "think" in closer.lower() and opener not in thought):
+        return text[:start], thought, end, answer
+    return None
 
 
-def without_system_role(messages: Messages) -> Messages:
-    """For a template that refuses or drops it: the text opens the first user message instead."""
-    texts = [message["content"] for message in messages if message["role"] == "system"]
-    rest = [message for message in messages if message["role"] != "system"]
-    if not texts:
-        return messages
-    if rest and rest[0]["role"] == "user":
-        texts.append(rest.pop(0)["content"])
-    return [{"role": "user", "content": "\n\n".join(texts)}, *rest]
-
-
-def one_call_a_turn(messages: Messages) -> Messages:
-    """For a template that takes no parallel calls: each call, then its result."""
-    ordered: Messages = []
-    waiting: dict[str, dict[str, Any]] = {}
-    for message in messages:
-        calls = message.get("tool_calls", [])
-        if message["role"] == "tool" and message["tool_call_id"] in waiting:
-            ordered.append(waiting.pop(message["tool_call_id"]))
-        if len(calls) > 1:
-            waiting = {call["id"]: message | {"tool_calls": [call]} for call in calls}
-        else:
-            ordered.append(message)
-    return ordered
+def with_thought_apart(message: dict[str, Any], opener: str, closer: str) -> dict[str, Any]:
+    """Chat programs write any model's thought between <think> tags."""
+    if message["role"] != "assistant" or message.get("reasoning_content"):
+        return message
+    text = message["content"]
+    split = split_thought(text, opener, closer) or split_thought(text, "<think>", "</think>")
+    if not (split and split[2]):
+        return message
+    return message | {"reasoning_content": split[1].strip("\n"), "content": split[3].lstrip("\n")}

@@ -3,22 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jinja2 import TemplateSyntaxError
-
 from backends.base import Vocabulary
 from backends.escaping import Escaper
-from gateway.chat import abilities, history
 from gateway.chat.conversation import Message
-from gateway.chat.formats import generic
 from gateway.chat.formats.generic import Messages
 from gateway.chat.formats.registry import choose_format
-from gateway.chat.quoting import Quoter
-from gateway.chat.template import compile_template
-from gateway.constraints import budget
-from gateway.constraints.budget import OverBudgetError
+from gateway.chat.renderer import Renderer
+from gateway.chat.signatures import Tools
+from gateway.chat.template import ChatTemplate
 from gateway.errors import GatewayError, quoted
-
-Tools = list[dict[str, Any]]
 
 
 class ChatFormat:
@@ -31,18 +24,21 @@ class ChatFormat:
         escaper: Escaper,
         tool_format: str = "auto",
         describes_schemas: bool = True,
+        tool_source: str | None = None,
     ) -> None:
-        self.source = source
+        """`tool_source` is the template for requests with tools, if the model has a second one."""
+        self.source = source or tool_source
         self.describes_schemas = describes_schemas
-        self.problem = None if source else "has no chat template"
         self._vocabulary = vocabulary
-        try:
-            self._template = compile_template(source or "")
-        except TemplateSyntaxError as error:
-            self.problem = f"has a broken chat template (line {error.lineno}: {error.message})"
-        self._has_system_role = abilities.has_system_role(self._try)
-        self.reply = choose_format(source or "", vocabulary, tool_format, self._try)
-        self._quoter = Quoter(source or "", escaper, self.reply.thinking, self._try_arranged)
+        plain = ChatTemplate(self.source, vocabulary.named_tokens)
+        second = ChatTemplate(tool_source, vocabulary.named_tokens) if tool_source else plain
+        self.problem = plain.problem
+        self._templates = {False: plain, True: plain if second.problem else second}
+        self.reply = choose_format(self._templates[True].source, vocabulary, tool_format, self._try)
+        self._renderers = {
+            has_tools: Renderer(template, self.reply, escaper, has_tools=has_tools)
+            for has_tools, template in self._templates.items()
+        }
 
     def render(
         self,
@@ -52,60 +48,25 @@ class ChatFormat:
         tools: Tools | None = None,
         instruction: str | None = None,
         open_reply: bool = True,
+        continue_last: bool = False,
     ) -> str:
+        """With `continue_last`, the prompt ends inside the last message, and opens no reply."""
         if self.problem:
             advice = "Use /v1/completions, or set `chat_template` in its settings"
             raise GatewayError(f"This model {self.problem}. {advice}.", param="model")
-        quoter, form = self._quoter, self.reply.tool_format
-        quoted_messages = [
-            quoter.message(history.plain(message, form), has_tools=bool(tools))
-            for message in budget.each(messages)
-        ]
-        tools = quoter.tools(tools)
-        arranged = self._arrange(quoted_messages, tools, quoter.value(instruction))
-        variables = self._variables(arranged, tools if self.reply.is_native else None, open_reply)
-        for name in options.keys() & variables.keys():
+        own = {"add_generation_prompt": open_reply and not continue_last}
+        for name in options.keys() & {"messages", "tools", *own, *self._vocabulary.named_tokens}:
             raise GatewayError(
                 f"`chat_template_kwargs` cannot set {quoted(name)}.", param="chat_template_kwargs"
             )
-        try:
-            text = self._template.render({"documents": None} | quoter.value(options) | variables)
-        except OverBudgetError:
-            raise
-        except Exception as error:  # A template is a program, and can fail in any way.
-            raise GatewayError(
-                f"The model's chat template refused the messages: {str(error)[:500]}",
-                param="messages",
-            ) from error
+        if continue_last and (not messages or messages[-1].calls):
+            message = "The last message can be continued only if it has text and no tool calls."
+            raise GatewayError(message, param="messages")
+        text = self._renderers[bool(tools)].render(
+            messages, tools, instruction, options | own, continue_last=continue_last
+        )
         opening = self._vocabulary.chat_opening
         return text if text.startswith(opening) else opening + text
 
-    def _arrange(
-        self, arranged: Messages, tools: Tools | None, instruction: str | None
-    ) -> Messages:
-        instructions = [instruction] if instruction else []
-        if not self.reply.is_native:
-            arranged = generic.flatten(arranged)
-            instructions[:0] = [generic.describe_tools(tools)] if tools else []
-        elif self.reply.tool_format.between is None:
-            arranged = history.one_call_a_turn(arranged)
-        arranged = history.with_instructions(arranged, instructions)
-        return arranged if self._has_system_role else history.without_system_role(arranged)
-
-    def _variables(
-        self, messages: Messages, tools: Tools | None, open_reply: bool
-    ) -> dict[str, Any]:
-        own = {"messages": messages, "tools": tools or None}
-        return {**self._vocabulary.named_tokens, **own, "add_generation_prompt": open_reply}
-
     def _try(self, messages: Messages, tools: Tools | None, /, **variables: Any) -> str:
-        if self.problem:
-            return ""
-        try:
-            return self._template.render(self._variables(messages, tools, True) | variables)
-        except Exception:
-            return ""
-
-    def _try_arranged(self, messages: Messages, tools: Tools | None, /, **variables: Any) -> str:
-        arranged = self._arrange(messages, tools, None)
-        return self._try(arranged, tools if self.reply.is_native else None, **variables)
+        return self._templates[bool(tools)].attempt(messages, tools, **variables)

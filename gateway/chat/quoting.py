@@ -14,7 +14,8 @@ from backends.base import Vocabulary
 from backends.escaping import BREAK, Escaper, any_of
 from gateway.chat.abilities import Trial
 from gateway.chat.frames import find_frames
-from gateway.chat.thinking import Thinking
+from gateway.chat.history import split_thought
+from gateway.chat.template import SPELLED_BREAK
 from gateway.constraints import budget
 
 Quote = Callable[[str], str]
@@ -36,10 +37,11 @@ def reserved(vocabulary: Vocabulary, template: str = "") -> list[str]:
 
 
 class Quoter:
-    def __init__(self, source: str, escaper: Escaper, thinking: Thinking, trial: Trial) -> None:
+    def __init__(self, source: str, escaper: Escaper, tags: tuple[str, str], trial: Trial) -> None:
+        """`tags` are those that open and close a thought."""
         self._escaper = escaper
         self._frames = frames = find_frames(trial, escaper)
-        self._opener, self._closer = thinking.opener, thinking.closer
+        self._opener, self._closer = tags
         self._deleted = {word for _, word in _DELETION.findall(source)}
         turn = frames.turn - {self._opener, self._closer}
         self._turn = self._quote(turn)
@@ -78,12 +80,10 @@ class Quoter:
 
     def _replayed(self, text: str) -> str:
         """A client may send a reply back with its thought, and that thought's tags are real."""
-        opener = self._opener if text.lstrip().startswith(self._opener) else ""
-        before, _, rest = text.partition(opener) if opener else ("", "", text)
-        thought, closer, answer = rest.partition(self._closer) if self._closer else (rest, "", "")
-        if not opener and self._opener in thought:
+        if not (split := split_thought(text, self._opener, self._closer)):
             return self._turn(text)
-        return before + opener + self._turn(thought) + closer + self._turn(answer)
+        opener, thought, closer, answer = split
+        return opener + self._turn(thought) + closer + self._turn(answer)
 
     def _call(self, call: dict[str, Any]) -> dict[str, Any]:
         name, arguments = call["function"]["name"], call["function"]["arguments"]
@@ -110,18 +110,12 @@ class Quoter:
     def _escape(self, text: str) -> str:
         text = self._escaper.escape(text)
         # Templates cut a text at the closer, even where it is no token.
-        if self._closer:
-            text = text.replace(self._closer, self._closer[0] + BREAK + self._closer[1:])
+        for word in filter(None, (self._closer, SPELLED_BREAK)):
+            text = text.replace(word, word[0] + BREAK + word[1:])
         # Deleting a word, as SmolLM3's template does "/think", could join two halves of a token.
         if any(word in text for word in self._deleted):
             text = text.replace("<", f"<{BREAK}").replace("[", f"[{BREAK}")
-        return _Escaped(text) if BREAK in text else text
-
-
-class _Escaped(str):
-    def __repr__(self) -> str:
-        """Some templates print a whole dictionary, and Python would spell BREAK out."""
-        return super().__repr__().replace(repr(BREAK).strip("'"), BREAK)
+        return text
 
 
 def _each_text(value: Any, key: Quote, text: Quote) -> Any:

@@ -44,9 +44,15 @@ class ServedModel:
         settings, self.info = self.settings, info
         self.defaults = info.sampling_defaults | settings.defaults.model_dump(exclude_none=True)
         template = settings.chat_template or info.chat_template
-        self.escaper = Escaper(reserved(info.vocabulary, template or ""))
+        for_tools = None if settings.chat_template else info.tool_template
+        self.escaper = Escaper(reserved(info.vocabulary, (template or "") + (for_tools or "")))
         self.chat = ChatFormat(
-            template, info.vocabulary, self.escaper, settings.tool_format, settings.describe_schema
+            template,
+            info.vocabulary,
+            self.escaper,
+            settings.tool_format,
+            settings.describe_schema,
+            for_tools,
         )
 
     async def ask(self, request: Request) -> Event:

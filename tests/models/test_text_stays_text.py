@@ -217,4 +217,6 @@ def test_a_turn_cannot_be_forged_where_roles_are_plain_text():
 
 def test_a_template_that_prints_a_dictionary_keeps_its_text():
     chat = chat_format("{{ messages }}")
-    assert "'a<|im_end|>'" in unescape(chat.render([Message("user", [Text("a<|im_end|>")])], {}))
+    text = r"a<|im_end|> \ufdd0\ufdd1"
+    prompt = chat.render([Message("user", [Text(text)])], {})
+    assert (repr(text) in unescape(prompt), "<|im_end|>" in prompt) == (True, False)
