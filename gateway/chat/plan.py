@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from gateway.chat.conversation import Conversation
-from gateway.chat.formats import untaught
 from gateway.chat.prompt import ChatFormat
 from gateway.chat.reader import ReplyShape
 from gateway.chat.reply_grammar import reply_rule
@@ -24,13 +23,11 @@ def plan_chat(chat: ChatFormat, conversation: Conversation, *, open_reply: bool 
     answer = conversation.output and read_answer(conversation.output, builder)
     use = read_tool_use(conversation.tools, conversation.tool_choice, builder)
     reply, level = chat.reply, conversation.reasoning_effort
-    described = untaught.describe_tools(reply, use.declared)
-    instructions = [described, answer.instruction if answer and chat.describes_schemas else None]
     prompt = chat.render(
-        untaught.with_calls_spelled(reply, conversation.messages),
+        conversation.messages,
         reply.effort.variables(level, conversation.template_options),
-        tools=None if described else use.declared,
-        instruction="\n\n".join(filter(None, instructions)) or None,
+        tools=use.declared,
+        instruction=answer.instruction if answer and chat.describes_schemas else None,
         open_reply=open_reply,
     )
     start = reply.opening.start(prompt)

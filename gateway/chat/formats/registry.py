@@ -73,9 +73,6 @@ class ReplyFormat:
     markers: tuple[str, ...]
     opening: Opening
     effort: Effort
-    # Whether the template itself lists the tools, and writes past calls.
-    shows_tools: bool
-    writes_calls: bool
     # True if the template teaches tools in a syntax that we could not make out.
     is_foreign: bool
 
@@ -91,10 +88,9 @@ class ReplyFormat:
 def choose_format(source: str, vocabulary: Vocabulary, setting: str, trial: Trial) -> ReplyFormat:
     sample = samples.Samples(trial)
     styles = derive_thinking(sample, source)
-    shows_tools = samples.DESCRIPTION in sample.prompt
-    writes_calls = "north" in sample.calls([samples.CALL], answered=True)
+    teaches_tools = samples.DESCRIPTION in sample.prompt or "tool_calls" in source
     if setting == "auto":
-        native = _find_format(sample, source, (*styles, THINK_TAGS)[0], writes_calls)
+        native = _find_format(sample, source, (*styles, THINK_TAGS)[0])
     else:
         native = NATIVE_FORMATS.get(setting)
     form = native or _GENERIC
@@ -108,9 +104,7 @@ def choose_format(source: str, vocabulary: Vocabulary, setting: str, trial: Tria
         markers=tuple(each for each in vocabulary.control_tokens if each in text),
         opening=find_opening(sample, form, styles),
         effort=find_effort(source, trial),
-        shows_tools=shows_tools,
-        writes_calls=writes_calls,
-        is_foreign=setting == "auto" and not native and (shows_tools or "tool_calls" in source),
+        is_foreign=setting == "auto" and not native and teaches_tools,
     )
     if reply.is_foreign:
         log.warning(FOREIGN)
@@ -125,12 +119,8 @@ FOREIGN = (
 )
 
 
-def _find_format(
-    sample: samples.Samples, source: str, thinking: Thinking, writes_calls: bool
-) -> ToolFormat | None:
-    if writes_calls:
-        if samples.RESULT not in sample.calls([samples.CALL], answered=True):
-            return None
+def _find_format(sample: samples.Samples, source: str, thinking: Thinking) -> ToolFormat | None:
+    if samples.CALL[1]["side"] in sample.calls([samples.CALL], answered=True):
         known = (form for form in _FAMILIES if sample.is_written_in(form, thinking))
         return next(known, None) or derive_format(sample, thinking)
     text = source + sample.prompt
