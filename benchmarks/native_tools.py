@@ -1,6 +1,6 @@
 """Whether a real model thinks when asked to, and goes through a tool loop in its own syntax.
 
-    python -m benchmarks.native_tools [SOURCE]
+    python -m benchmarks.native_tools SOURCE
 
 It needs a model of a few billion parameters, so it is not one of the tests.
 """
@@ -52,7 +52,7 @@ def checks(client: OpenAI) -> Iterator[tuple[str, bool, Any]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("source", nargs="?", default="HuggingFaceTB/SmolLM3-3B:q4_k_m")
+    parser.add_argument("source", help="a model, as `hearthgate serve` takes it")
     has_failed = False
     with configured(model={"source": parser.parse_args().source, "context": 2048}) as client:
         for name, holds, seen in checks(client):
