@@ -15,7 +15,7 @@ class Thinking:
     gap: str
 
     def __str__(self) -> str:
-        return f"{self.opener}…{self.closer}"
+        return f"{self.opener}...{self.closer}"
 
 
 THINK_TAGS = Thinking("<think>", "</think>", "\n\n")

@@ -1,5 +1,6 @@
 """Each family's grammar and parser, against each other, on a vocabulary with its control tokens."""
 
+from hashlib import sha256
 from typing import get_args
 
 import jsonschema
@@ -212,6 +213,10 @@ def test_a_pattern_holds_a_bare_string_only_if_the_tool_is_strict(name):
     assert not strict.constraint.unenforced
 
 
+def test_nested_elements_are_reported_as_not_enforced():
+    assert "maxItems" in family("minimax_m3").plan(tools()).constraint.unenforced
+
+
 def test_what_tags_cannot_enforce_is_reported_or_refused():
     forms = [ANSWER, {"type": "object", "properties": {"id": {"type": "integer"}}}]
     model, text = family("glm"), NATIVE_FORMATS["glm"].spell([("get", {"id": 7})])
@@ -231,6 +236,16 @@ def test_deep_nesting_does_not_overflow_the_stack(name):
     assert once.replace("7", f"{opener}7{closer}") == twice
     deep = once.replace("7", f"{opener * 3000}7{closer * 3000}")
     assert parse(model.plan(tools()).shape, [deep.encode()]).finish == "tool_calls"
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("name", ["llama3", "llama4", "muse", "harmony", "qwen_xml", "gemma4"])
+def test_as_many_tools_as_a_request_may_have_make_a_grammar(name):
+    names = [sha256(bytes(at)).hexdigest() for at in range(512)]
+    model, call = family(name), (names[-1], {"name": "x"})
+    plan = model.plan([{"function": {"name": each, "parameters": ANSWER}} for each in names])
+    text = NATIVE_FORMATS[name].spell([call])
+    assert (model.refusal(plan, text), model.read(plan, text).calls) == (None, [call])
 
 
 def test_the_setting_takes_the_name_of_each_family():

@@ -60,6 +60,11 @@ def test_thinking_is_worked_out_from_a_sample_turn():
     assert model.read(model.plan(), "<|hm|>A.<|so|>\nB.").parts == ("A.", "B.", [])
 
 
+def test_channels_are_recognised_whatever_the_template_makes_of_calls():
+    model = Model("{# <|channel|> <|start|>assistant #}" + UNREADABLE)
+    assert model.reply.tool_format.name == "harmony"
+
+
 def test_a_template_that_lists_tools_and_drops_calls_has_them_spelled_for_it():
     model = Model("{{ tools | tojson }} Put arguments in <tool_call> tags." + TEMPLATE)
     turn = Message("assistant", [ToolCall("a", "get", '{"city": "Zug"}')])
@@ -132,9 +137,9 @@ def test_the_banner_the_log_and_the_list_of_models_say_what_a_model_got(tmp_path
         cards = server.http.get("/v1/models").json()["data"]
         log, _, banner = server.log.partition("is ready at")
     assert {card["id"]: (card["tool_format"], card.get("thinking")) for card in cards} == {
-        "known": ("qwen_xml", "<think>…</think>"),
+        "known": ("qwen_xml", "<think>...</think>"),
         "odd": ("generic", None),
     }
     for text in (log, banner):
-        assert "qwen_xml tool calls, thinking in <think>…</think>" in text
+        assert "qwen_xml tool calls, thinking in <think>...</think>" in text
         assert text.count("could not be worked out") == 1

@@ -41,7 +41,7 @@ class ToolFormat:
     # What may follow the last section.
     ending: Pattern = ()
 
-    # A template that writes no past calls is this family's if it or its prompt has all of these.
+    # Where a sample call does not tell, a template is this family's if it has all of these.
     signs: tuple[str, ...] = ()
     # A call's id as the template takes it.
     history_id: Callable[[str], str] = str

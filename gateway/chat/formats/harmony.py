@@ -39,6 +39,7 @@ HARMONY = ToolFormat(
     text_opener=("<|channel|>", Either("final", "commentary"), _KIND, "<|message|>"),
     text_closer="<|end|>",
     separator="<|start|>assistant",
+    signs=("<|channel|>", "<|start|>assistant"),
     # The model was trained with a browser and Python, and may call them unasked.
     other_section=(
         Either(

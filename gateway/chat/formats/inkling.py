@@ -16,4 +16,5 @@ INKLING = ToolFormat(
     text_opener="<|content_text|>",
     text_closer="<|end_message|>",
     separator="<|message_model|>",
+    signs=("<|message_model|>", "<|content_text|>"),
 )

@@ -22,4 +22,5 @@ MUSE = ToolFormat(
     text_opener=(Either(" to=user", " to=commentary", ()), "<|message|>"),
     text_closer="<|eom|>",
     separator="<|start|>assistant",
+    signs=("to=self", "<|start|>assistant"),
 )

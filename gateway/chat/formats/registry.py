@@ -120,8 +120,11 @@ FOREIGN = (
 
 
 def _find_format(sample: samples.Samples, source: str, thinking: Thinking) -> ToolFormat | None:
-    if samples.CALL[1]["side"] in sample.calls([samples.CALL], answered=True):
-        known = (form for form in _FAMILIES if sample.is_written_in(form, thinking))
-        return next(known, None) or derive_format(sample, thinking)
     text = source + sample.prompt
-    return next((f for f in _FAMILIES if f.signs and all(s in text for s in f.signs)), None)
+    signed = [form for form in _FAMILIES if form.signs and all(s in text for s in form.signs)]
+    if samples.CALL[1]["side"] not in sample.calls([samples.CALL], answered=True):
+        return next(iter(signed), None)
+    known = (form for form in _FAMILIES if sample.is_written_in(form, thinking))
+    # Channels cannot be derived, and would spoil every reply if they were not read.
+    with_channels = (form for form in signed if form.separator)
+    return next(known, None) or next(with_channels, None) or derive_format(sample, thinking)

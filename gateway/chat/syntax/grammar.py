@@ -25,6 +25,11 @@ from gateway.constraints import budget
 from gateway.constraints.builder import ANY_TEXT, literal
 
 _ANY_NAME = "/[A-Za-z0-9_.-]+/"
+# Past this many tools, a lexeme for each one's head is more than llguidance's lexer takes.
+_MOST_HEADS = 256
+# A grammar has room for 65,000 symbols, so only the start of a name is spelled out. That is enough
+# to tell it from any fixed text.
+_SPELLED_OUT = 12
 _FREE = (Stop.THOUGHT, Stop.TEXT)
 
 
@@ -82,11 +87,14 @@ class ReplyGrammar:
 
     def _calls(self, call: Call, gap: str, lead: str | None, ways: list["_Way"]) -> str:
         """After text, a call that has no opener of its own is known by all of its head."""
-        writer, (head, rest) = self._writer, _split(call)
+        writer = self._writer
+        head, rest = _split(call, with_name=len(self._tools) <= _MOST_HEADS)
         has_answer = any(way.piece is Stop.ANSWER for _, way in ways)
 
         def one(tool: Signature) -> str | None:
-            name = {NAME: characters(tool.name)}
+            name = {
+                NAME: f"{characters(tool.name[:_SPELLED_OUT])} {literal(tool.name[_SPELLED_OUT:])}"
+            }
             if has_answer and isinstance(call, CallBesideJSON):
                 return f"{gap} {call.as_json(tool, writer)}"
             if lead is None:
@@ -123,10 +131,11 @@ def _ways(node: Node, spaces: tuple[Run, ...], seen: set[_Way]) -> Iterator[_Way
         yield spaces, node
 
 
-def _split(call: Call) -> tuple[Pattern, Pattern]:
-    """A call's head runs to the last string before its arguments."""
+def _split(call: Call, *, with_name: bool = True) -> tuple[Pattern, Pattern]:
+    """A call's head runs to the last string before its arguments, or before its name."""
     parts = list(pieces(call.parts))
-    count = next((at for at, part in enumerate(parts) if isinstance(part, Arguments)), 0)
+    ends = (isinstance(part, Arguments) or (part is NAME and not with_name) for part in parts)
+    count = next((at for at, is_end in enumerate(ends) if is_end), 0)
     while count and not isinstance(parts[count - 1], str):
         count -= 1
     return tuple(parts[:count]), tuple(parts[count:])

@@ -154,7 +154,6 @@ class Tagged(Arguments):
         if self._must_be_json(schema, tool):
             return labelled(False, structured(writer.json(tool, schema))) or ""
         texts = [each for each in branches if self.is_text(each, tool)]
-        tool.leave_unenforced(beyond(texts), writer.builder)
         words = [w for each in branches if each["type"] == "string" for w in each.get("enum", [])]
         fixed = [w for each in branches if each["type"] in _FIXED for w in constants(each)]
         rest = [each for each in branches if each["type"] not in ("string", *_FIXED)]
@@ -164,8 +163,12 @@ class Tagged(Arguments):
         ]
         others = [self._words_rule(fixed, closer, writer)]
         # Free text takes in every other value, which the parser then tells apart.
-        if rest and (self.types or not texts):
+        if texts and not self.types:
+            limits = {keyword for each in rest for keyword in each} - {"type"}
+            tool.leave_unenforced(frozenset(limits), writer.builder)
+        elif rest:
             others.append(structured(self._structure_rule(rest, schema, tool, writer)))
+        tool.leave_unenforced(beyond(texts), writer.builder)
         return one_of([labelled(True, one_of(strings)), labelled(False, one_of(others))]) or ""
 
     def _structure_rule(
