@@ -53,8 +53,9 @@ def checks(client: OpenAI) -> Iterator[tuple[str, bool, Any]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", help="a model, as `hearthgate serve` takes it")
+    parser.add_argument("--threads", type=int, default=argparse.SUPPRESS)
     has_failed = False
-    with configured(model={"source": parser.parse_args().source, "context": 2048}) as client:
+    with configured(model={"context": 2048} | vars(parser.parse_args())) as client:
         for name, holds, seen in checks(client):
             print("ok    " if holds else "FAILED", name, json.dumps(seen), flush=True)
             has_failed |= not holds

@@ -8,7 +8,7 @@ from gateway.chat.cursor import Cursor, Reading, Sink
 from gateway.chat.formats.base import ToolFormat
 from gateway.chat.formats.layout import Layout, graph_of
 from gateway.chat.syntax.frames import Frame, Words, find_frame
-from gateway.chat.syntax.graph import Node
+from gateway.chat.syntax.graph import Node, link
 from gateway.chat.syntax.pieces import NAME, TAG, Arguments, Stop
 from gateway.chat.syntax.signature import Tools
 from gateway.chat.thinking import State, Thinking
@@ -52,6 +52,11 @@ class ReplyShape:
             self.parallel,
             self.has_answer,
         )
+
+    @property
+    def thought_ends(self) -> tuple[str, ...]:
+        """The closer, and whatever else the model may end a thought with."""
+        return link(self.layout.thought_exits()).openers
 
     @cached_property
     def words(self) -> Words:

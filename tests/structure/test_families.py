@@ -213,6 +213,22 @@ def test_a_pattern_holds_a_bare_string_only_if_the_tool_is_strict(name):
     assert not strict.constraint.unenforced
 
 
+def test_a_call_may_end_a_thought_only_where_there_are_tools():
+    ends = [family("qwen_xml").plan(each).shape.thought_ends for each in (tools(), [])]
+    assert ends == [("</think>", "<tool_call>"), ("</think>",)]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("name", ["hermes", "qwen_xml", "muse", "lfm2"])
+def test_a_reply_may_have_hundreds_of_calls(name):
+    model, calls = family(name), [("get", {"city": "x"})] * 300
+    plan, text = model.plan(tools()), NATIVE_FORMATS[name].spell(calls)
+    grammar, tokens = model.compile(plan), model.tokenizer.encode(text)
+    matcher = grammar.matcher.deep_copy()
+    assert all(map(matcher.consume_token, tokens[len(grammar.opening) :]))
+    assert (matcher.is_accepting(), parse(plan.shape, [text.encode()]).calls) == (True, calls)
+
+
 def test_nested_elements_are_reported_as_not_enforced():
     assert "maxItems" in family("minimax_m3").plan(tools()).constraint.unenforced
 

@@ -61,13 +61,16 @@ class Layout:
         return SPACE, self.thinking.opener, self._rest_of_thought()
 
     def _rest_of_thought(self) -> Pattern:
+        return Stop.THOUGHT, self.thought_exits()
+
+    def thought_exits(self) -> Pattern:
         form = self.form
         exits: list[Pattern] = [(self.thinking.closer, Stop.PAUSE, form.separator)]
         if form.interrupter and self.may_call:
             exits.append((form.interrupter, self.calls(), self._after_calls()))
         if form.text_closer and not form.separator:
             exits.append((form.text_opener, replace(self, in_text=True).pattern()))
-        return Stop.THOUGHT, Either(*exits)
+        return Either(*exits)
 
     def _body(self, text_opener: Pattern, *, after_thought: bool = False) -> Pattern:
         form = self.form
