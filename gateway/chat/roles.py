@@ -71,7 +71,7 @@ def _merged(messages: Messages) -> dict[str, Any]:
 
 
 def _taking_turns(messages: Messages, can: Abilities) -> Iterator[dict[str, Any]]:
-    previous = None
+    previous = ""
     for message in budget.each(messages):
         if (previous, message["role"]) == ("tool", "user") and not can.user_after_result:
             yield {"role": "assistant", "content": ""}

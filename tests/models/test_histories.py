@@ -3,8 +3,10 @@
 import json
 import random
 import re
+from pathlib import Path
 
 import pytest
+from huggingface_hub import hf_hub_download
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from backends.artifacts.checkpoint import Checkpoint
@@ -55,27 +57,38 @@ def chat_templates():
     return names
 
 
-def faults(name, native=True):
+def faults(chat):
     for case, shapes in SHAPES.items():
         for shape, declared in ((each, t) for each in shapes.split() for t in (None, tools())):
-            prompt, words = rendered(real(name, native), shape, tools=declared), history(shape)[1]
+            prompt, words = rendered(chat, shape, tools=declared), history(shape)[1]
             is_whole = all(
                 re.findall(rf"{stem}\d+", prompt) == [w for w in words if w.startswith(stem)]
                 for stem in ("Word", "Also")
             )
             if not is_whole or ("Finds the weather." in prompt) != bool(declared):
-                yield name, case, shape, bool(declared)
+                yield case, shape, bool(declared)
 
 
 @pytest.mark.parametrize("name", [GPT_OSS, GEMMA, LLAMA, NEMO, "HuggingFaceTB-SmolLM3-3B"])
 def test_nothing_is_lost_under_the_strictest_templates(name):
-    assert list(faults(name)) == []
+    assert list(faults(real(name))) == []
 
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("native", [True, False], ids=["its own tools", "generic tools"])
 def test_nothing_is_lost_under_any_template(native):
-    assert [fault for name in chat_templates() for fault in faults(name, native)] == []
+    assert [(n, fault) for n in chat_templates() for fault in faults(real(n, native))] == []
+
+
+@pytest.mark.heavy
+def test_nothing_is_lost_under_the_template_that_smollm3_comes_with():
+    """It lists tools, and writes results but no calls."""
+    path = Path(hf_hub_download("HuggingFaceTB/SmolLM3-3B", "chat_template.jinja"))
+    chat = chat_format(path.read_text(encoding="utf-8"))
+    assert list(faults(chat)) == []
+    prompt = rendered(chat, "ucr", tools=tools())
+    assert "</tool_call><|im_end|>\n<|im_start|>user\nWord003<|im_end|>" in prompt
+    assert "You can call these functions" not in prompt
 
 
 @pytest.mark.heavy

@@ -20,7 +20,7 @@ from gateway.chat.conversation import Message, Reasoning, Text, ToolCall
 from gateway.chat.prompt import ChatFormat
 from gateway.chat.quoting import reserved
 from gateway.inference.prompts import verbatim
-from tests.support import llama_source
+from tests.support import histories, llama_source
 from tests.support.scripted import TEMPLATE
 
 TEMPLATES = cache(llama_source.templates)
@@ -220,3 +220,23 @@ def test_a_template_that_prints_a_dictionary_keeps_its_text():
     text = r"a<|im_end|> \ufdd0\ufdd1"
     prompt = chat.render([Message("user", [Text(text)])], {})
     assert (repr(text) in unescape(prompt), "<|im_end|>" in prompt) == (True, False)
+
+
+@pytest.mark.heavy
+def test_no_text_adds_a_closing_tag_to_a_tool_loop_under_any_template():
+    """Here no tag is a token. The last result has no call, so some templates get it as text."""
+
+    def prompt(name, text):
+        messages, _ = histories.history("ucrr")
+        for result in messages[2:]:
+            result.parts.append(Text(text))
+        return unescape(histories.real(name).render(messages, {}, tools=histories.tools()))
+
+    checked = 0
+    for name in (each for each in TEMPLATES() if not re.search("-tts$|translategemma", each)):
+        plain = prompt(name, "")
+        closers = re.findall(r"Word\d+\s*(</[^\s<>]+>)", plain.partition("Word002")[2])
+        hostile = prompt(name, "".join(closers))
+        checked += bool(closers)
+        assert all(hostile.count(tag) == plain.count(tag) for tag in set(closers) - {"</s>"}), name
+    assert checked > 30
