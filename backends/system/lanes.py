@@ -18,8 +18,8 @@ _PROMPT_SECONDS, _NICENESS = 0.1, 10
 
 class Lanes:
     def __init__(self, width: int | None = None) -> None:
-        """`width` is how many of one owner's tasks run at once: by default, on half the cores."""
-        self._width = width or max(1, min(4, usable_cores() // 2))
+        """`width` is how many of one owner's tasks run at once: by default, two to four."""
+        self._width = width or max(2, min(4, usable_cores() // 2))
         self._waiting: dict[str, deque[Callable[[], None]]] = {}
         self._threads = Counter[str]()
         self._lock = threading.Lock()

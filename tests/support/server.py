@@ -88,6 +88,14 @@ def has_gone(process):
         return True
 
 
+def _is_worker(process):
+    """The gateway's other children try grammars out."""
+    try:
+        return "trial_host" not in " ".join(process.cmdline())
+    except psutil.NoSuchProcess:
+        return False
+
+
 def events(text):
     """The data of each event of a finished stream, which may hold nothing else."""
     lines = [line for line in text.splitlines() if line]
@@ -119,7 +127,7 @@ class Server:
 
     @property
     def workers(self):
-        return psutil.Process(self.process.pid).children()
+        return list(filter(_is_worker, psutil.Process(self.process.pid).children()))
 
     def record(self, request_id):
         """The fields of the line that accounts for a request."""
