@@ -1,10 +1,10 @@
 """POST /v1/rerank, in the shape that Cohere and Jina share. TEI calls the documents `texts`."""
 
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import AliasChoices, BaseModel, Field
+from pydantic import AliasChoices, BaseModel, Field, model_validator
 
-from schemas.common import Items, Omitted, RequestModel, UserFields, expecting
+from schemas.common import Items, Omitted, RequestModel, UserFields, expecting, refusal
 
 MAX_DOCUMENTS = 10_000
 
@@ -18,10 +18,16 @@ class RerankRequest(RequestModel, UserFields):
     query: str
     documents: Items[
         Annotated[str | Document, expecting("a string, or an object with a `text`")]
-    ] = Field(max_length=MAX_DOCUMENTS, validation_alias=AliasChoices("documents", "texts"))
+    ] = Field([], max_length=MAX_DOCUMENTS, validation_alias=AliasChoices("documents", "texts"))
     top_n: int | None = Field(None, ge=1)
     return_documents: bool = True
     max_tokens_per_doc: int | None = Field(None, ge=1)
+
+    @model_validator(mode="after")
+    def _has_documents(self) -> Self:
+        if not self.documents:
+            raise refusal("documents", "there is none to rank", "missing_required_parameter")
+        return self
 
     @property
     def texts(self) -> list[str]:

@@ -174,11 +174,11 @@ class Worker:
         while message := await link.receive():
             self._missed = 0
             for event in wire.reports.decode(message).events:
-                job = self._jobs[event.job]
+                job = self._jobs[number := event.job]
                 job.usage = event.usage
                 job.listener(event)
                 if event.done:
-                    del self._jobs[event.job]
+                    del self._jobs[number]
 
     async def _watch(self, link: Link, deadline: asyncio.Timeout) -> None:
         self._missed, idle, used = 0, 0, None

@@ -11,7 +11,7 @@ import tiktoken
 from backends.system.logs import one_line
 from gateway.constraints import budget
 from gateway.errors import GatewayError
-from gateway.inference.attempt import Attempt
+from gateway.inference.preparation import Prepare
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ class Download:
 cl100k = Download()
 
 
-async def decode_cl100k(inputs: list[list[int]], attempt: Attempt) -> list[str]:
+async def decode_cl100k(inputs: list[list[int]], prepare: Prepare) -> list[str]:
     if (encoding := await cl100k.needed()) is None:
         raise GatewayError(
             "Token arrays are read with tiktoken's cl100k_base vocabulary, which this server could "
@@ -70,7 +70,8 @@ async def decode_cl100k(inputs: list[list[int]], attempt: Attempt) -> list[str]:
             code="tokenizer_unavailable",
         )
     try:
-        return await attempt.prepare(lambda: list(map(encoding.decode, budget.each(inputs))))
+        texts: list[str] = await prepare(lambda: list(map(encoding.decode, budget.each(inputs))))
+        return texts
     except (KeyError, OverflowError) as error:
         raise GatewayError(
             "`input` has a token id outside cl100k_base, which token arrays are read as. For the "

@@ -1,10 +1,10 @@
 """Runs the work that grows with a request on its key's own thread, within the request's budget."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from backends.system.lanes import Lanes
 from gateway.accounts.limits import Account
@@ -12,6 +12,8 @@ from gateway.constraints.budget import Budget
 from gateway.models.catalog import Catalog
 
 T = TypeVar("T")
+# Runs work off the event loop.
+Prepare = Callable[[Callable[[], Any]], Awaitable[Any]]
 
 # More threads for one key would only take more of the interpreter from the others.
 _lanes = Lanes(width=1)

@@ -74,7 +74,7 @@ async def _to_tokens(executor: LocalExecutor, given: list[Any]) -> list[list[int
     if not isinstance(given[0], str):
         if model.settings.token_arrays == "native":
             return [tokens[:limit] for tokens in given]
-        given = await decode_cl100k(given, executor.attempt)
+        given = await decode_cl100k(given, executor.attempt.prepare)
     if limit:
         given = [text[: most_characters(model.info)] for text in given]
     check_characters(model.info, max(map(len, given)), "input")

@@ -12,11 +12,11 @@ from tests.support.accounts import Holder, new_key
 from tests.support.server import run, serving, wait_for
 from tests.support.wire import chat, error
 
-PUBLIC = {"/health", "/"}
+PUBLIC = {"/health", "/", "/docs", "/redoc", "/openapi.json"}
 FOR_ANY_KEY = {
     *("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/usage"),
     *("/v1/models", "/v1/models/x", "/tokenize", "/detokenize", "/tokenizer_info"),
-    *("/docs", "/redoc", "/openapi.json", "/v1/decisions", "/v1/decisions/presets", "/console/x"),
+    *("/docs/x", "/v1/decisions", "/v1/decisions/presets", "/console/x"),
     *(
         "/v1/responses",
         "/v1/responses/x",

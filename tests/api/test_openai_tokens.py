@@ -22,7 +22,8 @@ def test_a_download_that_hangs_holds_up_no_other_work(monkeypatch):
 
     async def scene():
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(2))
-        waiting = asyncio.gather(*(openai_tokens.decode_cl100k([[9906]]) for _ in range(8)))
+        decodings = (openai_tokens.decode_cl100k([[9906]], asyncio.to_thread) for _ in range(8))
+        waiting = asyncio.gather(*decodings)
         await asyncio.sleep(0)
         await asyncio.wait_for(asyncio.to_thread(arrived.set), 20)
         return await waiting

@@ -8,8 +8,9 @@ from gateway.errors import GatewayError
 from gateway.inference.decisions.evidence import Evidence
 from gateway.inference.decisions.layout import Layout, Worded
 from gateway.inference.decisions.questions import Question
-from gateway.inference.decisions.spelling import Prepare, Tokenizer, spell
+from gateway.inference.decisions.spelling import Tokenizer, spell
 from gateway.inference.decisions.tree import Fan, Forest
+from gateway.inference.preparation import Prepare
 from gateway.inference.prompts import check_characters, most_characters, too_long
 from gateway.models.served import ServedModel
 

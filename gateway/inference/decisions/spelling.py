@@ -2,15 +2,13 @@
 
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
-from typing import Any
 
 from gateway.errors import GatewayError
 from gateway.inference.decisions.layout import Worded
 from gateway.inference.decisions.tree import Fan, Path
+from gateway.inference.preparation import Prepare
 
 Tokenizer = Callable[[list[str]], Awaitable[list[list[int]]]]
-# Runs work off the event loop.
-Prepare = Callable[[Callable[[], Any]], Awaitable[Any]]
 Escape = Callable[[str], str]
 
 # How much of the text before is tokenised again. No token reaches further back.
