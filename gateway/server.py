@@ -46,6 +46,8 @@ def serve(settings: Settings) -> None:
     sys.setswitchinterval(0.001)
     secret = settings.server.api_key
     with closing(connect(settings.server)) as store:
+        store.check_keys()
+        store.make_shrinkable()
         accounts = AccountRegistry(store, secret.get_secret_value() if secret else None)
         if settings.server.no_auth and not accounts.is_open:
             log.warning("`no_auth` is ignored, because this server has keys")

@@ -14,6 +14,7 @@ from backends.system.supervision import supervised
 from gateway.accounts import keys, ledger, shared_limits, unrecorded
 from gateway.accounts.ledger import Entry, Spending
 from gateway.errors import StoreError, as_gateway_error
+from gateway.store import key_mark
 from gateway.store.database import Store
 from schemas.keys import Key
 
@@ -146,6 +147,8 @@ class LedgerWriter:
                 return None, ledger.read_spending(connection) if store.is_shared else None
             store.check_version(connection)
             changes = keys.by_digest(connection), ledger.read_spending(connection)
+        if changes[0]:
+            key_mark.put(store.path.parent)
         self._revision = revision
         return changes
 

@@ -2,16 +2,18 @@
 
 import asyncio
 import hmac
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 from gateway.accounts.keys import ANONYMOUS, SERVER_KEY, digest
+from gateway.accounts.lease import QuotaLease
 from gateway.accounts.ledger_writer import LedgerWriter
 from gateway.accounts.limits import Account, unauthorized
 from gateway.accounts.shared_limits import SharedLimits
 from gateway.errors import StoreError
 from gateway.store.database import Store
+from gateway.store.ids import new_id
 from gateway.store.threaded import ThreadedStore
 from schemas.keys import Key
 
@@ -48,6 +50,18 @@ class AccountRegistry:
             return self._accounts[key_id]
         known = (ANONYMOUS, SERVER_KEY, *self._keys.values())
         return next((self._account(key) for key in known if key.id == key_id), None)
+
+    @asynccontextmanager
+    async def admitted(self, account: Account) -> AsyncIterator[None]:
+        """Holds a request that reaches no model, such as an upload, to its key's limits."""
+        lease = QuotaLease(account, self.shared_limits, new_id("req_"), is_live=True)
+        lease.check(is_new=True)
+        try:
+            await lease.enter(is_new=True)
+            yield
+        finally:
+            lease.leave()
+            lease.end(has_entry=False)
 
     async def change(self, action: Callable[..., T], *arguments: Any) -> T:
         """Writes to the keys. The change is in force when this returns."""

@@ -14,11 +14,14 @@ from gateway.batches.lines import Line
 from gateway.batches.records import Lease
 from gateway.errors import GatewayError, validated
 from gateway.inference.parsing import parse_json
+from gateway.settings import ServerSettings
 from gateway.store import files
 from gateway.store.database import Store
 from schemas.openai.batches import Batch, BatchLine
 
 MAX_LINES = 1_000_000
+# Beyond this many, they must not be most of the lines: an error is far longer than a bad line.
+MAX_BAD_LINES = 100
 # What a prompt is made of, in about the order that templates write it.
 _PROMPT_FIELDS = (
     "tools",
@@ -31,31 +34,43 @@ _PROMPT_FIELDS = (
 )
 
 
-def take_in(store: Store, lease: Lease, batch: Batch, longest: int) -> None:
+def take_in(store: Store, lease: Lease, batch: Batch, settings: ServerSettings) -> None:
     """Raises GatewayError if the file as a whole cannot be used."""
     with store.reading() as connection:
         file = files.find(connection, lease.key_id, batch.input_file_id)
         done = lines.last_added(connection, batch.id)
-    page, size, count = list[Line](), 0, 0
-    for count, (number, text) in enumerate(_texts(files.opened(store, file), longest), 1):
-        if count > MAX_LINES:
-            raise GatewayError(f"The file has over {MAX_LINES} requests.", code="too_many_lines")
-        if number > done:
-            page.append(_read(number, text, batch.endpoint, longest))
-            size += len(page[-1].data)
+    page, size = list[Line](), 0
+    for line in _lines(files.opened(store, file), batch.endpoint, settings.max_body_mb * 2**20):
+        if line.line > done:
+            page.append(line)
+            size += len(line.data)
         if len(page) == lines.PAGE_LINES or size > lines.PAGE_BYTES:
-            _save(store, lease, page)
+            _save(store, lease, page, settings.storage_bytes)
             page, size = [], 0
-    if not count:
-        raise GatewayError("The file has no requests.", code="empty_file")
-    _save(store, lease, page)
+    _save(store, lease, page, settings.storage_bytes)
 
 
-def _save(store: Store, lease: Lease, page: list[Line]) -> None:
+def _save(store: Store, lease: Lease, page: list[Line], most_bytes: int) -> None:
     if page:
         with store.writing() as connection:
             records.renew(connection, lease)
-            lines.add(connection, lease.batch_id, page)
+            lines.add(connection, lease.batch_id, lease.key_id, page, most_bytes)
+
+
+def _lines(data: io.BufferedReader, endpoint: str, longest: int) -> Iterator[Line]:
+    count = bad = 0
+    for count, (number, text) in enumerate(_texts(data, longest), 1):
+        if count > MAX_LINES:
+            raise GatewayError(f"The file has over {MAX_LINES} requests.", code="too_many_lines")
+        line = _read(number, text, endpoint, longest)
+        bad += line.state == "failed"
+        if bad > max(MAX_BAD_LINES, count // 2):
+            cause = json.loads(line.data)["error"]["message"]
+            message = f"{bad} of the file's first {count} lines are not requests."
+            raise GatewayError(f"{message} Line {number}: {cause}", code="too_many_bad_lines")
+        yield line
+    if not count:
+        raise GatewayError("The file has no requests.", code="empty_file")
 
 
 def _texts(data: io.BufferedReader, longest: int) -> Iterator[tuple[int, str]]:

@@ -70,7 +70,10 @@ class _Try:
         ledger = self.runner.service.accounts.ledger
         if self._reply is not None and self._is_final(context):
             result = self.line.answered(context.status, context.id, self._reply)
-            claim = partial(lines.finish, batch_id=self.lease.batch_id, result=result)
+            batch_id, key_id, _ = self.lease
+            claim = partial(
+                lines.finish, batch_id=batch_id, key_id=key_id, asked=self.line, result=result
+            )
             self.is_settled = True
             try:
                 await ledger.record_with(claim, *entries)

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 from sqlalchemy import Connection, Select, delete, func, insert, select, tuple_, update
 
 from gateway.errors import GatewayError
+from gateway.store import quota
 from gateway.store.database import Store
 from gateway.store.ids import new_id
 from gateway.store.tables import batch_lines as table
@@ -42,7 +43,7 @@ class Line(NamedTuple):
         return self._replace(state="failed" if error else "ok", data=json.dumps(result).encode())
 
 
-def add(connection: Connection, batch_id: str, page: list[Line]) -> None:
+def add(connection: Connection, batch_id: str, key_id: str, page: list[Line], most: int) -> None:
     """A line whose `custom_id` an earlier one has is added as failed."""
     names = table.c.custom_id.in_([line.custom_id for line in page if line.state == "waiting"])
     earlier = select(table.c.custom_id, table.c.line).where(
@@ -55,7 +56,10 @@ def add(connection: Connection, batch_id: str, page: list[Line]) -> None:
             error = GatewayError(message, param="custom_id", code="duplicate_custom_id")
             line = line.refused(error)._replace(rank="")
         rows.append(line._asdict() | {"batch_id": batch_id})
+    size = sum(quota.ROW_BYTES + len(row["data"]) for row in rows)
+    quota.check(connection, key_id, size, most)
     connection.execute(insert(table), rows)
+    quota.charge(connection, key_id, size)
 
 
 def last_added(connection: Connection, batch_id: str) -> int:
@@ -64,11 +68,13 @@ def last_added(connection: Connection, batch_id: str) -> int:
     )
 
 
-def finish(connection: Connection, batch_id: str, result: Line) -> bool:
+def finish(connection: Connection, batch_id: str, key_id: str, asked: Line, result: Line) -> bool:
     """False if the line has a result already."""
     waiting = table.c.batch_id == batch_id, table.c.line == result.line, table.c.state == "waiting"
     change = update(table).where(*waiting).values(state=result.state, data=result.data)
-    return bool(connection.execute(change).rowcount)
+    if is_first := bool(connection.execute(change).rowcount):
+        quota.charge(connection, key_id, len(result.data) - len(asked.data))
+    return is_first
 
 
 def next_waiting(connection: Connection, batch_id: str, after: Line | None) -> list[Line]:
@@ -102,11 +108,12 @@ def counts(connection: Connection, batch_id: str) -> RequestCounts:
 def remove_some_finished(connection: Connection) -> bool:
     """False once there are none."""
     has_lines = select(table.c.line).where(table.c.batch_id == batches.c.id).exists()
-    ended = connection.scalar(select(batches.c.id).where(~batches.c.is_open, has_lines).limit(1))
-    if ended is None:
+    ended = select(batches.c.id, batches.c.key_id).where(~batches.c.is_open, has_lines).limit(1)
+    if (batch := connection.execute(ended).first()) is None:
         return False
-    some = select(table.c.line).where(table.c.batch_id == ended).limit(PAGE_LINES)
-    connection.execute(delete(table).where(table.c.batch_id == ended, table.c.line.in_(some)))
+    sizes = _page_of_sizes(connection, _of(batch.id).order_by(table.c.line))
+    connection.execute(delete(table).where(table.c.batch_id == batch.id, table.c.line.in_(sizes)))
+    quota.charge(connection, batch.key_id, -sum(quota.ROW_BYTES + each for each in sizes.values()))
     return True
 
 
@@ -115,10 +122,15 @@ def _of(batch_id: str) -> Select[Any]:
 
 
 def _page(connection: Connection, query: Select[Any]) -> list[Line]:
-    """The sizes are read first, since a line can be as large as any request."""
-    count = total = 0
-    sizes = query.with_only_columns(func.length(table.c.data)).limit(PAGE_LINES)
-    for size in connection.scalars(sizes).all():
-        if total < PAGE_BYTES:
-            count, total = count + 1, total + size
+    count = len(_page_of_sizes(connection, query))
     return [Line._make(row) for row in connection.execute(query.limit(count))]
+
+
+def _page_of_sizes(connection: Connection, query: Select[Any]) -> dict[int, int]:
+    """By line. These are read first, since a line can be as large as any request."""
+    sizes, total = dict[int, int](), 0
+    lengths = query.with_only_columns(table.c.line, func.length(table.c.data)).limit(PAGE_LINES)
+    for line, size in connection.execute(lengths).all():
+        if total < PAGE_BYTES:
+            sizes[line], total = size, total + size
+    return sizes

@@ -8,7 +8,7 @@ from sqlalchemy import Connection, Row, delete, func, insert, select, update
 
 from gateway.batches import lines
 from gateway.errors import GatewayError, quoted
-from gateway.store import files
+from gateway.store import files, quota
 from gateway.store.ids import new_id
 from gateway.store.pages import paged
 from gateway.store.tables import batch_lines, batches
@@ -17,6 +17,8 @@ from schemas.openai.batches import Batch, BatchStatus, NewBatch
 
 LEASE_SECONDS = 6
 MAX_OPEN_BATCHES = 1000
+# What a batch's own row, which is kept for good, counts for in its key's storage.
+_RECORD_BYTES = 1024
 # That one runner works on at once.
 _MOST_RUNS, _MOST_RUNS_PER_KEY, _MOST_WOUND_UP = 16, 2, 4
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
@@ -40,8 +42,11 @@ def new_batch(new: NewBatch) -> Batch:
     return Batch(id=new_id("batch_"), created_at=now, expires_at=expires_at, **new.model_dump())
 
 
-def create(connection: Connection, key_id: str, batch: Batch) -> Batch:
-    files.find(connection, key_id, batch.input_file_id)
+def create(connection: Connection, key_id: str, batch: Batch, most_bytes: int) -> Batch:
+    file = files.find(connection, key_id, batch.input_file_id)
+    # Its lines are about as large as the file.
+    quota.check(connection, key_id, _RECORD_BYTES + file.bytes, most_bytes)
+    quota.charge(connection, key_id, _RECORD_BYTES)
     waiting = select(func.count()).where(batches.c.key_id == key_id, batches.c.is_open)
     if connection.scalars(waiting).one() >= MAX_OPEN_BATCHES:
         raise GatewayError(

@@ -14,18 +14,25 @@ from schemas.common import TokenUsage
 from schemas.openai.batches import Batch, BatchStatus
 
 
-def conclude(store: Store, lease: Lease, batch: Batch, seconds: int) -> None:
-    """The files appear in the transaction that ends the batch."""
+def conclude(
+    store: Store, lease: Lease, batch: Batch, seconds: int, no_room: GatewayError | None
+) -> None:
+    """The files appear in the transaction that ends the batch. No quota refuses them.
+
+    `no_room` is the error for the lines that were not run, if a full quota is why.
+    """
     with store.reading() as connection:
         counts = lines.counts(connection, batch.id)
     unfinished = counts.total - counts.completed - counts.failed
-    status: BatchStatus = (
-        "cancelled" if batch.cancelling_at else "expired" if unfinished else "completed"
+    status: BatchStatus = "expired" if unfinished and not no_room else "completed"
+    status = "cancelled" if batch.cancelling_at else status
+    not_run = no_room or GatewayError(
+        f"The batch was {status} before this line finished.", code=f"batch_{status}"
     )
     sums = Counter[str]()
     wanted = {
         "output": (counts.completed, _outputs(store, batch, sums)),
-        "error": (counts.failed + unfinished, _errors(store, batch, status)),
+        "error": (counts.failed + unfinished, _errors(store, batch, not_run)),
     }
     counts.failed += unfinished
     expiry, made = batch.output_expires_after, {}
@@ -58,10 +65,7 @@ def _outputs(store: Store, batch: Batch, sums: Counter[str]) -> Iterator[bytes]:
             yield line.data + b"\n"
 
 
-def _errors(store: Store, batch: Batch, status: BatchStatus) -> Iterator[bytes]:
-    not_run = GatewayError(
-        f"The batch was {status} before this line finished.", code=f"batch_{status}"
-    )
+def _errors(store: Store, batch: Batch, not_run: GatewayError) -> Iterator[bytes]:
     for line in lines.in_order(store, batch.id):
         if line.state != "ok":
             yield (line if line.state == "failed" else line.refused(not_run)).data + b"\n"

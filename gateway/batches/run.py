@@ -13,6 +13,7 @@ from gateway.batches.lines import Line
 from gateway.batches.records import Lease
 from gateway.batches.results import conclude
 from gateway.errors import GatewayError
+from gateway.store import quota
 from schemas.openai.batches import Batch, BatchError, BatchErrors, BatchStatus
 
 # Lines are handed out beyond those that a model can run, so that its next step is full too.
@@ -28,6 +29,8 @@ class Run:
         # Set once the batch is cancelled or has expired.
         self._abandoned = asyncio.Event()
         self._check_now = asyncio.Event()
+        # Set if lines were left out because their results would have had no room.
+        self._no_room: GatewayError | None = None
 
     def wake(self) -> None:
         self._check_now.set()
@@ -37,14 +40,14 @@ class Run:
             renewing = tasks.create_task(self._keep_lease())
             await self._work()
             renewing.cancel()
+        await self._store.sweep(lines.remove_some_finished)
 
     async def _work(self) -> None:
         lease = self._lease
         batch = await self._renew()
         if not batch.in_progress_at:
             try:
-                longest = self._settings.max_body_mb * 2**20
-                await self._store.in_steps(take_in, lease, batch, longest)
+                await self._store.in_steps(take_in, lease, batch, self._settings)
             except GatewayError as error:
                 await self._store.write(_fail, lease, error)
                 return
@@ -57,7 +60,8 @@ class Run:
         # Results that were on their way to the store get there first.
         await self._service.accounts.ledger.record_with(lambda _: True)
         batch = await self._store.write(_advance, lease, "finalizing")
-        await self._store.in_steps(conclude, lease, batch, self._settings.retention_seconds)
+        seconds = self._settings.retention_seconds
+        await self._store.in_steps(conclude, lease, batch, seconds, self._no_room)
 
     async def _run_lines(self) -> None:
         # The size of each line that runs.
@@ -69,8 +73,16 @@ class Run:
                     while self._is_full(running):
                         done, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
                         running = {task: size for task, size in running.items() if task not in done}
+                        if not await self._has_room():
+                            return
                     work = self._line_runner.run(self._lease, last, self._abandoned)
                     running[tasks.create_task(work)] = len(last.data)
+
+    async def _has_room(self) -> bool:
+        most = self._settings.storage_bytes
+        if await self._store.read(quota.used, self._lease.key_id) > most:
+            self._no_room = quota.StorageFullError(most)
+        return self._no_room is None
 
     def _is_full(self, running: dict[asyncio.Task[None], int]) -> bool:
         places = max(model.places for model in self._service.catalog.models.values())

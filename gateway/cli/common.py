@@ -34,9 +34,9 @@ def read_settings(config: Path | None, models: list[str] | None = None, **flags:
 @contextmanager
 def open_store(settings: "Settings", *, create: bool = False) -> Iterator["Store"]:
     from gateway.errors import GatewayError
-    from gateway.store.database import FILE_NAME, connect
+    from gateway.store.database import FILE_NAME, check_store, connect
 
-    if not (create or settings.server.database or (settings.server.home / FILE_NAME).exists()):
+    if not (create or settings.server.database or check_store(settings.server.home / FILE_NAME)):
         raise ConfigError(
             f"there are no keys or usage in {settings.server.home} yet; if the server has another "
             "home, give its --config or HEARTHGATE_HOME"
@@ -44,6 +44,7 @@ def open_store(settings: "Settings", *, create: bool = False) -> Iterator["Store
     try:
         with closing(connect(settings.server)) as store:
             yield store
+            store.mark_keys()
     except GatewayError as error:
         raise ConfigError(str(error)) from error
 

@@ -151,6 +151,7 @@ def _store(path: Path) -> Finding:
 def _database(settings: ServerSettings) -> Finding:
     try:
         with closing(connect(settings)) as store:
+            store.check_keys()
             return Finding("ok", "store", f"PostgreSQL, {store.name}")
     except ConfigError as error:
         return Finding("FAIL", "store", str(error))

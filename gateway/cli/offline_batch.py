@@ -26,7 +26,7 @@ from gateway.store import files
 from gateway.store.database import Store
 from schemas.openai.batches import Batch
 
-_OWNER, _FOREVER = ANONYMOUS.id, 10**10
+_OWNER, _FOREVER, _NO_QUOTA_MB = ANONYMOUS.id, 10**10, 10**9
 
 
 class Finished(NamedTuple):
@@ -39,7 +39,7 @@ class Finished(NamedTuple):
 def run_file(settings: Settings, source: Path, output: Path, errors: Path) -> Finished:
     work = output.with_name(f"{output.name}.partial")
     work.mkdir(exist_ok=True)
-    settings.server.store_responses = False
+    settings.server.store_responses, settings.server.max_storage_mb = False, _NO_QUOTA_MB
     try:
         with FileLock(work / "lock", timeout=0), closing(Store(work)) as store:
             finished = uvloop.run(_run(settings, store, _batch_for(store, source)))
@@ -70,7 +70,7 @@ def _batch_for(store: Store, source: Path) -> Batch:
     with store.writing() as connection:
         files.publish(connection, file, _FOREVER)
         batch = Batch.model_validate(fields | {"id": id_, "input_file_id": file.id})
-        return records.create(connection, _OWNER, batch)
+        return records.create(connection, _OWNER, batch, _NO_QUOTA_MB * 2**20)
 
 
 async def _run(settings: Settings, store: Store, batch: Batch) -> Finished:

@@ -1,11 +1,13 @@
 """The connection to one upstream."""
 
+import asyncio
+import codecs
 import logging
 import os
 import re
 import urllib.request
 from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager
+from contextlib import asynccontextmanager
 from functools import cached_property
 from typing import Any
 from urllib.parse import urlsplit
@@ -28,7 +30,7 @@ _LONGEST_ERROR, _CONNECT_SECONDS = 2**16, 10
 class Upstream:
     def __init__(self, name: str, settings: ModelSettings) -> None:
         self.name = name
-        self._settings = settings
+        self._settings, self.patience = settings, settings.upstream_timeout
         self._url = (settings.base_url or "").rstrip("/")
         self._secret = os.environ.get(settings.api_key_env or "", "").strip()
         if settings.api_key_env and not re.fullmatch(r"[!-~]+", self._secret):
@@ -41,7 +43,7 @@ class Upstream:
     async def post(self, path: str, fields: dict[str, Any]) -> aiohttp.ClientResponse:
         """Nothing of the caller's goes along but the body. The result has to be closed."""
         body = to_json(fields | {"model": self._settings.source})
-        with self._explained():
+        async with self.within(self.patience):
             response = await self._client.post(
                 self._url + path, data=body, allow_redirects=False, proxy=self._proxy
             )
@@ -52,23 +54,22 @@ class Upstream:
         raise from_reply(self.name, response.status, response.headers, self._masked(text))
 
     async def whole(self, response: aiohttp.ClientResponse) -> dict[str, Any]:
-        with self._explained():
+        async with self.within(self.patience):
             return self._parse(await self._read(response, MAX_REPLY_BYTES))
 
     async def events(self, response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any]]:
-        """Up to [DONE] or the end."""
+        """Up to [DONE] or the end. Wait for each `within` a time."""
         held, data = bytearray(), list[bytes]()
-        with self._explained():
-            async for packet in response.content.iter_any():
-                held += packet
-                if len(held) + sum(map(len, data)) > MAX_REPLY_BYTES:
-                    raise broken(self.name, "sent an event that has no end")
-                if b"\n" in packet:
-                    *lines, held = held.split(b"\n")
-                    for text in _data_of(lines, data):
-                        if text == b"[DONE]":
-                            return
-                        yield self._parse(text)
+        async for packet in response.content.iter_any():
+            held += packet
+            if len(held) + sum(map(len, data)) > MAX_REPLY_BYTES:
+                raise broken(self.name, "sent an event that has no end")
+            if b"\n" in packet:
+                *lines, held = held.split(b"\n")
+                for text in _data_of(lines, data):
+                    if text == b"[DONE]":
+                        return
+                    yield self._parse(text)
 
     async def close(self) -> None:
         if "_client" in vars(self):
@@ -78,16 +79,13 @@ class Upstream:
     def _client(self) -> aiohttp.ClientSession:
         headers = {"Content-Type": "application/json", "User-Agent": "hearthgate"}
         headers |= {"Authorization": f"Bearer {self._secret}"} if self._secret else {}
-        patience = self._settings.upstream_timeout
         return aiohttp.ClientSession(
             headers=headers,
             # The model's queue is the limit. Many servers close a connection after 5 idle seconds.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
             # One caller's cookie would go along with the next caller's request.
             cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(
-                connect=min(patience, _CONNECT_SECONDS), sock_read=patience
-            ),
+            timeout=aiohttp.ClientTimeout(connect=_CONNECT_SECONDS),
         )
 
     async def _read(self, response: aiohttp.ClientResponse, most: int) -> bytes:
@@ -96,7 +94,7 @@ class Upstream:
             data += packet
             if len(data) > most:
                 break
-        return bytes(data)
+        return bytes(data).removeprefix(codecs.BOM_UTF8)
 
     def _parse(self, data: bytes) -> dict[str, Any]:
         try:
@@ -114,10 +112,12 @@ class Upstream:
         # A key as short as "x" is a placeholder, and masking it would spoil the text.
         return text.replace(self._secret, "[key]") if len(self._secret) >= 8 else text
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
+    @asynccontextmanager
+    async def within(self, seconds: float) -> AsyncIterator[None]:
+        """A limit on silence would not do: servers that are stuck still send pings or spaces."""
         try:
-            yield
+            async with asyncio.timeout(seconds):
+                yield
         except TimeoutError as error:
             raise broken(self.name, "did not answer in time", 504) from error
         except aiohttp.ClientError as error:
@@ -129,7 +129,7 @@ class Upstream:
 
 def _data_of(lines: list[bytearray], data: list[bytes]) -> Iterator[bytes]:
     """The data of each event that these lines end. `data` keeps that of one that they do not."""
-    for line in lines:
+    for line in (each.removeprefix(codecs.BOM_UTF8) for each in lines):
         if line.startswith(b"data:"):
             data.append(bytes(line[5:].strip()))
         elif data and not line.strip():

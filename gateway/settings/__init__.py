@@ -64,6 +64,7 @@ class ServerSettings(BaseSettings):
     store_responses: bool = True
     retention_days: float = Field(30, gt=0, le=36_500)
     max_file_mb: int = Field(200, ge=1, le=10_000)
+    max_storage_mb: int = Field(50_000, ge=1, le=10**9)
     public_metrics: bool = False
     otlp_endpoint: str | None = None
     memory_budget: ByteSize | None = None
@@ -74,6 +75,10 @@ class ServerSettings(BaseSettings):
     @property
     def retention_seconds(self) -> int:
         return math.ceil(self.retention_days * 86_400)
+
+    @property
+    def storage_bytes(self) -> int:
+        return self.max_storage_mb * 2**20
 
     @property
     def adapter_folder(self) -> Path:

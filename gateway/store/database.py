@@ -1,6 +1,8 @@
 """The store, by default an SQLite file: opening it, migrating it, and saying what is wrong."""
 
+import logging
 import sqlite3
+import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -13,6 +15,9 @@ from sqlalchemy.exc import DatabaseError
 from backends.errors import ConfigError
 from gateway.errors import StoreError
 from gateway.settings import ServerSettings
+from gateway.store import key_mark
+
+log = logging.getLogger(__name__)
 
 FILE_NAME = "hearthgate.db"
 # How long a write waits for another program's lock.
@@ -20,6 +25,10 @@ PATIENCE_SECONDS = 2.0
 
 _MIGRATIONS = Path(__file__).with_name("migrations")
 VERSIONS = sorted(path.name[:4] for path in _MIGRATIONS.glob("versions/[0-9]*.py"))
+# SQLite's own defaults for the first two depend on how it was built, and on the system.
+_PRAGMAS = (
+    f"PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA journal_size_limit = {8 * 2**20}"
+)
 _CAUSES = {
     sqlite3.SQLITE_BUSY: "another program has locked it",
     sqlite3.SQLITE_FULL: "the disk is full",
@@ -48,7 +57,10 @@ class Store:
             raise StoreError(self.path, f"{error.strerror}; set HEARTHGATE_HOME") from error
         self._inode = self.path.stat().st_ino
         self._engine = _engine(self.path, "rw")
+        self._line, self._turn = threading.Lock(), threading.Lock()
         with self.reading() as connection:
+            if version is None:
+                connection.exec_driver_sql("PRAGMA auto_vacuum = FULL")
             connection.exec_driver_sql("PRAGMA journal_mode = WAL")
         if version != VERSIONS[-1]:
             self._migrate()
@@ -66,7 +78,7 @@ class Store:
     @contextmanager
     def transaction(self, connection: Connection, *, alone: bool = True) -> Iterator[None]:
         """`alone` keeps out others that are too, so that nothing read inside can go stale."""
-        with self.explained():
+        with self._in_turn(), self.explained():
             try:
                 self._begin(connection, alone)
                 yield
@@ -99,6 +111,33 @@ class Store:
             pass
         raise StoreError(self.path, "it was moved, replaced or deleted; restart the server")
 
+    def check_keys(self) -> None:
+        """Raises if the store has lost its keys."""
+        with self.reading() as connection:
+            if key_mark.is_set(self.path.parent) and not _has_keys(connection):
+                raise key_mark.lost(self.path.parent, self.name)
+
+    def mark_keys(self) -> None:
+        with self.reading() as connection:
+            if _has_keys(connection):
+                key_mark.put(self.path.parent)
+
+    def make_shrinkable(self) -> None:
+        """A file from before format 0003 keeps the room of deleted rows until it is rewritten."""
+        try:
+            with self.reading() as connection:
+                if not connection.exec_driver_sql("PRAGMA auto_vacuum").scalar():
+                    log.warning("rewriting %s once, so that deleting frees disk space", self.name)
+                    for step in ("PRAGMA auto_vacuum = FULL", "VACUUM"):
+                        connection.exec_driver_sql(step)
+                    connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").all()
+        except StoreError as error:
+            log.warning("%s was not rewritten, as %s; it works as it is", self.name, error.cause)
+
+    def shrink(self, connection: Connection) -> None:
+        """The file gets shorter only when the log of changes is copied into it."""
+        connection.exec_driver_sql("PRAGMA wal_checkpoint(PASSIVE)").all()
+
     def copy_to(self, target: Path) -> None:
         if target.exists():
             raise ConfigError(f"{target} exists; name a new file")
@@ -110,6 +149,19 @@ class Store:
 
     def close(self) -> None:
         self._engine.dispose()
+
+    @contextmanager
+    def _in_turn(self) -> Iterator[None]:
+        """SQLite's waiters only poll, so a run of other writes could keep the ledger out for good.
+
+        Whoever is next holds `_line`, and so cannot be overtaken by the one who has just written.
+        """
+        with self._line:
+            self._turn.acquire()
+        try:
+            yield
+        finally:
+            self._turn.release()
 
     def _begin(self, connection: Connection, alone: bool) -> None:
         connection.exec_driver_sql("BEGIN IMMEDIATE")
@@ -144,10 +196,18 @@ def connect(settings: ServerSettings) -> Store:
 
 def check_store(path: Path) -> str | None:
     """The version of the store, if there is one. It is opened read-only, so stays untouched."""
-    if not path.exists():
-        return None
-    with explained(path), _engine(path, "ro").connect() as connection:
-        return check_version(path, connection)
+    had_keys, version, has_keys = key_mark.is_set(path.parent), None, False
+    if path.exists() and path.stat().st_size:
+        with explained(path), _engine(path, "ro").connect() as connection:
+            version = check_version(path, connection)
+            has_keys = bool(version) and _has_keys(connection)
+    if had_keys and not has_keys:
+        raise key_mark.lost(path.parent, path)
+    return version
+
+
+def _has_keys(connection: Connection) -> bool:
+    return connection.exec_driver_sql("SELECT 1 FROM keys LIMIT 1").first() is not None
 
 
 def check_version(path: Path | str, connection: Connection) -> str | None:
@@ -180,13 +240,15 @@ def explained(path: Path) -> Iterator[None]:
 def _engine(path: Path, mode: str) -> Engine:
     def connect() -> sqlite3.Connection:
         # The driver's own transactions begin too late for a migration, so they are off.
-        return sqlite3.connect(
+        connection = sqlite3.connect(
             f"{path.absolute().as_uri()}?mode={mode}",
             timeout=PATIENCE_SECONDS,
             isolation_level=None,
             check_same_thread=False,
             uri=True,
         )
+        connection.executescript(_PRAGMAS)
+        return connection
 
     pool = NullPool if mode == "ro" else QueuePool
     return create_engine("sqlite://", creator=connect, poolclass=pool)

@@ -9,6 +9,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, delete, func, insert, select, update
 
 from gateway.errors import GatewayError, StoreError, quoted
+from gateway.store import quota
 from gateway.store.database import Store
 from gateway.store.ids import new_id
 from gateway.store.pages import paged
@@ -17,26 +18,39 @@ from schemas.common import Page
 from schemas.openai.batches import File, FileQuery
 
 PART_BYTES = 2**20
-# Between two of many writes. SQLite gives its lock to whoever asks first, and the ledger, while it
-# waits, asks only now and then.
+# Between two of many writes, for other programs: SQLite gives its lock to whoever asks first.
 PAUSE_SECONDS = 0.02
 # Of one key, when it uploads.
-MAX_FILES, MAX_BYTES = 10_000, 10**10
+MAX_FILES = 10_000
 
 
-def write_hidden(store: Store, key_id: str, name: str, purpose: str, data: Iterable[bytes]) -> File:
-    """No one sees it before `publish`, and if that never comes it is deleted."""
+def write_hidden(
+    store: Store,
+    key_id: str,
+    name: str,
+    purpose: str,
+    data: Iterable[bytes],
+    most_bytes: int | None = None,
+) -> File:
+    """No one sees it before `publish`, and if that never comes it is deleted.
+
+    `most_bytes` is the key's quota, where that applies.
+    """
     now, id_ = int(time.time()), new_id("file-")
     row = {"id": id_, "filename": name, "purpose": purpose, "created_at": now}
     with store.writing() as connection:
         connection.execute(insert(files).values(**row, key_id=key_id, expires_at=now + DAY))
+        quota.charge(connection, key_id, quota.ROW_BYTES)
     size = 0
     with discarded_on_failure(store, id_):
         for number, part in enumerate(_in_parts(data)):
             size += len(part)
             time.sleep(PAUSE_SECONDS if number else 0)
             with store.writing() as connection:
+                if most_bytes is not None:
+                    quota.check(connection, key_id, len(part), most_bytes)
                 connection.execute(insert(file_parts).values(file_id=id_, number=number, data=part))
+                quota.charge(connection, key_id, len(part))
     return File.model_validate(row | {"bytes": size, "expires_at": None})
 
 
@@ -46,10 +60,11 @@ def discarded_on_failure(store: Store, id_: str) -> Iterator[None]:
     try:
         yield
     except Exception:
-        with suppress(StoreError), store.writing() as connection:
-            unpublished = files.c.id == id_, files.c.bytes.is_(None)
-            if connection.execute(delete(files).where(*unpublished)).rowcount:
-                connection.execute(delete(file_parts).where(file_parts.c.file_id == id_))
+        with suppress(StoreError):
+            while True:
+                with store.writing() as connection:
+                    if not _remove_some(connection, files.c.id == id_, files.c.bytes.is_(None)):
+                        break
         raise
 
 
@@ -59,12 +74,10 @@ def publish(connection: Connection, file: File, seconds: int) -> File:
     return file.model_copy(update=values)
 
 
-def check_room(connection: Connection, key_id: str, size: int) -> None:
-    held = select(func.count(), func.coalesce(func.sum(files.c.bytes), 0)).where(_visible(key_id))
-    number, total = connection.execute(held).one()
-    if number >= MAX_FILES or total + size > MAX_BYTES:
-        limits = f"{MAX_FILES} files and {MAX_BYTES // 10**9} GB"
-        raise GatewayError(f"A key can store {limits}. Delete some files.", code="storage_full")
+def check_room(connection: Connection, key_id: str, size: int, most_bytes: int) -> None:
+    quota.check(connection, key_id, quota.ROW_BYTES + size, most_bytes)
+    if connection.scalars(select(func.count()).where(_visible(key_id))).one() >= MAX_FILES:
+        raise GatewayError(f"A key can store {MAX_FILES} files. Delete some.", code="storage_full")
 
 
 def find(connection: Connection, key_id: str, id_: str) -> File:
@@ -106,13 +119,20 @@ def hide(connection: Connection, key_id: str, id_: str) -> None:
 
 def remove_some_expired(connection: Connection) -> bool:
     """False once there are none."""
-    id_ = connection.scalar(select(files.c.id).where(files.c.expires_at <= time.time()).limit(1))
-    if id_ is None:
+    return _remove_some(connection, files.c.expires_at <= time.time())
+
+
+def _remove_some(connection: Connection, *which: ColumnElement[bool]) -> bool:
+    file = connection.execute(select(files.c.id, files.c.key_id).where(*which).limit(1)).first()
+    if file is None:
         return False
-    own = file_parts.c.file_id == id_
-    some = file_parts.c.number.in_(select(file_parts.c.number).where(own).limit(8))
-    if not connection.execute(delete(file_parts).where(own, some)).rowcount:
-        connection.execute(delete(files).where(files.c.id == id_))
+    own = file_parts.c.file_id == file.id
+    some = select(file_parts.c.number, func.length(file_parts.c.data)).where(own).limit(4)
+    if sizes := dict(connection.execute(some).all()):
+        connection.execute(delete(file_parts).where(own, file_parts.c.number.in_(sizes)))
+    else:
+        connection.execute(delete(files).where(files.c.id == file.id))
+    quota.charge(connection, file.key_id, -(sum(sizes.values()) if sizes else quota.ROW_BYTES))
     return True
 
 

@@ -20,6 +20,11 @@ from gateway.store.database import FILE_NAME, VERSIONS, Store, check_version, kn
 _PATIENCE = {"connect_timeout": 5, "keepalives_idle": 10, "tcp_user_timeout": 15_000}
 # Nor must a gateway that has stalled in a transaction hold the others' locks.
 _TIMEOUTS = "SET idle_in_transaction_session_timeout = '15s'; SET lock_timeout = '30s'"
+# A revocation must outlast a power cut, whatever the database's own default is.
+_DURABLE = (
+    "SELECT set_config('synchronous_commit', 'on', false) "
+    "WHERE current_setting('synchronous_commit') = 'off'"
+)
 # "hearth" in ASCII.
 _WRITERS_LOCK = 0x686561727468
 _CREDENTIALS = ("user", "password")
@@ -45,6 +50,7 @@ class PostgresStore(Store):
             max_overflow=40,
         )
         event.listen(self._engine, "connect", lambda driver, _: driver.execute(_TIMEOUTS))
+        event.listen(self._engine, "connect", lambda driver, _: driver.execute(_DURABLE))
         event.listen(self._engine, "before_cursor_execute", _without_nuls, retval=True)
         with self.writing() as connection:
             version = check_version(self.name, connection)
@@ -82,6 +88,12 @@ class PostgresStore(Store):
     def check_in_place(self) -> None:
         """A database that has gone says so itself."""
 
+    def make_shrinkable(self) -> None:
+        """PostgreSQL's autovacuum frees the room of deleted rows."""
+
+    def shrink(self, connection: Connection) -> None:
+        """As above."""
+
     def copy_to(self, target: Path) -> None:
         raise ConfigError("the store is in PostgreSQL; back it up with pg_dump")
 
@@ -98,12 +110,17 @@ class PostgresStore(Store):
                     raise ConfigError(f"the database {self.name} has {table.name} already")
                 with source.explained():
                     # Files and batches have rows of megabytes.
-                    size = 20 if "data" in table.c or "body" in table.c else 2000
+                    size = 20 if "data" in table.c else 2000
                     pages = reading.execute(select(table)).mappings().partitions(size)
                 for page in pages:
                     writing.execute(insert(table), list(map(dict, page)))
                 copied[table.name] = writing.scalars(count).one()
         return copied
+
+    @contextmanager
+    def _in_turn(self) -> Iterator[None]:
+        """PostgreSQL queues those who wait for a lock."""
+        yield
 
     def _begin(self, connection: Connection, alone: bool) -> None:
         connection.exec_driver_sql("BEGIN")

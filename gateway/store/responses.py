@@ -1,58 +1,99 @@
-"""Stored responses. Each has all of its history, so that deleting one breaks no other."""
+"""Stored responses. Each points to all of its history, so that deleting one breaks no other.
 
+A response is two texts of JSON lines. `input` has a line for each item that led to it. `body` has
+one for the response without its output, and then one for each item of that.
+"""
+
+import asyncio
 import time
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
-from pydantic import TypeAdapter
-from sqlalchemy import ColumnElement, Connection, delete, insert, select
+from sqlalchemy import ColumnElement, Connection, delete, insert, select, update
 
+from gateway.store import pieces, quota
+from gateway.store.files import PAUSE_SECONDS
+from gateway.store.pieces import Piece, Trees
 from gateway.store.tables import responses
-from schemas.openai.response_items import Item
-from schemas.openai.responses import ModelResponse
+from gateway.store.threaded import ThreadedStore
 
-_items = TypeAdapter(list[Item])
-# Those of earlier turns would be most of what is stored.
-_LOGPROBS: Any = {"__all__": {"content": {"__all__": {"logprobs"}}}}
+# After this long, what was written of a response that never became whole is deleted.
+_UNFINISHED_SECONDS = 3600
 
 
-class Stored(NamedTuple):
-    response: ModelResponse
-    input: list[Item]
+class Roots(NamedTuple):
+    body: bytes
+    input: bytes
 
 
-def save(connection: Connection, key_id: str, stored: Stored, seconds: int) -> None:
-    response = stored.response
-    data = {
-        "body": response.model_dump_json(by_alias=True).encode(),
-        "input": _items.dump_json(stored.input, exclude=_LOGPROBS),
-    }
-    row = {"id": response.id, "key_id": key_id, "expires_at": int(time.time()) + seconds}
-    connection.execute(insert(responses).values(**row, **data))
+class Packed(NamedTuple):
+    id: str
+    key_id: str
+    roots: Roots
+    pages: list[list[Piece]]
 
 
-def find(connection: Connection, key_id: str, id_: str) -> Stored | None:
-    row = connection.execute(select(responses).where(_visible(key_id, id_))).first()
-    if row is None:
-        return None
-    return Stored(ModelResponse.model_validate_json(row.body), _items.validate_json(row.input))
+def pack(id_: str, key_id: str, body: Iterable[bytes], items: Iterable[bytes]) -> Packed:
+    """All the work that grows with a response, other than writing it."""
+    trees = Trees(key_id)
+    return Packed(id_, key_id, Roots(trees.add(body), trees.add(items)), trees.pages())
 
 
-def find_alone(connection: Connection, key_id: str, id_: str) -> ModelResponse | None:
-    """Without its history, which can be far larger."""
-    body = connection.scalar(select(responses.c.body).where(_visible(key_id, id_)))
-    return None if body is None else ModelResponse.model_validate_json(body)
+async def save(store: ThreadedStore, packed: Packed, seconds: int) -> None:
+    """A page to a transaction. It has been paid for, so no quota refuses it."""
+    first, *later = packed.pages
+    await store.write(_begin, packed, first, None if later else seconds)
+    for page in later:
+        if await store.read(pieces.missing, page):
+            await asyncio.sleep(PAUSE_SECONDS)
+            await store.write(_add, packed.key_id, page)
+    if later:
+        await store.write(_publish, packed.id, seconds)
+
+
+def _begin(connection: Connection, packed: Packed, page: list[Piece], seconds: int | None) -> None:
+    """With no `seconds`, more pages follow."""
+    row = {"id": packed.id, "key_id": packed.key_id, "is_whole": seconds is not None}
+    expires_at = int(time.time()) + (seconds or _UNFINISHED_SECONDS)
+    connection.execute(insert(responses), row | packed.roots._asdict() | {"expires_at": expires_at})
+    _add(connection, packed.key_id, page, quota.ROW_BYTES)
+
+
+def _add(connection: Connection, key_id: str, page: list[Piece], more_bytes: int = 0) -> None:
+    quota.charge(connection, key_id, pieces.write(connection, key_id, page) + more_bytes)
+
+
+def _publish(connection: Connection, id_: str, seconds: int) -> None:
+    values = {"is_whole": True, "expires_at": int(time.time()) + seconds}
+    connection.execute(update(responses).where(responses.c.id == id_).values(values))
+
+
+def find(connection: Connection, key_id: str, id_: str) -> Roots | None:
+    query = select(responses.c.body, responses.c.input).where(_visible(key_id, id_))
+    row = connection.execute(query).first()
+    return None if row is None else Roots._make(row)
 
 
 def remove(connection: Connection, key_id: str, id_: str) -> bool:
-    return bool(connection.execute(delete(responses).where(_visible(key_id, id_))).rowcount)
+    """`pieces.remove_some_loose` does the rest."""
+    return _remove(connection, _visible(key_id, id_))
 
 
 def remove_some_expired(connection: Connection) -> bool:
     """False once there are none."""
     expired = select(responses.c.id).where(responses.c.expires_at <= time.time()).limit(100)
-    return bool(connection.execute(delete(responses).where(responses.c.id.in_(expired))).rowcount)
+    return pieces.remove_some_loose(connection) or _remove(connection, responses.c.id.in_(expired))
+
+
+def _remove(connection: Connection, which: ColumnElement[bool]) -> bool:
+    columns = responses.c.key_id, responses.c.body, responses.c.input
+    rows = connection.execute(delete(responses).where(which).returning(*columns)).all()
+    pieces.let_go(connection, [root for row in rows for root in (row.body, row.input)])
+    for row in rows:
+        quota.charge(connection, row.key_id, -quota.ROW_BYTES)
+    return bool(rows)
 
 
 def _visible(key_id: str, id_: str) -> ColumnElement[bool]:
     own = (responses.c.id == id_) & (responses.c.key_id == key_id)
-    return own & (responses.c.expires_at > time.time())
+    return own & responses.c.is_whole & (responses.c.expires_at > time.time())

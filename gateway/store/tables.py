@@ -16,6 +16,7 @@ from sqlalchemy import (
     Text,
     false,
     text,
+    true,
 )
 
 DAY = 86_400
@@ -81,15 +82,53 @@ spending = Table(
 )
 
 
-# `body` is the response and `input` all the items that led to it, both as JSON.
+# `body` is the response and `input` all the items that led to it, each as the digest of a piece.
 responses = Table(
     "responses",
     metadata,
     Column("id", Text, primary_key=True),
     Column("key_id", Text, nullable=False),
     Column("expires_at", BigInteger, nullable=False, index=True),
-    Column("body", LargeBinary, nullable=False),
-    Column("input", LargeBinary, nullable=False),
+    Column("body", LargeBinary, nullable=False, index=True),
+    Column("input", LargeBinary, nullable=False, index=True),
+    # False while its pieces are being written.
+    Column("is_whole", Boolean, nullable=False, server_default=true()),
+)
+
+# `pieces.py` explains the next three. `bytes` is what a piece counts for in its key's storage.
+pieces = Table(
+    "pieces",
+    metadata,
+    Column("digest", LargeBinary, primary_key=True),
+    Column("key_id", Text, nullable=False),
+    Column("bytes", BigInteger, nullable=False),
+    Column("is_branch", Boolean, nullable=False),
+    Column("data", LargeBinary, nullable=False),
+)
+
+links = Table(
+    "links",
+    metadata,
+    Column("child", LargeBinary, primary_key=True),
+    Column("parent", LargeBinary, primary_key=True),
+    sqlite_with_rowid=False,
+)
+
+# Those that may no longer be needed.
+loose_pieces = Table(
+    "loose_pieces",
+    metadata,
+    Column("digest", LargeBinary, primary_key=True),
+    sqlite_with_rowid=False,
+)
+
+# The size of each key's responses, files and batches, changed in the same transactions as they are.
+storage = Table(
+    "storage",
+    metadata,
+    Column("key_id", Text, primary_key=True),
+    Column("bytes", BigInteger, nullable=False),
+    sqlite_with_rowid=False,
 )
 
 # `bytes` is null while it is being written or deleted, and it is then shown to no one.

@@ -2,12 +2,13 @@
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from typing import Any, TypeVar
 
 from sqlalchemy import Connection
 
+from backends.system.lanes import Lanes
 from gateway.errors import GatewayError, StoreError, as_gateway_error
 from gateway.store.database import Store
 from gateway.store.files import PAUSE_SECONDS
@@ -20,7 +21,7 @@ class ThreadedStore:
         self.database = database
         # Threads of their own, so that a long report holds up no prompt and no revocation.
         self._readers, self._writer = ThreadPoolExecutor(2), ThreadPoolExecutor(1)
-        self._long_jobs = ThreadPoolExecutor(4)
+        self._long_jobs, self._lanes = ThreadPoolExecutor(4), Lanes(width=1)
 
     async def read(self, query: Callable[..., T], *arguments: Any) -> T:
         """`query` takes a connection, then the arguments."""
@@ -35,6 +36,20 @@ class ThreadedStore:
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self._long_jobs, work, self.database, *arguments)
 
+    async def for_key(self, work: Callable[..., T], key_id: str, *arguments: Any) -> T:
+        """As `in_steps`, on a thread of the key's own. `work` takes the key after the store."""
+        future = Future[T]()
+
+        def task() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(work(self.database, key_id, *arguments))
+                except Exception as error:
+                    future.set_exception(error)
+
+        self._lanes.submit(key_id, task)
+        return await asyncio.wrap_future(future)
+
     async def sweep(self, *kinds: Callable[[Connection], bool]) -> None:
         """Deletes a little at a time, so that the ledger never waits long."""
         # The ledger reports a store that cannot be written.
@@ -42,6 +57,7 @@ class ThreadedStore:
             for remove_some in kinds:
                 while await self.write(remove_some):
                     await asyncio.sleep(PAUSE_SECONDS)
+            await self.read(self.database.shrink)
 
 
 async def _run(

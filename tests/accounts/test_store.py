@@ -1,25 +1,23 @@
-import json
+import asyncio
 import shutil
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
-from alembic import command as alembic
 from alembic.autogenerate import compare_metadata
-from alembic.config import Config
 from alembic.migration import MigrationContext
-from sqlalchemy import create_engine
 
-from gateway.accounts import keys
 from gateway.accounts.ledger import Entry
+from gateway.accounts.registry import AccountRegistry
+from gateway.errors import StoreError
 from gateway.store import tables
 from gateway.store.database import Store
-from schemas.keys import NewKey
-from tests.support.accounts import connect, database_of, entry, ledger, new_key
-from tests.support.server import ROOT, run, wait_for
+from tests.support.accounts import connect, database_of, ledger, new_key
+from tests.support.server import run, wait_for
 
 COMMANDS = [["serve", "--port", "0"], ["keys", "create", "a"], ["usage"]]
+FULL = 2
 
 
 def test_the_migrations_build_the_tables_that_the_code_expects(tmp_path):
@@ -29,18 +27,42 @@ def test_the_migrations_build_the_tables_that_the_code_expects(tmp_path):
     assert Entry._fields == tuple(tables.requests.c.keys())
 
 
-def test_a_store_of_the_first_format_opens_whole(tmp_path):
-    config = Config()
-    config.set_main_option("script_location", str(ROOT / "gateway" / "store" / "migrations"))
-    with create_engine(f"sqlite:///{tmp_path}/hearthgate.db").begin() as connection:
-        config.attributes["connection"] = connection
-        alembic.upgrade(config, "0001")
-        made = keys.create(connection, NewKey(name="ada", budget=7))
-        old = entry(5, key_id=made.id, prompt_tokens=3)
-        connection.exec_driver_sql(f"INSERT INTO requests VALUES ({', '.join('?' * 16)})", old[:16])
-    [listed] = json.loads(run("keys", "list", "--format", "json", home=tmp_path).stdout)
-    assert (listed["id"], listed["budget"]) == (made.id, 7)
-    assert ledger(tmp_path) == [old._asdict()]
+def test_keys_wait_for_the_disk_whatever_sqlite_was_built_to_do(tmp_path, monkeypatch):
+    def hasty(*arguments, usual=sqlite3.connect, **options):
+        (connection := usual(*arguments, **options)).execute("PRAGMA synchronous = OFF")
+        return connection
+
+    monkeypatch.setattr(sqlite3, "connect", hasty)
+    with closing(Store(tmp_path)) as store:
+        accounts = AccountRegistry(store, None)
+        level = accounts.change(lambda c: c.exec_driver_sql("PRAGMA synchronous").scalar())
+        assert asyncio.run(level) == FULL
+
+
+def test_a_home_that_had_keys_refuses_a_store_without_any(tmp_path):
+    Store(tmp_path / "other").close()
+    path, blank = tmp_path / "hearthgate.db", (tmp_path / "other" / "hearthgate.db").read_bytes()
+    assert run("keys", "create", "ada", home=tmp_path).returncode == 0
+    whole = path.read_bytes()
+    no_tables = sqlite3.connect(":memory:").execute("VACUUM").connection.serialize()
+    for content in (whole[: len(whole) // 2], whole[:50], b"", no_tables, blank, None):
+        path.unlink() if content is None else path.write_bytes(content)
+        with pytest.raises(StoreError, match="restore it from a backup"):
+            Store(tmp_path)
+        assert (path.read_bytes() if path.exists() else None) == content
+    for command in COMMANDS:
+        [line] = run(*command, home=tmp_path).stderr.splitlines()
+        assert f"delete {tmp_path / 'had-keys'} to start again" in line
+    path.write_bytes(whole)
+    Store(tmp_path).close()
+    path.unlink()
+    (tmp_path / "had-keys").unlink()
+    Store(tmp_path).close()
+
+
+def test_a_key_that_is_made_through_the_api_marks_the_home_too(team):
+    new_key(team)
+    assert (team.folder / "had-keys").exists()
 
 
 def test_first_uses_at_once_do_not_race(tmp_path):

@@ -132,7 +132,7 @@ def test_a_bad_line_goes_to_the_error_file_with_its_number_and_cause(script):
 
 
 def test_a_batch_spends_the_budget_but_not_the_rates_and_shows_as_batch_usage(team, admin):
-    holder = new_key(team, budget=500, rpm=1, concurrency=1)
+    holder = new_key(team, budget=500, rpm=2, concurrency=1)
     lines = [line(f"{n:02}", max_tokens=5) for n in range(20)]
     batch, results, errors = finished(holder.client, submit(holder.client, lines))
     assert len(results) > 5

@@ -78,6 +78,17 @@ def test_migrations_do_not_race_and_build_the_tables(postgres, tmp_path):
     assert "newer Hearthgate" in run("keys", "list", home=tmp_path, HEARTHGATE_DATABASE=url).stderr
 
 
+def test_keys_are_written_durably_and_a_blank_database_does_not_replace_them(postgres, tmp_path):
+    url = postgres.new_database()
+    query(url, f"ALTER DATABASE {url.rpartition('/')[2]} SET synchronous_commit = off")
+    with closing(PostgresStore(tmp_path, url)) as store, store.writing() as connection:
+        assert connection.exec_driver_sql("SHOW synchronous_commit").scalar() == "on"
+    assert run("keys", "create", "a", home=tmp_path, HEARTHGATE_DATABASE=url).returncode == 0
+    for other in (postgres.new_database(), ""):
+        refusal = run("serve", "--port", "0", home=tmp_path, HEARTHGATE_DATABASE=other)
+        assert "this home has had keys" in refusal.stderr
+
+
 def test_a_database_that_is_not_there_is_named_without_its_password(url, tmp_path):
     wrong = url.replace("test@", "test:hunter22@") + "x"
     [message] = run("usage", home=tmp_path, HEARTHGATE_DATABASE=wrong).stderr.splitlines()

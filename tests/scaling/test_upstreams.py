@@ -4,6 +4,7 @@ import json
 import socket
 import threading
 import time
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import openai
@@ -29,7 +30,7 @@ def sse(*choices, ending="data: [DONE]\r\n\r\n"):
     )
 
 
-# For each prompt: the mock's status and body.
+# For each prompt: the mock's status and body, and anything that it then repeats for ever.
 WAYS = {
     "bare": (200, json.dumps({"choices": [{"message": {"content": "Hello there"}}]})),
     "bare stream": (200, sse(HELLO, END)),
@@ -48,19 +49,23 @@ WAYS = {
 class Mock(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        way = body["messages"][0]["content"]
+        way = body["messages"][0]["content"] if "messages" in body else body["user"]
         # Chosen first, so that a test which has seen a request can change the next one's reply.
         reply = WAYS.get(way)
         self.server.seen.append((dict(self.headers), body))
         if reply is None:
             time.sleep(2 if way == "silent" else 0)
             return
-        status, text = reply
+        status, text, *repeated = reply
         self.send_response(status)
         for name, value in (("Retry-After", "7"), ("Set-Cookie", "a=b"), ("Location", "/again")):
             self.send_header(name, value)
         self.end_headers()
         self.wfile.write(text.encode())
+        with suppress(ConnectionError):
+            while repeated:
+                self.wfile.write(repeated[0].encode())
+                time.sleep(0.01)
 
     def log_message(self, *arguments):
         pass
@@ -88,6 +93,8 @@ def front(tmp_path_factory, team, mock):
         config = [
             upstream("chat", team.base_url, 'api_key_env = "TEAM_KEY"'),
             upstream("mock", mocked, 'api_key_env = "MOCK_KEY"\nupstream_timeout = 1'),
+            upstream("hasty", mocked, "upstream_timeout = 0.3"),
+            upstream("twin", mocked, 'fallbacks = ["mock"]'),
             upstream("gone", f"http://127.0.0.1:{closed.getsockname()[1]}/v1"),
             upstream("safe", mocked, 'fallbacks = ["gone", "local"]'),
             '[models.local]\nsource = "a/b"\nbackend = "scripted"\nfallbacks = ["mock"]',
@@ -283,6 +290,109 @@ def test_a_budget_cuts_the_reply_that_is_asked_for(front, mock):
         {"max_tokens": 4096},
         dict.fromkeys(("max_tokens", "max_completion_tokens", "n_predict"), 1),
     ]
+
+
+def test_all_that_a_prompt_is_made_of_and_all_samples_count_against_a_budget(front, mock):
+    holder, words = new_key(front, budget=100), "word " * 200
+    schema = {"properties": {"file": {words: {}}}}
+    for fields in (
+        {"functions": [{"name": "f", "description": words}]},
+        {"tools": [{"type": "function", "function": {"name": "f", "parameters": schema}}]},
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}},
+        {"chat_template_kwargs": {"id": words}},
+        {"best_of": 128},
+        {"n_cmpl": 128},
+    ):
+        assert error(ask(holder, "mock", "bare", **fields), 429)["code"] == "insufficient_quota"
+    text = {"format": {"type": "json_schema", "schema": schema}}
+    with pytest.raises(openai.RateLimitError, match="budget of 100"):
+        holder.client.responses.create(model="mock", input="bare", text=text)
+    ask(holder, "mock", "bare", max_tokens=-1, best_of=7)
+    assert (mock.seen[-1][1]["max_tokens"], rows(front, holder)[0]["completion_tokens"]) == (14, 14)
+    ask(holder, "mock", "bare", max_tokens=0)
+    assert mock.seen[-1][1]["max_tokens"] == 0
+
+
+def both_paths(holder, model, way):
+    """A streamed chat is passed on as it came, and a response is translated."""
+    body = {"model": model, "input": way, "max_output_tokens": 3}
+    return ask(holder, model, way, stream=True), holder.http.post("/v1/responses", json=body)
+
+
+@pytest.mark.parametrize("text", ["{}", '{"status":"loading model"}', '{"choices": []}'])
+def test_a_200_that_is_no_reply_is_not_billed_and_falls_back(front, holder, monkeypatch, text):
+    for body in (f"data: {text}\n\ndata: [DONE]\n\n", text):
+        monkeypatch.setitem(WAYS, "odd", (200, body))
+        for reply in (ask(holder, "mock", "odd"), *both_paths(holder, "mock", "odd")):
+            error(reply, 502)
+        for reply in (ask(holder, "safe", "odd"), *both_paths(holder, "safe", "odd")):
+            assert '"model":"local"' in reply.text
+    for path in ("completions", "embeddings", "rerank"):
+        error(holder.http.post(f"/v1/{path}", json={"model": "mock", "user": "odd"}), 502)
+    assert [row["model"] for row in rows(front, holder)] == ["local"] * 6
+
+
+def test_a_byte_order_mark_loses_nothing(holder, monkeypatch):
+    stream = sse(HELLO, END).removeprefix(": hi\r\n\r\n")
+    monkeypatch.setitem(WAYS, "marked", (200, "\ufeff" + stream))
+    assert all("Hello there" in each.text for each in both_paths(holder, "mock", "marked"))
+    monkeypatch.setitem(WAYS, "marked", (200, "\ufeff" + WAYS["bare"][1]))
+    assert "Hello there" in ask(holder, "mock", "marked").text
+
+
+@pytest.mark.parametrize(
+    ("extra", "is_whole"),
+    [
+        (": ping\n\n", True),
+        (sse(*[END] * 999, ending=""), True),
+        (sse(*[HELLO] * 999, ending=""), False),
+    ],
+    ids=["pings", "empty chunks", "text"],
+)
+def test_a_stream_is_not_read_for_ever_after_its_finish(holder, monkeypatch, extra, is_whole):
+    monkeypatch.setitem(WAYS, "endless", (200, sse(HELLO, END, ending=""), extra))
+    for reply in both_paths(holder, "hasty", "endless"):
+        assert ("went on writing" not in reply.text, '"error":{' not in reply.text) == (
+            is_whole,
+        ) * 2
+        assert not is_whole or "Hello there" in reply.text
+        assert len(reply.text) < 10**6
+
+
+def test_pings_do_not_put_off_the_timeout(holder, monkeypatch):
+    pings = ': ping\n\ndata: {"type": "ping"}\n\ndata: {"choices": []}\n\n'
+    for start in (sse(HELLO, ending=""), ""):
+        monkeypatch.setitem(WAYS, "pings", (200, start, pings))
+        assert all("in time" in each.text for each in both_paths(holder, "hasty", "pings"))
+    error(ask(holder, "hasty", "pings"), 504)
+
+
+def test_token_ids_to_embed_go_to_no_fallback(holder, mock):
+    for fields, tries in (
+        ({"input": ["a"]}, 2),
+        ({"input": [5]}, 1),
+        ({"input": [[5]]}, 1),
+        ({"input": ["a", [5]]}, 1),
+        ({"input": [5.0]}, 1),
+        ({"input": [5], "prompt": "a"}, 1),
+    ):
+        before, body = len(mock.seen), {"model": "twin", "user": "broken"} | fields
+        error(holder.http.post("/v1/embeddings", json=body), 500)
+        assert len(mock.seen) - before == tries, fields
+
+
+@pytest.mark.parametrize("names", [["reasoning"], ["reasoning", "reasoning_content"]])
+def test_reasoning_is_read_under_either_name(front, holder, monkeypatch, names):
+    thought = dict.fromkeys(names, "Let me see. ")
+    monkeypatch.setitem(WAYS, "thinks", (200, sse(HELLO | {"delta": thought}, HELLO, END)))
+    streamed, made = both_paths(holder, "mock", "thinks")
+    assert events(streamed.text)[0]["choices"][0]["delta"]["reasoning_content"] == "Let me see. "
+    texts = [(item["type"], item["content"][0]["text"]) for item in made.json()["output"]]
+    assert texts == [("reasoning", "Let me see. "), ("message", "Hello there")]
+    assert [row["completion_tokens"] for row in rows(front, holder)] == [6, 6]
+    monkeypatch.setitem(WAYS, "thinks", (200, json.dumps({"choices": [{"message": thought}]})))
+    message = ask(holder, "mock", "thinks").json()["choices"][0]["message"]
+    assert message["reasoning_content"] == "Let me see. "
 
 
 @pytest.mark.parametrize(

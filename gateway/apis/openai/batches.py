@@ -7,6 +7,8 @@ from fastapi import Query, Request
 from gateway.batches import records
 from gateway.http.routing import (
     CurrentAccount,
+    CurrentAccounts,
+    CurrentSettings,
     CurrentStore,
     Router,
 )
@@ -18,10 +20,15 @@ router = Router("any key")
 
 @router.post("/v1/batches")
 async def create_batch(
-    body: NewBatch, account: CurrentAccount, store: CurrentStore, request: Request
+    body: NewBatch,
+    account: CurrentAccount,
+    accounts: CurrentAccounts,
+    settings: CurrentSettings,
+    request: Request,
 ) -> Batch:
-    account.check_funds()
-    batch = await store.write(records.create, account.key.id, records.new_batch(body))
+    async with accounts.admitted(account):
+        new, most = records.new_batch(body), settings.storage_bytes
+        batch = await accounts.store.write(records.create, account.key.id, new, most)
     request.app.state.batches.wake()
     return batch
 

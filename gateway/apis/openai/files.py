@@ -11,11 +11,14 @@ from starlette.requests import ClientDisconnect
 from gateway.errors import GatewayError, validated
 from gateway.http.routing import (
     CurrentAccount,
+    CurrentAccounts,
     CurrentSettings,
     CurrentStore,
     Router,
 )
+from gateway.settings import ServerSettings
 from gateway.store import files
+from gateway.store.threaded import ThreadedStore
 from schemas.common import Deleted, Page
 from schemas.openai.batches import File, FileQuery, Upload
 
@@ -34,23 +37,14 @@ router = Router("any key")
     openapi_extra={"requestBody": {"content": {"multipart/form-data": {"schema": _FORM}}}},
 )
 async def upload_file(
-    request: Request, account: CurrentAccount, store: CurrentStore, settings: CurrentSettings
+    request: Request, account: CurrentAccount, accounts: CurrentAccounts, settings: CurrentSettings
 ) -> File:
-    key_id = account.key.id
-    account.check_funds()
-    form = await _read_form(request)
-    try:
-        if not isinstance(upload := form.get("file"), UploadFile):
-            raise GatewayError("Send a multipart form with a `file` and a `purpose`.", param="file")
-        seconds = _lifetime(form) or settings.retention_seconds
-        await store.read(files.check_room, key_id, upload.size or 0)
-        name, data = upload.filename or "", iter(partial(upload.file.read, files.PART_BYTES), b"")
-        hidden = await store.in_steps(
-            files.write_hidden, key_id, name[:_LONGEST_NAME], "batch", data
-        )
-    finally:
-        await form.close()
-    return await store.write(files.publish, hidden, seconds)
+    async with accounts.admitted(account):
+        form = await _read_form(request)
+        try:
+            return await _save(accounts.store, account.key.id, form, settings)
+        finally:
+            await form.close()
 
 
 @router.get("/v1/files")
@@ -89,6 +83,20 @@ async def _read_form(request: Request) -> FormData:
     except OSError as error:
         message = f"The server cannot take the file in: {error.strerror}."
         raise GatewayError(message, kind="unavailable", code="store_unavailable") from error
+
+
+async def _save(
+    store: ThreadedStore, key_id: str, form: FormData, settings: ServerSettings
+) -> File:
+    if not isinstance(upload := form.get("file"), UploadFile):
+        raise GatewayError("Send a multipart form with a `file` and a `purpose`.", param="file")
+    seconds, most = _lifetime(form) or settings.retention_seconds, settings.storage_bytes
+    await store.read(files.check_room, key_id, upload.size or 0, most)
+    name, data = upload.filename or "", iter(partial(upload.file.read, files.PART_BYTES), b"")
+    file = await store.in_steps(
+        files.write_hidden, key_id, name[:_LONGEST_NAME], "batch", data, most
+    )
+    return await store.write(files.publish, file, seconds)
 
 
 def _lifetime(form: FormData) -> int | None:

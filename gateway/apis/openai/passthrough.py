@@ -12,6 +12,7 @@ from gateway.inference.attempt import Attempt
 from gateway.inference.upstream.relay import Relay
 
 Raw = RootModel[Any]
+_OF_TOKEN_IDS = ("logit_bias", "stop_token_ids", "allowed_token_ids", "prompt_token_ids")
 
 
 def passed_to(path: str, task: Task) -> Handler:
@@ -26,6 +27,6 @@ def passed_to(path: str, task: Task) -> Handler:
 
 
 def has_token_ids(fields: dict[str, Any]) -> bool:
-    given = fields.get("prompt") or fields.get("input")
-    in_prompt = isinstance(given, list) and isinstance(given[0], int | list) if given else False
-    return bool(in_prompt or fields.get("logit_bias") or fields.get("stop_token_ids"))
+    lists = [given for name in ("prompt", "input") if isinstance(given := fields.get(name), list)]
+    in_prompt = any(not {int, float, list}.isdisjoint(map(type, each)) for each in lists)
+    return in_prompt or any(map(fields.get, _OF_TOKEN_IDS))

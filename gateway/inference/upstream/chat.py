@@ -13,7 +13,8 @@ from gateway.constraints.answer import ANY_OBJECT, OutputFormat
 from gateway.errors import GatewayError
 from gateway.inference.attempt import Attempt
 from gateway.inference.generation import Generation
-from gateway.inference.upstream.relay import Json, Relay
+from gateway.inference.upstream.relay import Relay
+from gateway.inference.upstream.replies import Json
 from gateway.models.upstream_errors import broken
 from schemas.common import TokenUsage
 from schemas.openai.chat import ChunkChoice, TokenLogprob
@@ -109,17 +110,17 @@ def _given(fields: Json) -> Json:
 
 async def _steps(name: str, chunks: AsyncIterator[Json], n: int) -> AsyncIterator[list[Event]]:
     parsers = {index: _ChunkParser(name) for index in range(n)}
-    finishes: list[Event] = []
+    finishes: dict[int, Event] = {}
     async for chunk in chunks:
         if usage := chunk.get("usage"):
-            yield [*finishes, _usage(TokenUsage.of(usage))]
+            yield [*finishes.values(), _usage(TokenUsage.of(usage))]
             continue
         try:
             choices = [ChunkChoice.model_validate(each) for each in chunk.get("choices") or []]
             step: list[Event] = [e for each in choices for e in parsers[each.index].parse(each)]
         except (ValueError, KeyError, TypeError) as error:
             raise broken(name, "sent a chunk that is not a chat's") from error
-        finishes += [_finish(each) for each in choices if each.finish_reason]
+        finishes |= {each.index: _finish(each) for each in choices if each.finish_reason}
         if step:
             yield step
 

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
 
@@ -10,7 +10,8 @@ from backends.base import Task, Usage
 from gateway.errors import GatewayError, validated
 from gateway.inference.attempt import Attempt
 from gateway.inference.context import Work
-from gateway.inference.upstream.estimates import estimate, text_of
+from gateway.inference.upstream.estimates import estimate, prompt_of, text_of
+from gateway.inference.upstream.replies import Chunks, Json, check_whole, choices_of
 from gateway.models.upstream_errors import broken
 from schemas.common import TokenUsage
 from schemas.openai.upstream import Relayed
@@ -18,14 +19,11 @@ from schemas.openai.upstream import Relayed
 if TYPE_CHECKING:
     from aiohttp import ClientResponse
 
-_PROMPT_FIELDS = ("messages", "tools", "prompt", "suffix", "input", "query", "documents")
-_LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "n_predict")
+_LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "n_predict", "max_new_tokens")
 # For a key with a budget, which has to know the most that a reply can cost.
 _USUAL_REPLY_TOKENS = 4096
 # More would not fit the ledger's sums, and cannot be true.
 _MOST_TOKENS = 2**40
-
-Json = dict[str, Any]
 
 
 class Relay:
@@ -36,6 +34,14 @@ class Relay:
         assert self._target.model.upstream is not None
         self._upstream = self._target.model.upstream
         self._task, self._path, self._fields = task, path, dict(fields)
+        for name in ("max_tokens", "max_completion_tokens", "seed"):
+            if fields.get(name) == -1:
+                del self._fields[name]
+        given = fields.get("prompt")
+        is_many = isinstance(given, list) and given and not isinstance(given[0], int)
+        prompts, n = len(given or []) if is_many else 1, max(self._asked.n, self._asked.n_cmpl)
+        # The replies that come back, and those that are written to choose them from.
+        self._choices, self._samples = prompts * n, prompts * max(n, self._asked.best_of)
         self.streams = self._asked.stream and task == "generate"
         self._work: Work | None = None
         self._response: ClientResponse | None = None
@@ -48,6 +54,7 @@ class Relay:
     async def whole(self) -> Json:
         with self._unbilled_if_it_fails():
             body = await self._upstream.whole(await self._send())
+            check_whole(self._upstream.name, self._task, body)
         self._note(body)
         await self._count()
         await self._attempt.settle()
@@ -60,10 +67,9 @@ class Relay:
         options = self._fields.get("stream_options") or {}
         self._fields["stream_options"] = options | {"include_usage": True}
         with self._unbilled_if_it_fails():
-            events = self._upstream.events(await self._send())
-            if (first := await anext(events, None)) is None:
-                raise broken(self._upstream.name, "sent no stream")
-        return self._pass_through(first, events)
+            chunks = Chunks(self._upstream, await self._send())
+            await chunks.open()
+        return self._pass_through(chunks)
 
     async def _send(self) -> "ClientResponse":
         await self._attempt.admit(
@@ -90,12 +96,11 @@ class Relay:
         key, asked, settings = self._attempt.key, self._asked, self._target.model.settings
         if key.budget is None and not key.tpm:
             return
-        prompt, given = await self._prompt(), self._fields.get("prompt")
-        is_many = isinstance(given, list) and given and not isinstance(given[0], int)
-        choices = asked.n * (len(given or []) if is_many else 1) if self._task == "generate" else 0
-        longest = asked.max_completion_tokens or asked.max_tokens or self._usual_limit(prompt)
+        prompt, choices = await self._prompt(), self._samples if self._task == "generate" else 0
+        limits = asked.max_completion_tokens, asked.max_tokens, self._usual_limit(prompt)
+        longest = next(each for each in limits if each is not None)
         granted = await self._attempt.lease.reserve(
-            prompt, prompt + choices, prompt + choices * longest
+            prompt, prompt + choices * min(1, longest), prompt + choices * longest
         )
         if choices and key.budget is not None:
             # OpenAI has dropped the older name for some chat models, and Ollama lacks the newer.
@@ -110,21 +115,21 @@ class Relay:
         room = settings.context and max(1, settings.context - prompt * 5 // 4 - 64)
         return settings.defaults.max_tokens or room or _USUAL_REPLY_TOKENS
 
-    async def _pass_through(self, first: Json, rest: AsyncIterator[Json]) -> AsyncIterator[Json]:
+    async def _pass_through(self, chunks: Chunks) -> AsyncIterator[Json]:
         """From the last `finish_reason` on, chunks wait for the ledger."""
-        chunk: Json | None = first
         held, started, finished = list[Json](), set[str](), set[str]()
         try:
-            while chunk is not None:
-                for choice in self._note(chunk):
+            while (chunk := await chunks.next()) is not None:
+                for choice in self._note(last := chunk):
                     started.add(index := str(choice.get("index")))
                     finished |= {index} if choice.get("finish_reason") else set()
                 if chunk.get("choices") or not chunk.get("usage"):
                     held.append(self._renamed(chunk) | {"usage": None})
-                if started != finished or len(finished) < self._asked.n:
+                if started == finished and len(finished) >= self._choices:
+                    chunks.expect_end()
+                else:
                     while held:
                         yield held.pop(0)
-                last, chunk = chunk, await anext(rest, None)
             if not finished or started != finished:
                 raise broken(self._upstream.name, "ended its stream before the reply was whole")
         except GatewayError:
@@ -145,11 +150,8 @@ class Relay:
         if isinstance(usage := body.get("usage"), dict):
             with suppress(ValidationError):
                 self._take_usage(usage)
-        given = body.get("choices")
-        choices = (
-            [each for each in given if isinstance(each, dict)] if isinstance(given, list) else []
-        )
-        self._written += map(text_of, choices)
+        choices = choices_of(body)
+        self._written += filter(None, map(text_of, choices))
         return choices
 
     def _take_usage(self, usage: Json) -> None:
@@ -171,7 +173,8 @@ class Relay:
             # One that is not read to its end is closed, which is what stops the upstream.
             self._response.release()
         if (read := self._reported) is None:
-            written = await estimate("".join(self._written))
+            written = await estimate(self._attempt, ["".join(self._written)])
+            written = written * self._samples // self._choices
             usage, work.is_estimated = Usage(await self._prompt(), 0, written), True
         else:
             cached = read.input_tokens_details.cached_tokens
@@ -183,9 +186,7 @@ class Relay:
 
     async def _prompt(self) -> int:
         if self._prompt_tokens is None:
-            self._prompt_tokens = await estimate(
-                [self._fields.get(name) for name in _PROMPT_FIELDS]
-            )
+            self._prompt_tokens = await estimate(self._attempt, prompt_of(self._fields))
         return self._prompt_tokens
 
     def _estimated_usage(self) -> Json:
@@ -200,4 +201,9 @@ class Relay:
         return counts | {"estimated": True}
 
     def _renamed(self, body: Json) -> Json:
+        for choice in choices_of(body):
+            said = choice.get("delta") or choice.get("message")
+            # vLLM's name. It stays as well, for clients that read that one.
+            if isinstance(said, dict) and isinstance(said.get("reasoning"), str):
+                said["reasoning_content"] = said.get("reasoning_content") or said["reasoning"]
         return body | {"model": self._asked.model}

@@ -1,10 +1,12 @@
 """Gathers the items that a response is to follow: those stored, then those sent."""
 
-from sqlalchemy import Connection
+from contextlib import suppress
 
+from gateway.apis.openai.responses import stored
+from gateway.constraints import budget
 from gateway.errors import GatewayError, quoted
 from gateway.inference.attempt import Attempt
-from gateway.store import responses
+from gateway.store.database import Store
 from gateway.store.ids import new_id
 from schemas.openai.chat import MAX_MESSAGES
 from schemas.openai.response_items import (
@@ -22,33 +24,39 @@ from schemas.openai.responses import ResponseRequest
 _KEPT_BYTES = 2**22
 
 
+def draws_on_the_store(body: ResponseRequest) -> bool:
+    return bool(body.previous_response_id) or any(i.type == "item_reference" for i in body.input)
+
+
 async def read_history(attempt: Attempt, body: ResponseRequest) -> list[Item]:
-    if not (body.previous_response_id or any(i.type == "item_reference" for i in body.input)):
-        return await attempt.prepare(lambda: list(map(_as_item, body.input)))
+    if not draws_on_the_store(body):
+        return await attempt.prepare(lambda: list(map(_as_item, budget.each(body.input))))
     if not attempt.settings.store_responses:
         message = "This server stores no responses. Send the earlier items in `input`."
         raise GatewayError(message, param="previous_response_id", code="unsupported_parameter")
-    most_bytes = 2 * attempt.settings.max_body_mb * 2**20
-    return await attempt.store.read(_with_stored, attempt.key.id, body, most_bytes)
+    store, most_bytes = attempt.store.database, 2 * attempt.settings.max_body_mb * 2**20
+    return await attempt.prepare(
+        lambda: _with_stored(store, attempt.key.id, body, most_bytes), is_simple=False
+    )
 
 
-def _with_stored(
-    connection: Connection, key_id: str, body: ResponseRequest, most_bytes: int
-) -> list[Item]:
+def _with_stored(store: Store, key_id: str, body: ResponseRequest, most_bytes: int) -> list[Item]:
     items: list[Item] = []
     if earlier := body.previous_response_id:
-        if (found := responses.find(connection, key_id, earlier)) is None:
-            message = f"There is no stored response {quoted(earlier)}; it may have expired."
-            raise GatewayError(
-                message, param="previous_response_id", code="previous_response_not_found"
+        try:
+            items = stored.input_of(store, key_id, earlier) + stored.output_of(
+                store, key_id, earlier
             )
-        items = [*found.input, *found.response.output]
+        except stored.NotStoredError as error:
+            raise GatewayError(
+                error.message, param="previous_response_id", code="previous_response_not_found"
+            ) from None
         items = _recent(items) if body.truncation == "auto" else items
     outputs: dict[str, Item] = {}
-    size = sum(len(item.model_dump_json()) for item in items)
-    for sent in body.input:
+    size = sum(len(item.model_dump_json()) for item in budget.each(items))
+    for sent in budget.each(body.input):
         is_stored = sent.type == "item_reference"
-        items.append(_referred(connection, key_id, sent, outputs) if is_stored else _as_item(sent))
+        items.append(_referred(store, key_id, sent, outputs) if is_stored else _as_item(sent))
         size += len(items[-1].model_dump_json())
         if size > most_bytes or len(items) > MAX_MESSAGES:
             limits = f"{MAX_MESSAGES} items or {most_bytes} bytes"
@@ -61,8 +69,8 @@ def _with_stored(
 def _recent(items: list[Item]) -> list[Item]:
     """Without the turns that no context could hold, so that a conversation can go on for ever."""
     size, start = 0, len(items)
-    for at, item in reversed(list(enumerate(items))):
-        size += len(item.model_dump_json(exclude={"content": {"__all__": {"logprobs"}}}))
+    for at, item in budget.each(reversed(list(enumerate(items)))):
+        size += len(item.model_dump_json())
         if start < len(items) and (size > _KEPT_BYTES or len(items) - at > MAX_MESSAGES // 2):
             roles = ("system", "developer")
             return [*(i for i in items[:start] if getattr(i, "role", "") in roles), *items[start:]]
@@ -70,10 +78,11 @@ def _recent(items: list[Item]) -> list[Item]:
     return items
 
 
-def _referred(connection: Connection, key_id: str, sent: SentItem, known: dict[str, Item]) -> Item:
+def _referred(store: Store, key_id: str, sent: SentItem, known: dict[str, Item]) -> Item:
     id_ = sent.id or ""
-    if id_ not in known and (found := responses.find_alone(connection, key_id, response_of(id_))):
-        known |= {item.id: item for item in found.output}
+    if id_ not in known:
+        with suppress(stored.NotStoredError):
+            known |= {item.id: item for item in stored.output_of(store, key_id, response_of(id_))}
     if id_ not in known:
         raise GatewayError(
             f"There is no stored item {quoted(id_)}.", kind="not_found", param="input"
@@ -105,7 +114,7 @@ def _as_item(sent: SentItem) -> Item:
         Text(type="output_text", text=part.text + part.refusal, annotations=[])
         if sent.role == "assistant"
         else Text(type="input_text", text=part.text + part.refusal)
-        for part in sent.content
+        for part in budget.each(sent.content)
     ]
     return MessageItem(id=sent.id or new_id("msg_"), role=sent.role or "user", content=content)
 

@@ -5,23 +5,23 @@ import time
 from collections.abc import AsyncIterator
 from typing import Annotated
 
-from fastapi import Query
+from fastapi import Query, Response
 from pydantic import BaseModel
 
 from gateway.apis.openai.passthrough import has_token_ids
+from gateway.apis.openai.responses import stored
 from gateway.apis.openai.responses.decode import NAMES, decode_response
 from gateway.apis.openai.responses.encode import ResponseEncoder
-from gateway.apis.openai.responses.history import read_history
+from gateway.apis.openai.responses.history import draws_on_the_store, read_history
 from gateway.chat.conversation import Conversation
-from gateway.errors import GatewayError, quoted, renaming
+from gateway.errors import GatewayError, renaming
 from gateway.http.replies import Reply, Stream, headers_for, whole
 from gateway.http.routing import CurrentAccount, CurrentAttempt, CurrentStore, Router
 from gateway.inference.attempt import Attempt
 from gateway.inference.chat import chat, count_tokens
 from gateway.inference.generation import Generation
-from gateway.store import responses
+from gateway.store import pieces, quota, responses
 from gateway.store.ids import new_id
-from gateway.store.responses import Stored
 from schemas.common import Deleted, Page, PageQuery
 from schemas.openai.response_items import Item
 from schemas.openai.responses import InputTokens, ModelResponse, ResponseOptions, ResponseRequest
@@ -36,12 +36,15 @@ router = Router("any key")
 )
 async def create_response(body: ResponseRequest, attempt: CurrentAttempt) -> Reply:
     """With `stream`, the reply is OpenAI's server-sent events."""
+    if is_stored := body.store and attempt.settings.store_responses:
+        size, most = attempt.context.body_bytes, attempt.settings.storage_bytes
+        await attempt.store.read(quota.check, attempt.key.id, size, most)
     items = await read_history(attempt, body)
     with renaming(NAMES):
         conversation = await _decode(attempt, body, items)
         generation = await chat(attempt, body.model, conversation, body.end_user)
     options = {name: getattr(body, name) for name in ResponseOptions.model_fields}
-    options["store"] = body.store and attempt.settings.store_responses
+    options["store"] = is_stored
     own = {"id": new_id("resp_"), "created_at": int(time.time()), "model": body.model}
     encoder = ResponseEncoder(response := ModelResponse(**options, **own))
     attempt.context.reply_id = response.id
@@ -50,7 +53,7 @@ async def create_response(body: ResponseRequest, attempt: CurrentAttempt) -> Rep
         return Stream(steps, encoder, headers_for(generation), encoder.heartbeat)
     async for _ in steps:
         pass
-    return whole(response, generation)
+    return await attempt.encode(lambda: whole(response, generation))
 
 
 @router.inference("/v1/responses/input_tokens", None, has_token_ids=lambda _: True)
@@ -61,16 +64,15 @@ async def count_input_tokens(body: ResponseRequest, attempt: CurrentAttempt) -> 
         return InputTokens(input_tokens=await count_tokens(attempt, body.model, conversation))
 
 
-@router.get("/v1/responses/{response_id}")
+@router.get("/v1/responses/{response_id}", response_model=ModelResponse)
 async def retrieve_response(
     response_id: str, account: CurrentAccount, store: CurrentStore, stream: bool = False
-) -> ModelResponse:
+) -> Response:
     if stream:
         message = "`stream` is not supported here, as no response runs in the background."
         raise GatewayError(message, param="stream", code="unsupported_parameter")
-    if (found := await store.read(responses.find_alone, account.key.id, response_id)) is None:
-        raise _not_found(response_id)
-    return found
+    found = await store.for_key(stored.as_json, account.key.id, response_id)
+    return Response(found, media_type="application/json")
 
 
 @router.delete("/v1/responses/{response_id}")
@@ -78,29 +80,25 @@ async def delete_response(
     response_id: str, account: CurrentAccount, store: CurrentStore
 ) -> Deleted:
     if not await store.write(responses.remove, account.key.id, response_id):
-        raise _not_found(response_id)
+        raise stored.NotStoredError(response_id)
+    await store.sweep(pieces.remove_some_loose)
     return Deleted(id=response_id, object="response.deleted")
 
 
-@router.get("/v1/responses/{response_id}/input_items")
+@router.get("/v1/responses/{response_id}/input_items", response_model=Page[Item])
 async def list_input_items(
     response_id: str,
     page: Annotated[PageQuery, Query()],
     account: CurrentAccount,
     store: CurrentStore,
-) -> Page[Item]:
+) -> Response:
     """Those of earlier responses too."""
-    if (stored := await store.read(responses.find, account.key.id, response_id)) is None:
-        raise _not_found(response_id)
-    items = stored.input[:: 1 if page.order == "asc" else -1]
-    ends = {item.id: at for at, item in enumerate(items, 1)} | {None: 0}
-    if page.after not in ends:
-        raise GatewayError("`after` is not one of this response's input items.", param="after")
-    return Page[Item].of(items[ends[page.after] :], page.limit)
+    found = await store.for_key(stored.page_of_input, account.key.id, response_id, page)
+    return Response(found, media_type="application/json")
 
 
 async def _decode(attempt: Attempt, body: ResponseRequest, items: list[Item]) -> Conversation:
-    is_simple = not body.previous_response_id
+    is_simple = not draws_on_the_store(body)
     return await attempt.prepare(lambda: decode_response(body, items), is_simple=is_simple)
 
 
@@ -114,16 +112,15 @@ async def _steps(
         yield encoder.take_events()
     encoder.finish()
     if encoder.response.store:
-        stored, seconds = Stored(encoder.response, items), attempt.settings.retention_seconds
-        try:
-            await attempt.store.write(responses.save, attempt.key.id, stored, seconds)
-        except GatewayError as error:
-            # It is billed, so the caller gets it.
-            log.error("cannot store a response: %s", error)
-            encoder.response.store = False
+        await _save(attempt, encoder.response, items)
     yield encoder.last_events()
 
 
-def _not_found(id_: str) -> GatewayError:
-    message = f"There is no stored response {quoted(id_)} for this key; it may have expired."
-    return GatewayError(message, kind="not_found", code="response_not_found")
+async def _save(attempt: Attempt, response: ModelResponse, items: list[Item]) -> None:
+    packed = await attempt.encode(lambda: stored.pack(attempt.key.id, response, items))
+    try:
+        await responses.save(attempt.store, packed, attempt.settings.retention_seconds)
+    except GatewayError as error:
+        # It is billed, so the caller gets it.
+        log.error("cannot store a response: %s", error)
+        response.store = False
