@@ -55,9 +55,12 @@ class ThreadedStore:
         # The ledger reports a store that cannot be written.
         with suppress(GatewayError):
             for remove_some in kinds:
+                steps = 0
                 while await self.write(remove_some):
+                    steps += 1
                     await asyncio.sleep(PAUSE_SECONDS)
-            await self.read(self.database.shrink)
+                if steps:
+                    await self.read(self.database.shrink)
 
 
 async def _run(

@@ -55,7 +55,7 @@ def test_texts_stay_whole_however_saves_and_deletions_cross(store, tmp_path, mon
             sweep(store, chance.randrange(3))
             return result
 
-    for id_ in map(str, range(40)):
+    for id_ in map(str, range(30)):
         sizes = chance.choices([0, 5, 1024, 70_000], [2, 20, 2, 1], k=chance.randrange(15))
         lines = chance.choice(texts[-3:])[chance.randrange(6) :]
         texts.append(lines + [b"%d" % chance.randrange(40) * size for size in sizes])

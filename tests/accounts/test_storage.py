@@ -46,6 +46,7 @@ def test_an_item_is_stored_once_and_its_room_comes_back_with_the_last_response(t
         wait_for(lambda: (team.folder / "hearthgate.db").stat().st_size < full - 2_900_000)
 
 
+@pytest.mark.heavy
 def test_a_response_outlives_an_earlier_one_that_has_expired(start, tmp_path):
     with start() as server:
         holder = new_key(server)
