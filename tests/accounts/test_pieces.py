@@ -44,6 +44,7 @@ def sweep(store, steps=1000):
                 return
 
 
+@pytest.mark.heavy
 def test_texts_stay_whole_however_saves_and_deletions_cross(store, tmp_path, monkeypatch):
     monkeypatch.setattr(pieces, "_PAGE_PIECES", 7)
     chance, kept, texts = random.Random(0), {}, [[]]

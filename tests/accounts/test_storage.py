@@ -74,6 +74,7 @@ def test_a_response_with_as_many_parts_as_a_body_may_have(team):
     assert [len(item["content"]) for item in listed["data"]] == [10_000] * 24 + [1]
 
 
+@pytest.mark.heavy
 def test_one_quota_covers_responses_files_and_batches(start, tmp_path):
     with start("max_storage_mb = 1", "max_running = 2") as server:
         holder, other = new_key(server), new_key(server)
