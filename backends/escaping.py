@@ -12,6 +12,7 @@ from itertools import groupby
 
 # Unicode noncharacters. There are two so that a BREAK in the input can itself be broken.
 BREAK = "\ufdd0\ufdd1"
+_SLICE = 2**14
 
 
 def any_of(words: Iterable[str]) -> str:
@@ -30,11 +31,28 @@ def any_of(words: Iterable[str]) -> str:
 
 class Escaper:
     def __init__(self, control_tokens: Iterable[str] = ()) -> None:
+        words = [BREAK, *control_tokens]
         # Looking ahead finds spellings that overlap, too.
-        self._opening = re.compile(f"(?={any_of([BREAK, *control_tokens])}).", re.DOTALL)
+        self._opening = re.compile(f"(?={any_of(words)}).", re.DOTALL)
+        self._reach = max(map(len, words))
 
     def escape(self, text: str) -> str:
-        return self._opening.sub(rf"\g<0>{BREAK}", text)
+        return sub_in_slices(self._opening, rf"\g<0>{BREAK}", text, self._reach)
+
+
+def sub_in_slices(pattern: re.Pattern[str], replacement: str, text: str, reach: int) -> str:
+    """For a pattern that takes one character, and looks less than `reach` past it.
+
+    One call on a long text would keep all other threads from the interpreter for a second.
+    """
+    if len(text) <= _SLICE:
+        return pattern.sub(replacement, text)
+    parts = []
+    for start in range(0, len(text), _SLICE):
+        own, ahead = text[start : start + _SLICE], text[start + _SLICE : start + _SLICE + reach]
+        whole = pattern.sub(replacement, own + ahead)
+        parts.append(whole.removesuffix(pattern.sub(replacement, ahead)))
+    return "".join(parts)
 
 
 def unescape(text: str) -> str:

@@ -44,6 +44,8 @@ class _HTTPServer(uvicorn.Server):
 def serve(settings: Settings) -> None:
     # A thread that prepares a large request hands the interpreter back this soon.
     sys.setswitchinterval(0.001)
+    # By default, building a large request sets off full collections, which stop every thread.
+    gc.set_threshold(20_000)
     secret = settings.server.api_key
     with closing(connect(settings.server)) as store:
         store.check_keys()

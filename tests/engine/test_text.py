@@ -1,4 +1,5 @@
 import re
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
@@ -76,6 +77,14 @@ def test_escaping_hides_every_control_token_and_loses_nothing(parts):
     escaped = Escaper(control).escape(text)
     assert not any(token in escaped for token in control)
     assert unescape(escaped) == text
+
+
+@given(st.text("<a>b", max_size=30), st.integers(1, 5))
+def test_a_long_text_is_escaped_in_slices_as_it_would_be_whole(text, size):
+    escaper = Escaper(["<a>", "<<", "abab"])
+    whole = escaper.escape(text)
+    with patch("backends.escaping._SLICE", size):
+        assert escaper.escape(text) == whole
 
 
 @given(words=st.lists(st.text("a.(", min_size=1, max_size=4)), text=st.text("a.(", max_size=6))

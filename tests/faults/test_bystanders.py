@@ -4,6 +4,7 @@ The model is real. Only `make faults` holds the other key's time to twice its ti
 """
 
 import json
+import signal
 import statistics
 import threading
 import time
@@ -32,7 +33,7 @@ def shared(tmp_path_factory, home):
     with serving(folder, config, "--api-key", ADMIN) as server:
         yield server
         assert "Traceback" not in server.log
-        server.process.terminate()
+        server.process.send_signal(signal.SIGTERM)
         assert server.process.wait(30) == 0
 
 

@@ -1,8 +1,14 @@
+import re
 from pathlib import Path
 
 from tests.surface.facts import facts
 
+_TAKES_ANY = re.compile(r"field \S+ may have \S+ {}")
+
 
 def test_all_that_a_release_offered_is_still_there(script):
     released = Path(__file__).with_name("released.txt").read_text().splitlines()
-    assert sorted(set(released) - set(facts(script))) == []
+    present = set(facts(script))
+    # A field that now takes any value takes all that it did.
+    widened = tuple(each.removesuffix("{}") for each in present if _TAKES_ANY.fullmatch(each))
+    assert [each for each in released if each not in present and not each.startswith(widened)] == []
