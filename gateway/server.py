@@ -44,8 +44,12 @@ class _HTTPServer(uvicorn.Server):
 def serve(settings: Settings) -> None:
     # A thread that prepares a large request hands the interpreter back this soon.
     sys.setswitchinterval(0.001)
+    # By default, building a large request sets off full collections, which stop every thread.
+    gc.set_threshold(20_000)
     secret = settings.server.api_key
     with closing(connect(settings.server)) as store:
+        store.check_keys()
+        store.make_shrinkable()
         accounts = AccountRegistry(store, secret.get_secret_value() if secret else None)
         if settings.server.no_auth and not accounts.is_open:
             log.warning("`no_auth` is ignored, because this server has keys")
