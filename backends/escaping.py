@@ -46,7 +46,7 @@ def sub_in_slices(pattern: re.Pattern[str], replacement: str, text: str, reach: 
     One call on a long text would keep all other threads from the interpreter for a second.
     """
     if len(text) <= _SLICE:
-        return pattern.sub(replacement, text)
+        return pattern.sub(replacement, text) if pattern.search(text) else text
     parts = []
     for start in range(0, len(text), _SLICE):
         own, ahead = text[start : start + _SLICE], text[start + _SLICE : start + _SLICE + reach]

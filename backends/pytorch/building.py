@@ -190,6 +190,7 @@ def _describe(spec: ModelSpec, checkpoint: Checkpoint, model: Any) -> tuple[HFTo
         max_running=64,
         vocabulary=tokenizer.vocabulary,
         chat_template=checkpoint.chat_template,
+        tool_template=checkpoint.chat_templates.get("tool_use"),
         sampling_defaults=conventions.sampling_defaults,
         memory_bytes=0 if model.device.type == "cpu" else held,
         tensors=tensors,

@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import quote
 
 from backends.base import Vocabulary
-from backends.escaping import BREAK, Escaper, any_of
+from backends.escaping import BREAK, Escaper, any_of, sub_in_slices
 from gateway.chat.abilities import Trial
 from gateway.chat.frames import find_frames
 from gateway.chat.history import split_thought
@@ -20,6 +20,7 @@ from gateway.constraints import budget
 
 Quote = Callable[[str], str]
 
+_LONGEST_MARK = 256
 # Templates write names and ids with no quoting, in JSON, XML and Python alike.
 _NOT_IN_NAMES = re.compile(r"""[\x00-\x1f"'`\\<>(){},=]+""")
 _DELETION = re.compile(r"""replace\(\s*(['"])([^'"\\]+)\1\s*,\s*(?:''|"")\s*\)""")
@@ -105,7 +106,7 @@ class Quoter:
         # A model would take </TOOL_RESPONSE > for the same mark.
         stems = any_of(mark.removesuffix(">") for mark in marks)
         opening = re.compile(rf"(?={stems}(?:(?<!\w)|(?![\w:-]))).", re.DOTALL | re.IGNORECASE)
-        return lambda text: self._escape(opening.sub(r"\g<0>\\", text))
+        return lambda text: self._escape(sub_in_slices(opening, r"\g<0>\\", text, _LONGEST_MARK))
 
     def _escape(self, text: str) -> str:
         text = self._escaper.escape(text)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from datetime import datetime
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, TemplateSyntaxError, nodes
+from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -63,7 +63,12 @@ _environment.filters["tojson"] = _to_json
 _environment.globals["raise_exception"] = _raise_exception
 _environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
 
-compile_template = _environment.from_string
+
+def compile_template(source: str) -> Template:
+    template = _environment.from_string(source)
+    # Every rendering copies these, which is slow from the ChainMap that Jinja makes.
+    template.globals = dict(template.globals)
+    return template
 
 
 class ChatTemplate:

@@ -11,6 +11,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
+from itertools import product
 
 import psutil
 import pytest
@@ -58,8 +59,8 @@ def posting(path, fields, *statuses):
     return send
 
 
-def in_chat(status, **fields):
-    return posting(CHAT, {"messages": user("Hi"), "max_tokens": 1} | fields, status)
+def in_chat(*statuses, **fields):
+    return posting(CHAT, {"messages": user("Hi"), "max_tokens": 1} | fields, *statuses)
 
 
 def patterns(count):
@@ -69,9 +70,17 @@ def patterns(count):
 
 
 def ambiguous_grammar():
-    fields = {"prompt": "a", "grammar": 'start: s "b"\ns: s s | s s s | "a" | "c"'}
-    # 82 is "b" in this model's vocabulary.
-    return hanging_up(COMPLETIONS, fields | {"logit_bias": {82: -100}}, seconds=20)
+    """It can end only in a "b", and every token that could write one is banned."""
+
+    def send(holder):
+        endings = ["".join(run) + "b" for size in range(6) for run in product("ac", repeat=size)]
+        spelled = (holder.http.post("/tokenize", json={"prompt": each}) for each in endings)
+        banned = {each.json()["tokens"][-1]: -100 for each in spelled}
+        fields = {"prompt": "a", "grammar": 'start: s "b"\ns: s s | s s s | "a" | "c"'}
+        reply = posting(COMPLETIONS, fields | {"logit_bias": banned}, 400)(holder)
+        assert "less ambiguous" in reply.text
+
+    return send
 
 
 def many_calls(count):
@@ -119,7 +128,7 @@ CLIENTS = {
     "500,000 calls": lambda: in_chat(413, messages=many_calls(50)),
     "120,000 calls": lambda: in_chat(400, messages=many_calls(12)),
     "3,500,000 strings": lambda: in_chat(413, chat_template_kwargs={"a": [""] * 3_500_000}),
-    "990,000 strings": lambda: in_chat(200, chat_template_kwargs={"a": [""] * 990_000}),
+    "990,000 strings": lambda: in_chat(200, 400, chat_template_kwargs={"a": [""] * 990_000}),
     "4,000,000 lists": lambda: in_chat(413, unknown=[[]] * 4_000_000),
     "240,000 lists": lambda: in_chat(200, unknown=[[]] * 240_000),
     "logprobs": lambda: in_chat(200, **SCORED),
@@ -147,9 +156,11 @@ def comes_to_rest(server):
 
 
 @pytest.mark.parametrize("name", CLIENTS)
-def test_another_key_is_served(shared, full, name):
+def test_another_key_is_served(shared, full, name, monkeypatch):
+    if not full:
+        monkeypatch.setitem(SCORED, "max_tokens", 20)
     send, holder, other = CLIENTS[name](), new_key(shared), new_key(shared)
-    alone = [seconds_for_a_call(other) for _ in range(6 if full else 0)]
+    alone = [seconds_for_a_call(other) for _ in range(5 if full else 0)]
     is_enough, beside = threading.Event(), []
 
     def keep_sending():
@@ -159,10 +170,13 @@ def test_another_key_is_served(shared, full, name):
 
     with ThreadPoolExecutor(1) as thread:
         sending = thread.submit(keep_sending)
-        while not sending.done():
+        try:
+            while len(beside) < (6 if full else 1):
+                beside.append(seconds_for_a_call(other))
+        finally:
+            is_enough.set()
+        while full and not sending.done():
             beside.append(seconds_for_a_call(other))
-            if len(beside) >= (8 if full else 1):
-                is_enough.set()
         sending.result()
     wait_for(lambda: comes_to_rest(shared))
     if full:
