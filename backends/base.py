@@ -8,6 +8,7 @@ from backends.errors import Fault
 
 Task = Literal["generate", "embed", "rerank"]
 FinishReason = Literal["stop", "length"]
+ThoughtCut = Literal["budget", "token_limit", "loop"]
 Pooling = Literal["mean", "cls", "last"]
 
 
@@ -133,6 +134,22 @@ class Grammar:
 
 
 @dataclass(frozen=True, slots=True)
+class Thinking:
+    """When the engine should close a reply's thought, so that the model goes on to answer."""
+
+    # What a reply that thinks starts with. Empty if the prompt has opened the thought.
+    opener: str
+    # Any of these ends the thought. The first is its closer.
+    ends: tuple[str, ...]
+    # What the engine writes: the closer, and what stands around it. Read as in `Tokenize`.
+    closing: str
+    # The most tokens after the opener.
+    budget: int | None = None
+    keep_answer_room: bool = False
+    loop_guard: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class Generate:
     """`n` continuations of each prompt. Choice `p * n + i` is sample `i` of prompt `p`."""
 
@@ -169,6 +186,7 @@ class Generate:
     keep_stop: bool = False
     # Whether a seeded or greedy request follows the draws that it made before: see engine/seeds.py.
     remember_draws: bool = True
+    thinking: Thinking | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -292,6 +310,8 @@ class Delta:
     tokens: int = 0
     # The stop string that ended it, if one did.
     stop: str | None = None
+    # Comes with `finish_reason`: why the engine closed the thought, if it did.
+    thought_cut: ThoughtCut | None = None
 
 
 @dataclass(slots=True)

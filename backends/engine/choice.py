@@ -1,7 +1,8 @@
 """One continuation of one prompt: what to do with each row of logits that it gets.
 
 A token is first appended to the sequence and then emitted as text. The two happen together,
-except for tokens that a grammar forces while logprobs are wanted: those wait for their rows.
+except for forced tokens while logprobs are wanted: those wait for their rows. A grammar forces
+tokens, and so does the closing of a thought.
 """
 
 from array import array
@@ -9,13 +10,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from backends.base import Candidate, Delta, FinishReason, Generate, TokenScore
+from backends.base import Candidate, Delta, FinishReason, Generate, ThoughtCut, TokenScore
 from backends.engine.draws import Draw, Drawn
 from backends.engine.progress import Progress
 from backends.engine.runtime import Tokenizer
 from backends.engine.sampler import Sampler
 from backends.engine.sequence import Sequence, scope_of
 from backends.engine.stops import TextStream
+from backends.engine.thought import Thought
 
 if TYPE_CHECKING:
     from backends.engine.grammar import Guide
@@ -67,9 +69,14 @@ class Choice:
         self._emitted = self._reported = len(prompt)
         self._guide: Guide | None = None
         self._is_cut = False
+        self._thought: Thought | None = None
+        self._thought_cut: ThoughtCut | None = None
+        if request.thinking:
+            self._thought = Thought(request.thinking, tokenizer, prompt, self.room)
         if request.compiled is not None:
             self._guide = request.compiled.guide()
             self._append_forced(request.compiled.opening)
+        self._close_thought_if_due()
         # A recurrent model forks only at its tip. And a greedy request should round the
         # same way the first time as it will the next, when its prompt is cached.
         if request.n > 1 or request.sampling.temperature == 0:
@@ -154,10 +161,22 @@ class Choice:
     def _append_sampled(self, token: int) -> None:
         sampler, start = self._sampler, len(self.sequence.tokens)
         self._append(token)
-        if self._guide and not self._ends(token):
-            self._append_forced(self._guide.advance(token))
+        if not self._ends(token):
+            if self._guide:
+                self._append_forced(self._guide.advance(token))
+            self._close_thought_if_due()
         for each in self.sequence.tokens[start:]:
             sampler.remember(each)
+
+    def _close_thought_if_due(self) -> None:
+        thought, guide = self._thought, self._guide
+        if not thought or self._is_complete or not (cause := thought.cut()):
+            return
+        # What follows the closer is only the usual way on, and a grammar may want another.
+        tokens = guide.allowed_start(thought.closing) if guide else thought.closing
+        if len(tokens) < self.room and thought.is_closed_by(tokens):
+            self._thought_cut = cause
+            self._append_forced([*tokens, *(guide.advance(*tokens) if guide else ())])
 
     def _append_forced(self, tokens: list[int]) -> None:
         """They go into the next pass together, and need no sampling."""
@@ -171,6 +190,8 @@ class Choice:
     def _append(self, token: int) -> None:
         written = len(self.sequence.tokens) - len(self.sequence.prompt)
         self.sequence.append(token)
+        if self._thought:
+            self._thought.see(token)
         if self._record is not None and written == len(self._record):
             self._record.append(token)
         elif self._record is not None and self._record[written] != token:
@@ -208,10 +229,10 @@ class Choice:
         self, text: str, scores: list[TokenScore], reason: FinishReason | None = None
     ) -> None:
         count, self._reported = self._emitted - self._reported, self._emitted
-        stop = self._text.matched if reason else None
-        self.progress.deltas.append(
-            Delta(self.index, text, scores, finish_reason=reason, tokens=count, stop=stop)
-        )
+        delta = Delta(self.index, text, scores, finish_reason=reason, tokens=count)
+        if reason:
+            delta.stop, delta.thought_cut = self._text.matched, self._thought_cut
+        self.progress.deltas.append(delta)
 
     def _score(self, drawn: Drawn, shown: bool = True) -> TokenScore:
         piece = self._tokenizer.piece

@@ -66,17 +66,24 @@ class Guide:
         self._charge(began)
         return mask
 
-    def advance(self, token: int) -> list[int]:
-        """Take a sampled token, and return those that must follow it."""
+    def advance(self, *tokens: int) -> list[int]:
+        """Take tokens that it allows, and return those that must follow them."""
         began, self._allowance = (
             time.thread_time(),
             min(MOST_SECONDS, self._allowance + SECONDS_PER_TOKEN),
         )
-        self._matcher.consume_token(token)
+        self._matcher.consume_tokens(list(tokens))
         forced = _force(self._matcher)
         self.is_finished = self._matcher.is_stopped()
         self._charge(began)
         return forced
+
+    def allowed_start(self, tokens: list[int]) -> list[int]:
+        """As many of `tokens` as could come next."""
+        began = time.thread_time()
+        count = self._matcher.validate_tokens(tokens)
+        self._charge(began)
+        return tokens[:count]
 
     def _charge(self, began: float) -> None:
         seconds = time.thread_time() - began

@@ -40,7 +40,8 @@ class SeedMemory:
             request,
             prompts=[],
             n=1,
-            max_tokens=None,
+            # It also decides where a thought is closed.
+            max_tokens=request.max_tokens if request.thinking else None,
             stop=[],
             logprobs=None,
             stream=True,

@@ -82,12 +82,28 @@ class GenerationSettings(Struct, kw_only=True):
     stream: bool = False
 
 
+class ThinkingLimits(Struct, frozen=True, kw_only=True):
+    """When to close a thought for the model. What is None comes from the model's settings."""
+
+    # In tokens.
+    budget: int | None = None
+    keep_answer_room: bool | None = None
+    loop_guard: bool | None = None
+    # Written at the end of a thought that is closed so.
+    closing_words: str = ""
+
+
 class Conversation(Struct, kw_only=True):
     messages: list[Message]
     tools: list[Tool] = []
     tool_choice: ToolChoice = ToolChoice()
     output: OutputFormat | None = None
     reasoning_effort: str | None = None
+    thinking: ThinkingLimits = ThinkingLimits()
+    # The reply goes on from the end of the last message, which is the assistant's.
+    continue_last: bool = False
+    # The prompt ends by opening a new turn of the assistant's. Never with `continue_last`.
+    open_reply: bool = True
     # Further variables for the chat template.
     template_options: dict[str, Any] = {}
     settings: GenerationSettings = field(default_factory=GenerationSettings)

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct, msgpack
 
-from backends.base import TokenScore
+from backends.base import ThoughtCut, TokenScore
 from schemas.common import Dropped, Timings
 
 FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
@@ -46,6 +46,8 @@ class Finish(ChoiceEvent):
     reason: FinishReason
     # The stop string that ended the reply, if one did.
     stop: str | None = None
+    # Why the server closed the reply's thought, if it did.
+    thought_cut: ThoughtCut | None = None
 
 
 class Usage(Struct, kw_only=True):

@@ -100,7 +100,7 @@ _SCALARS = {
 _TYPE = _Rule(_is_type, f"one of {', '.join(TYPES)}, or a list of them")
 _RULES = {"type": _TYPE} | _HOLDERS | _MAPS | _LISTS | _SCALARS
 # Generators write these for "none", and they can mean nothing else. PHP's empty object is [].
-_ABSENT = {
+_ABSENT: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("items", "prefixItems", "additionalItems"), (None,)),
     "patternProperties": (None, []),
     "properties": ([],),

@@ -8,6 +8,7 @@ from gateway.inference.generation import Generation, build_request, generate
 from gateway.inference.local import LocalExecutor
 from gateway.inference.overflow import fit_chat
 from gateway.inference.prompts import check_characters, check_prompts
+from gateway.inference.thinking import thinking_for
 from gateway.inference.upstream.chat import chat_upstream
 
 # In contexts. It is searched after each wrong guess.
@@ -29,6 +30,7 @@ async def chat(
         [prompt],
         starts_text=not plan.shape.has_answer,
         markers=executor.model.chat.reply.markers,
+        thinking=thinking_for(executor.model, conversation, plan.shape),
         prediction=await _read_prediction(executor, conversation.prediction),
     )
     parsers = [ChatParser(plan.shape) for _ in range(request.n)]

@@ -149,6 +149,9 @@ def _parse(
     context: RequestContext, parsers: Sequence[Parser], deltas: list[Delta]
 ) -> list[ChoiceEvent]:
     events = [event for delta in deltas for event in parsers[delta.index].parse(delta)]
+    if cuts := {delta.index: delta.thought_cut for delta in deltas if delta.thought_cut}:
+        for finish in (event for event in events if isinstance(event, Finish)):
+            finish.thought_cut = cuts.get(finish.choice)
     if work := context.work:
         work.reasoning_tokens = sum(each.reasoning_tokens for each in parsers)
         work.finish_reasons |= {e.choice: e.reason for e in events if isinstance(e, Finish)}

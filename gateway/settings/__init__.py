@@ -21,7 +21,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from backends.artifacts.sources import Source
 from backends.spec import AnyCase, ModelSpec, default_home
 from schemas.admin import AdapterScale
-from schemas.sampling import SamplingFields
+from schemas.sampling import OptionalLimit, SamplingFields
 
 DEFAULT_MODELS = {
     "chat": {"source": "HuggingFaceTB/SmolLM2-360M-Instruct"},
@@ -175,6 +175,9 @@ class ModelSettings(ModelSpec):
         AnyCase,
     ] = "auto"
     describe_schema: bool = True
+    thinking_budget: OptionalLimit = None
+    keep_answer_room: bool = True
+    loop_guard: bool = True
     defaults: Defaults = Defaults()
     prices: Prices | None = None
     overflow: Annotated[Literal["error", "truncate", "shift"], AnyCase] = "error"

@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field, field_validator, model_validator
 from schemas.common import Items, Omitted, RequestModel, expecting, refusal
 from schemas.openai.constraints import ConstraintFields
 from schemas.openai.generation import GenerationReply, GenerationRequest
+from schemas.openai.thinking import ReasoningCut, ThinkingFields
 from schemas.openai.tools import (
     CalledFunction,
     FunctionDelta,
@@ -110,9 +111,13 @@ class ChatPrompt(ToolFields, ConstraintFields):
     messages: Items[Message] = Field(max_length=MAX_MESSAGES)
     reasoning_effort: str | None = Field(None, description="Passed to the chat template.")
     chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool = Field(False, description="Go on with the assistant's message.")
+    add_generation_prompt: bool = Field(
+        True, description="Open a new turn. False by default with `continue_final_message`."
+    )
 
 
-class ChatRequest(GenerationRequest, ChatPrompt):
+class ChatRequest(GenerationRequest, ChatPrompt, ThinkingFields):
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {
         "audio": (_TEXT_ONLY,),
         "modalities": (_TEXT_ONLY, ["text"]),
@@ -166,6 +171,7 @@ class ChatChoice(BaseModel):
     message: ReplyMessage
     logprobs: ChatLogprobs | None
     finish_reason: ChatFinishReason
+    reasoning_cut: Omitted[ReasoningCut] = None
 
 
 class ChatCompletion(GenerationReply):
@@ -186,6 +192,7 @@ class ChunkChoice(BaseModel):
     delta: ChatDelta
     logprobs: ChatLogprobs | None = None
     finish_reason: ChatFinishReason | None = None
+    reasoning_cut: Omitted[ReasoningCut] = None
 
 
 class ChatChunk(GenerationReply):

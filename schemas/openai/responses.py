@@ -18,6 +18,7 @@ from schemas.common import (
 from schemas.openai.chat import MAX_MESSAGES
 from schemas.openai.constraints import JSONSchema
 from schemas.openai.response_items import Item, SentItem
+from schemas.openai.thinking import ReasoningCut, ThinkingFields
 from schemas.openai.tools import MAX_TOOLS, Function
 from schemas.sampling import MAX_TOP_LOGPROBS, GenerationOptions, OptionalLimit
 
@@ -67,6 +68,7 @@ class TextOptions(RequestModel):
 
 class ReasoningOptions(RequestModel):
     effort: str | None = None
+    max_tokens: Omitted[OptionalLimit] = Field(None, description="The most tokens of a thought.")
 
 
 class ResponseOptions(BaseModel):
@@ -116,7 +118,7 @@ class ResponseRequest(RequestModel, ResponseOptions, UserFields):
         return _refuse_hosted(choice, "function", "allowed_tools")
 
 
-class FurtherFields(GenerationOptions):
+class FurtherFields(GenerationOptions, ThinkingFields):
     """Those of a chat that a response takes too, although OpenAI's does not."""
 
     chat_template_kwargs: dict[str, Any] = {}
@@ -144,6 +146,7 @@ class ModelResponse(ResponseOptions):
     usage: TokenUsage | None = None
     timings: Omitted[Timings] = None
     dropped: Omitted[Dropped] = None
+    reasoning_cut: Omitted[ReasoningCut] = None
 
 
 class ResponseEvent(BaseModel):

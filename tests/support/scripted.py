@@ -32,6 +32,7 @@ TEMPLATE = (
 )
 DRIFT = "[drift]"
 _SCRIPT = re.compile(rb"\[say ([0-9a-f]*) ([0-9.]+)\]")
+_CLOSER = b"</think>"
 _drifts = count()
 
 
@@ -143,7 +144,11 @@ def _logits(text, delays):
     script = scripts[-1]
     delays.append(float(script[2]))
     said = text[script.end() :].rpartition(b"<|im_start|>assistant\n")[2]
-    rest = bytes.fromhex(script[1].decode())[len(said) :]
+    reply = bytes.fromhex(script[1].decode())
+    if _CLOSER in said and _CLOSER in reply:
+        # The engine may have closed its thought early.
+        said, reply = said.partition(_CLOSER)[2], reply.partition(_CLOSER)[2]
+    rest = reply[len(said) :]
     if rest.startswith("☠".encode()):
         os.abort()
     if rest.startswith("☹".encode()):

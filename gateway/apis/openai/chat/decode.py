@@ -11,6 +11,7 @@ from gateway.chat.conversation import (
     Reasoning,
     Role,
     Text,
+    ThinkingLimits,
     Tool,
     ToolCall,
     ToolChoice,
@@ -18,6 +19,7 @@ from gateway.chat.conversation import (
 from gateway.constraints import budget
 from gateway.errors import GatewayError
 from schemas.openai import chat
+from schemas.openai.thinking import ThinkingFields
 from schemas.openai.tools import AllowedTools, Function, Name, NamedTool, ToolFields
 
 _ROLES: dict[str, Role] = {
@@ -31,12 +33,15 @@ def decode_chat(body: chat.ChatRequest) -> Conversation:
     conversation = decode_prompt(body)
     conversation.settings = decode_settings(body, body.top_logprobs if body.logprobs else None)
     conversation.prediction = body.prediction.text if body.prediction else ""
+    conversation.thinking = decode_thinking(body)
     return conversation
 
 
 def decode_prompt(body: chat.ChatPrompt) -> Conversation:
     if body.tools and body.functions:
         raise GatewayError("Send `tools` or the older `functions`, not both.", param="functions")
+    if body.continue_final_message:
+        _check_continuation(body)
     return Conversation(
         messages=list(map(_message, budget.each(body.messages))),
         tools=list(map(decode_tool, body.functions or [tool.function for tool in body.tools])),
@@ -44,6 +49,25 @@ def decode_prompt(body: chat.ChatPrompt) -> Conversation:
         output=decode_output(body),
         reasoning_effort=body.reasoning_effort,
         template_options=body.chat_template_kwargs,
+        continue_last=body.continue_final_message,
+        open_reply=body.add_generation_prompt and not body.continue_final_message,
+    )
+
+
+def decode_thinking(body: ThinkingFields) -> ThinkingLimits:
+    budgets = (
+        body.thinking_token_budget,
+        body.reasoning_budget_tokens,
+        body.thinking_budget_tokens,
+        body.thinking_budget,
+        body.thinking.budget_tokens if body.thinking else None,
+        body.reasoning.max_tokens if body.reasoning else None,
+    )
+    return ThinkingLimits(
+        budget=next((each for each in budgets if each is not None), None),
+        keep_answer_room=body.keep_answer_room,
+        loop_guard=body.loop_guard,
+        closing_words=body.reasoning_budget_message,
     )
 
 
@@ -55,6 +79,17 @@ def names_for(body: ToolFields) -> dict[str, str]:
     """For errors: the older names of fields, where the request used them."""
     names = {"tools": "functions"} if body.functions else {}
     return names if body.tool_choice else names | {"tool_choice": "function_call"}
+
+
+def _check_continuation(body: chat.ChatPrompt) -> None:
+    param, last = "continue_final_message", body.messages[-1] if body.messages else None
+    if body.add_generation_prompt and "add_generation_prompt" in body.model_fields_set:
+        raise GatewayError(
+            f"`{param}` and `add_generation_prompt` cannot both be true.", param=param
+        )
+    if not last or last.role != "assistant" or last.tool_calls or last.function_call:
+        message = f"`{param}` needs a last message that is the assistant's and has no tool calls."
+        raise GatewayError(message, param=param)
 
 
 def _message(message: chat.Message) -> Message:

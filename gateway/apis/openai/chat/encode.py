@@ -15,7 +15,6 @@ from schemas.openai.chat import (
     ChatChunk,
     ChatCompletion,
     ChatDelta,
-    ChatFinishReason,
     ChatLogprobs,
     ChunkChoice,
     ReplyMessage,
@@ -49,8 +48,9 @@ class ChatEncoder:
             function_call=calls[0].function if calls and self._is_legacy else None,
         )
         logprobs = _logprobs(choice.scores) if self._wants_logprobs else None
-        reason = self._reason(choice.finish)
-        return ChatChoice(index=index, message=message, logprobs=logprobs, finish_reason=reason)
+        return ChatChoice(
+            index=index, message=message, logprobs=logprobs, **self._ending(choice.finish)
+        )
 
     def opening(self, index: int) -> ChunkChoice:
         # The SDK's helper would otherwise give "" as the content of a reply that only calls.
@@ -71,7 +71,7 @@ class ChatEncoder:
             case events.ArgumentsDelta(text=text):
                 return self._call(index, FunctionDelta(arguments=text))
         assert isinstance(event, events.Finish)
-        return ChunkChoice(index=index, delta=ChatDelta(), finish_reason=self._reason(event))
+        return ChunkChoice(index=index, delta=ChatDelta(), **self._ending(event))
 
     def empty(self, index: int) -> ChunkChoice:
         return ChunkChoice(index=index, delta=ChatDelta())
@@ -82,9 +82,10 @@ class ChatEncoder:
         call = ToolCallDelta(index=self._calls[index] - 1, function=function, **opening)
         return ChunkChoice(index=index, delta=ChatDelta(tool_calls=[call]))
 
-    def _reason(self, finish: events.Finish) -> ChatFinishReason:
+    def _ending(self, finish: events.Finish) -> dict[str, Any]:
         is_older = self._is_legacy and finish.reason == "tool_calls"
-        return "function_call" if is_older else finish.reason
+        reason = "function_call" if is_older else finish.reason
+        return {"finish_reason": reason, "reasoning_cut": finish.thought_cut}
 
 
 def token_logprobs(scores: list[TokenScore]) -> list[TokenLogprob]:

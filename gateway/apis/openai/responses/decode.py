@@ -1,6 +1,6 @@
 """From a request for a response, and the items that it follows, to a conversation."""
 
-from gateway.apis.openai.chat.decode import decode_tool
+from gateway.apis.openai.chat.decode import decode_thinking, decode_tool
 from gateway.apis.sampling import decode_settings
 from gateway.chat.conversation import (
     Conversation,
@@ -24,7 +24,7 @@ def decode_response(body: ResponseRequest, items: list[Item]) -> Conversation:
     if not (messages := _messages(body.instructions, items)):
         message = "`input`: Field required."
         raise GatewayError(message, param="input", code="missing_required_parameter")
-    own = body.model_dump(include={"temperature", "top_p", "stream"})
+    own = body.model_dump(include={"temperature", "top_p", "stream", "reasoning"})
     own |= {"max_tokens": body.max_output_tokens, "n": 1, "stop_token_ids": None}
     further = validated(FurtherFields, (body.model_extra or {}) | own)
     wants_logprobs = LOGPROBS in body.include or body.top_logprobs
@@ -34,6 +34,7 @@ def decode_response(body: ResponseRequest, items: list[Item]) -> Conversation:
         tool_choice=_tool_choice(body),
         output=_output(body.text.format),
         reasoning_effort=body.reasoning.effort,
+        thinking=decode_thinking(further),
         template_options=further.chat_template_kwargs,
         settings=decode_settings(further, body.top_logprobs if wants_logprobs else None),
         truncate=body.truncation == "auto",

@@ -51,7 +51,7 @@ class ResponseEncoder(ServerSentEvents):
             case events.ArgumentsDelta():
                 self._add(event.text, [])
             case events.Finish():
-                self._finish_reason = event.reason
+                self._finish_reason, self.response.reasoning_cut = event.reason, event.thought_cut
             case events.Usage():
                 self.response.usage = _usage(event)
                 self.response.timings, self.response.dropped = event.timings, event.dropped
