@@ -15,7 +15,6 @@ class TokenizeRequest(RequestModel, ChatPrompt):
     prompt: str | None = Field(None, max_length=MAX_TOKENIZE_LENGTH)
     add_special_tokens: bool = Field(True, description="Applies to `prompt`.")
     messages: Items[Message] = Field([], max_length=MAX_MESSAGES)
-    add_generation_prompt: bool = Field(True, description="Applies to `messages`.")
 
     @model_validator(mode="after")
     def _has_one_input(self) -> Self:

@@ -18,7 +18,7 @@ class ChatPlan:
     shape: ReplyShape
 
 
-def plan_chat(chat: ChatFormat, conversation: Conversation, *, open_reply: bool = True) -> ChatPlan:
+def plan_chat(chat: ChatFormat, conversation: Conversation) -> ChatPlan:
     builder = GrammarBuilder()
     answer = conversation.output and read_answer(conversation.output, builder)
     use = read_tool_use(conversation.tools, conversation.tool_choice, builder)
@@ -28,7 +28,8 @@ def plan_chat(chat: ChatFormat, conversation: Conversation, *, open_reply: bool 
         reply.effort.variables(level, conversation.template_options),
         tools=use.declared,
         instruction=answer.instruction if answer and chat.describes_schemas else None,
-        open_reply=open_reply,
+        open_reply=conversation.open_reply,
+        continue_last=conversation.continue_last,
     )
     start = reply.opening.start(prompt)
     if level == "none" and start.state == "open" and not start.continues:

@@ -4,13 +4,11 @@ import json
 
 import pytest
 
-from gateway.apis.openai.chat.decode import decode_prompt
 from gateway.chat.formats.hermes import HERMES
-from schemas.openai.chat import ChatPrompt
 from tests.support.scripted import TEMPLATE, say
-from tests.support.server import serving
+from tests.support.server import on_one_backend, serving
 from tests.support.templates import THINKING
-from tests.support.wire import CHAT, refused, user
+from tests.support.wire import CHAT, COUNTING, refused, user
 
 LONG = "".join(f"Step {n}. " for n in range(12))
 LOOP = "Wait, that is not right. " * 27
@@ -134,17 +132,40 @@ CALLED = [*user("Hi"), {"role": "assistant", "tool_calls": [{"function": {"name"
 
 
 @pytest.mark.parametrize(
-    ("fields", "expected"),
+    ("fields", "ending"),
     [
-        ({}, (False, True)),
-        ({"add_generation_prompt": False}, (False, False)),
-        ({"continue_final_message": True}, (True, False)),
-        ({"continue_final_message": True, "add_generation_prompt": False}, (True, False)),
+        ({}, "Well,<|im_end|>\n<|im_start|>assistant\n"),
+        ({"add_generation_prompt": False}, "Well,<|im_end|>\n"),
+        ({"continue_final_message": True}, "Well,"),
+        ({"continue_final_message": True, "add_generation_prompt": False}, "Well,"),
     ],
 )
-def test_how_the_prompt_should_end_reaches_the_conversation(fields, expected):
-    conversation = decode_prompt(ChatPrompt(messages=BEGUN, **fields))
-    assert (conversation.continue_last, conversation.open_reply) == expected
+def test_the_prompt_ends_as_it_is_asked_to(thinker, fields, ending):
+    tokens = post(thinker, "/tokenize", messages=BEGUN, **fields).json()["tokens"]
+    assert post(thinker, "/detokenize", tokens=tokens).json()["prompt"].endswith(ending)
+    usage = post(thinker, messages=BEGUN, max_tokens=1, **fields).json()["usage"]
+    assert usage["prompt_tokens"] == len(tokens)
+
+
+@pytest.mark.parametrize("tools", [[], [{"type": "function", "function": {"name": "f"}}]])
+@pytest.mark.parametrize(
+    ("begun", "expected"),
+    [
+        ("<think>Let me", (" see.", "Yes, it is.")),
+        ("<think>Let me see.</think>\n\nYes,", (None, " it is.")),
+    ],
+    ids=["thought", "text"],
+)
+def test_a_continued_message_goes_on_where_it_stopped(thinker, begun, expected, tools):
+    messages = [*thinks("Let me see.", "Yes, it is."), {"role": "assistant", "content": begun}]
+    assert reply(thinker, messages, continue_final_message=True, tools=tools)[:2] == expected
+
+
+@on_one_backend
+def test_a_real_model_continues_a_message(server):
+    messages = [*user("Count to ten."), {"role": "assistant", "content": COUNTING}]
+    fields = {"continue_final_message": True, "max_tokens": 3, "temperature": 0}
+    assert reply(server, messages, **fields)[1] == " 6,"
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,7 @@ async def tokenizer_info(attempt: CurrentAttempt, model: str | None = None) -> T
 def _render(chat: ChatFormat, body: TokenizeRequest) -> str:
     conversation = decode_prompt(body)
     with renaming(names_for(body)):
-        text = plan_chat(chat, conversation, open_reply=body.add_generation_prompt).prompt
+        text = plan_chat(chat, conversation).prompt
     if len(text) > MAX_TOKENIZE_LENGTH:
         raise GatewayError(f"The chat has over {MAX_TOKENIZE_LENGTH} characters.", param="messages")
     return text

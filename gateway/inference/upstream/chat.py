@@ -44,6 +44,7 @@ def _request(conversation: Conversation) -> Json:
         "ignore_eos": settings.ignore_eos or None,
         "reasoning_effort": conversation.reasoning_effort,
         "chat_template_kwargs": conversation.template_options or None,
+        "thinking_token_budget": conversation.thinking.budget,
         "response_format": conversation.output and _response_format(conversation.output),
     }
     if settings.logprobs is not None:

@@ -11,6 +11,7 @@ from gateway.chat.conversation import (
     ToolCall,
     ToolChoice,
 )
+from gateway.constraints import budget
 from gateway.constraints.answer import ANY_OBJECT, OutputFormat
 from gateway.errors import GatewayError, quoted, validated
 from schemas.openai.response_items import CallItem, CallOutputItem, Item, MessageItem, ReasoningItem
@@ -61,7 +62,7 @@ def _tool_choice(body: ResponseRequest) -> ToolChoice:
 def _messages(instructions: str | None, items: list[Item]) -> list[Message]:
     messages = [Message("system", [Text(instructions)])] if instructions else []
     calls = set()
-    for item in items:
+    for item in budget.each(items):
         if isinstance(item, CallOutputItem):
             if item.call_id not in calls:
                 message = f"`input` has an output for {quoted(item.call_id)}, but no such call."
