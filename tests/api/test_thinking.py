@@ -5,6 +5,7 @@ import json
 import pytest
 
 from gateway.chat.formats.hermes import HERMES
+from gateway.chat.formats.qwen_xml import QWEN_XML
 from tests.support.scripted import TEMPLATE, say
 from tests.support.server import on_one_backend, serving
 from tests.support.templates import THINKING
@@ -27,6 +28,7 @@ def thinker(tmp_path_factory):
 
     config = model("chat", THINKING)
     config += model("set", TEMPLATE, "thinking_budget = 7\nloop_guard = false")
+    config += model("qwen", THINKING, 'tool_format = "qwen_xml"')
     with serving(tmp_path_factory.mktemp("thinker"), config) as server:
         yield server
 
@@ -101,6 +103,15 @@ def test_a_schema_or_a_call_follows_a_thought_that_was_cut(thinker):
         [choice] = post(thinker, messages=messages, **fields).json()["choices"]
         assert choice["message"]["tool_calls"][0]["function"]["arguments"] == '{"a": 12}'
         assert (choice["finish_reason"], choice["reasoning_cut"]) == ("tool_calls", "budget")
+
+
+def test_a_call_that_ends_a_thought_with_no_closer_is_not_cut(thinker):
+    call = QWEN_XML.spell([("f", {"a": 12})])
+    fields = {"tools": [{"function": {"name": "f", "parameters": OBJECT}}], "thinking_budget": 30}
+    answered = post(thinker, model="qwen", messages=user(say(f"<think>Hm.{call}")), **fields)
+    [choice] = answered.json()["choices"]
+    assert json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"]) == {"a": 12}
+    assert "reasoning_cut" not in choice
 
 
 def test_each_streamed_choice_says_so_in_its_last_chunk(thinker):

@@ -1,6 +1,7 @@
 """Replies through the engine itself, with libllama's reading of a family's control tokens."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,9 +10,11 @@ from gguf import GGUFWriter, TokenType
 from backends.base import Generate
 from backends.engine.generation import GenerationEngine
 from backends.llamacpp.model import GGUFModel
-from gateway.chat.conversation import ToolChoice
+from gateway.chat.conversation import Conversation, ThinkingLimits, ToolChoice
 from gateway.chat.parser import ChatParser
 from gateway.constraints.answer import OutputFormat
+from gateway.inference.thinking import thinking_for
+from gateway.settings import ModelSettings
 from tests.support import scripted
 from tests.support.driving import GREEDY
 from tests.support.llama_source import templates, vocabulary_file
@@ -123,7 +126,7 @@ def case(request, tmp_path_factory):
     return model, text, calls, loaded
 
 
-def generate(model, plan, text):
+def generate(model, plan, text, thinking=None):
     """The reply, once the engine has been seen to give the model exactly the tokens it wanted."""
     tokenizer = model.tokenizer
     runtime = WishingRuntime(tokenizer.encode(text, False), tokenizer.vocabulary.size)
@@ -136,12 +139,14 @@ def generate(model, plan, text):
         markers=model.reply.markers,
         compiled=plan.constraint and model.compile(plan),
         remember_draws=False,
+        thinking=thinking,
     )
     engine.add(0, request, 0.0)
     deltas = []
     while engine.busy:
         deltas += [delta for event in engine.step() for delta in event.deltas]
     assert runtime.seen[1:] == runtime.wish[: len(runtime.seen) - 1]
+    assert bool(thinking) == any(delta.thought_cut for delta in deltas)
     return fold(ChatParser(plan.shape), deltas)
 
 
@@ -161,3 +166,20 @@ def test_a_thought_does_not_end_the_reply_or_leak_into_its_answer(case, output):
     thought = f"{text.partition('Hm.')[0]}Hm.{style.closer}{style.gap}" * thinks
     reply = generate(model, plan, thought + answer + text[text.rindex("<") :])
     assert (reply.parts, reply.finish) == (("Hm." * thinks, answer, []), "stop")
+
+
+@pytest.mark.parametrize("case", [name for name in CASES if name != "llama3"], indirect=True)
+@pytest.mark.parametrize("output", [None, OutputFormat("json", CITY, "response_format")])
+def test_a_budget_closes_each_familys_thought_with_its_own_tokens(case, output):
+    model, text, *_ = case
+    plan, answer = model.plan(reasoning_effort="high", output=output), '{"city": "Rome"}'
+    limits = ThinkingLimits(budget=0)
+    asked = Conversation(messages=[], output=output, thinking=limits)
+    thinking = thinking_for(
+        SimpleNamespace(settings=ModelSettings(source="a/b")), asked, plan.shape
+    )
+    opening = text.partition("Hm.")[0].rstrip("\n")
+    reply = generate(
+        model, plan, opening + thinking.closing + answer + text[text.rindex("<") :], thinking
+    )
+    assert (reply.parts, reply.finish) == (("", answer, []), "stop")

@@ -13,7 +13,7 @@ CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/
 # Rounding depends on the batch, and can change a real model's choice between two close tokens.
 # For the six tokens after this prompt, SmolLM2's best logit leads by more than 2.
 COUNTING = "1, 2, 3, 4, 5,"
-_OUR_FIELDS = {"timings", "dropped", "reasoning_content", "store"}
+_OUR_FIELDS = {"timings", "dropped", "reasoning_content", "reasoning_cut", "store"}
 
 
 def user(content):

@@ -158,7 +158,7 @@ class _ChunkParser:
 def _finish(choice: ChunkChoice) -> events.Finish:
     given = choice.finish_reason or "stop"
     reason: FinishReason = "tool_calls" if given == "function_call" else given
-    return events.Finish(choice.index, reason)
+    return events.Finish(choice.index, reason, thought_cut=choice.reasoning_cut)
 
 
 def _score(token: TokenLogprob) -> TokenScore:
