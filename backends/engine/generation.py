@@ -135,8 +135,7 @@ class GenerationEngine:
         tokens = sum(len(chunk.tokens) for chunk in extended)
         self.scheduler.pace.learn(tokens, seconds := time.perf_counter() - began)
         self._grammars.reckon(chunks, seconds)
-        if all(chunk.start >= len(sequence.prompt) for sequence, chunk in chunks.items()):
-            self._streams.reckon(chunks, seconds)
+        self._streams.reckon(chunks, seconds)
         for progress in {choice.progress for choice in choices}:
             progress.passes += 1
         if drafts:

@@ -25,6 +25,7 @@ _LIMITS = LLParserLimits(verbose_errors=False)
 _PLAIN_WORDS = {
     "NoExtension": "it leads to a point that no text can follow",
     "too many expressions": "it is too complex to follow. Make its repetitions shorter",
+    "Current row has": "it allows too many things at one point, such as over 1,000 optional keys",
     "Too many items": "it is too ambiguous to follow, or never ends",
 }
 

@@ -6,8 +6,9 @@ Where more replies cost little, as on a GPU, that is none.
 """
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Mapping
 
+from backends.engine.runtime import Chunk
 from backends.engine.sequence import Sequence
 
 MOST_SLOWDOWN = 1.5
@@ -31,9 +32,12 @@ class StreamShares:
             self._own_seconds = self._debt = 0.0
         return self._crowd if self._debt > 0 else set()
 
-    def reckon(self, ran: Collection[Sequence], seconds: float) -> None:
-        """Not for a step that read a prompt, whose time says nothing of replies."""
+    def reckon(self, ran: Mapping[Sequence, Chunk], seconds: float) -> None:
         if not self._crowd:
+            return
+        # A prompt makes a step slow whoever rests. Those of batches get only a few tokens in each.
+        if any(c.start < len(s.prompt) and not s.background for s, c in ran.items()):
+            self._debt = 0.0
             return
         if self._crowd.isdisjoint(ran):
             # The first shared step was charged in full, as nothing was known to compare it with.

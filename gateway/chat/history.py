@@ -73,8 +73,9 @@ def split_thought(text: str, opener: str, closer: str) -> tuple[str, str, str, s
     """
     start = text.find(opener) + len(opener) if opener and text.lstrip().startswith(opener) else 0
     thought, end, answer = text[start:].partition(closer) if closer else (text[start:], "", "")
-    # Some families close a thought with the token that closes any turn.
-    if start or (end and "think" in closer.lower() and opener not in thought):
+    # Prose and code mention a closer too, and some families close any turn with theirs.
+    stands_alone = thought.endswith("\n") and answer.startswith("\n") and "```" not in thought
+    if start or (stands_alone and "think" in closer.lower() and opener not in thought):
         return text[:start], thought, end, answer
     return None
 

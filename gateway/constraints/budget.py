@@ -11,8 +11,9 @@ from typing import TypeVar
 from gateway.errors import GatewayError
 
 T = TypeVar("T")
-# Of processor time, for all of one request's reading, schemas and templating.
-MOST_SECONDS = 10
+# Of processor time, for all of one request's reading, schemas and templating. Gemma 4's template
+# takes seconds for a few hundred calls, and others are protected by the rests, so this is high.
+MOST_SECONDS = 60
 # Past this much work, it rests this many times as long as it works, while other keys are served.
 _PROMPT_SECONDS, _REST = 0.02, 3
 # Reading a thread's clock is a system call, so it is done only this often.

@@ -6,6 +6,7 @@ its stack and so end the process that called it, in more ways than any check of 
 
 import hashlib
 import json
+import signal
 import subprocess
 import sys
 import threading
@@ -25,6 +26,8 @@ MOST_SECONDS, MOST_SECONDS_IN_ALL = 2, 5
 _PROMPT_SECONDS, _NICENESS = 0.1, 10
 _POLL_SECONDS = 0.02
 _MOST_IDLE = 2
+# Out of time, stack or memory. Any other end is no verdict on the grammar.
+_OVER_A_LIMIT = (signal.SIGPROF, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT)
 _TOO_COMPLEX = (
     f"it is too complex: compiling may take {MOST_SECONDS} s and 2 GB, "
     "and rules or references may not nest thousands deep"
@@ -116,7 +119,7 @@ class Trials:
             is_sound = True
             return result, error
         except (EOFError, ConnectionError, psutil.NoSuchProcess):
-            if (status := host.close()) > 0:
+            if -(status := host.close()) not in _OVER_A_LIMIT:
                 raise RuntimeError(
                     f"the process that tries grammars exited with {status}"
                 ) from None

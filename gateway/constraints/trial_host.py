@@ -45,6 +45,8 @@ def serve(line: Connection, most_seconds: float) -> None:
 
 
 if __name__ == "__main__":
+    # A service manager signals every process at once, but running requests must finish first.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     for limit, most in (
         (resource.RLIMIT_CORE, 0),
         (resource.RLIMIT_STACK, _STACK_BYTES),

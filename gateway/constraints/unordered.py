@@ -31,6 +31,8 @@ Case = list[dict[str, Any]]
 
 # A value with more cases, or with unions nested deeper, keeps the schema's order.
 MOST_CASES, _DEEPEST = 256, 16
+# So does one with more keys in all its cases. llguidance follows 2,000 ways at once, two for a key.
+MOST_KEYS = 600
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 _ARRAY_KEYWORDS = {"type", "items", "minItems", "maxItems"}
 _LARGEST_REPEAT = 2**31 - 1
@@ -73,6 +75,8 @@ class UnorderedJson:
         try:
             cases = self._cases({"allOf": nodes}, _DEEPEST)
         except _TooManyCasesError:
+            cases = []
+        if sum(len(part.get("properties", ())) for case in cases for part in case) > MOST_KEYS:
             cases = []
         options, others = [], []
         for case in budget.each(cases):

@@ -112,7 +112,9 @@ class WhileConnected:
 
 
 def _encoding(headers: Headers) -> str:
-    return headers.get("content-encoding", "").strip().lower().removeprefix("identity")
+    """Some clients put their character set here."""
+    name = headers.get("content-encoding", "").strip().lower()
+    return "" if name in ("identity", "none", "utf-8", "utf8") else name
 
 
 def _check(size: int, megabytes: int, setting: str) -> None:

@@ -1,13 +1,13 @@
 """Decompresses a request's body."""
 
+import gzip
+import io
 import zlib
 
 import zstandard
 
+from gateway.constraints import budget
 from gateway.errors import GatewayError, HTTPError, quoted
-
-# With this, zlib takes either gzip's header or its own, which is HTTP's "deflate".
-_EITHER_HEADER = 32 + zlib.MAX_WBITS
 
 
 def decompress(body: bytes, encoding: str, most: int) -> bytes:
@@ -16,9 +16,11 @@ def decompress(body: bytes, encoding: str, most: int) -> bytes:
         if encoding == "zstd":
             reader = zstandard.ZstdDecompressor().stream_reader(body, read_across_frames=True)
             return reader.read(most + 1)
-        if encoding in ("gzip", "x-gzip", "deflate"):
-            return _inflate(body, most)
-    except (zlib.error, zstandard.ZstdError) as error:
+        if encoding in ("gzip", "x-gzip"):
+            return gzip.GzipFile(fileobj=_Paced(body)).read(most + 1)
+        if encoding == "deflate":
+            return zlib.decompressobj().decompress(body, most + 1)
+    except (zlib.error, zstandard.ZstdError, gzip.BadGzipFile, EOFError) as error:
         message = f"The body is not valid {encoding}, as its Content-Encoding says: {error}."
         raise GatewayError(message, code="invalid_json") from error
     raise unsupported(encoding)
@@ -30,9 +32,9 @@ def unsupported(encoding: str) -> HTTPError:
     return HTTPError(f"{message} {advice}", 415, "unsupported_encoding")
 
 
-def _inflate(body: bytes, most: int) -> bytes:
-    inflater = zlib.decompressobj(_EITHER_HEADER)
-    data = inflater.decompress(body, most + 1)
-    if len(data) <= most and (inflater.unused_data or not inflater.eof):
-        raise zlib.error("it is cut short, or goes on after its end")
-    return data
+class _Paced(io.BytesIO):
+    """A body can be a million empty gzip members, which Python reads one by one."""
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        budget.check()
+        return super().read(size)

@@ -15,8 +15,8 @@ T = TypeVar("T")
 # Runs work off the event loop.
 Prepare = Callable[[Callable[[], Any]], Awaitable[Any]]
 
-# More threads for one key would only take more of the interpreter from the others.
-_lanes = Lanes(width=1)
+# Many people may share a key. But more threads would take the interpreter from the other keys.
+_lanes = Lanes(width=2)
 
 
 class Preparation:

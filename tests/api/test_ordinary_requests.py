@@ -79,14 +79,20 @@ def test_a_compressed_body_is_read_within_the_size_limit(script, encoding):
     assert content(post(compress(BODY.ljust(16 * 2**20))).text) == "ok"
     assert "max_body_mb" in error(post(compress(BODY.ljust(17 * 2**20))), 413)["message"]
     assert encoding in error(post(BODY), 400)["message"]
-    assert error(post(compress(BODY)[:-12]), 400)["code"] == "invalid_json"
+    assert error(post(compress(BODY)[:-20]), 400)["code"] == "invalid_json"
     assert error(post(compress(b"{}"), "/v1/batches"), 400)["code"] == "missing_required_parameter"
 
 
 def test_an_encoding_that_is_not_read_is_named(script):
     refusal = error(script.http.post(CHAT, content=BODY, headers={"Content-Encoding": "br"}), 415)
     assert (refusal["code"], "'br'" in refusal["message"]) == ("unsupported_encoding", True)
-    assert script.http.post(CHAT, content=BODY, headers={"Content-Encoding": "identity"}).is_success
+    for name in ("identity", "UTF-8"):
+        assert script.http.post(CHAT, content=BODY, headers={"Content-Encoding": name}).is_success
+
+
+def test_gzip_may_come_in_several_members(script):
+    body, headers = gzip.compress(BODY[:9]) + gzip.compress(BODY[9:]), {"Content-Encoding": "gzip"}
+    assert content(script.http.post(CHAT, content=body, headers=headers).text) == "ok"
 
 
 def test_minus_one_means_no_token_limit(script):

@@ -74,6 +74,25 @@ def test_many_replies_of_one_owner_slow_anothers_by_half_at_most(
     assert (sum(len(chunks) == 1 for chunks in runtime.passes) > 2) == rests
 
 
+@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize("steps_before", range(4, 8))
+def test_many_replies_go_on_while_a_prompt_is_read(monkeypatch, background, steps_before):
+    engine = scripted.engine(runtime := ScriptedRuntime(max_running=16, batch_tokens=16))
+
+    def clock():
+        return sum(1 + len(chunks) for chunks in runtime.passes)
+
+    monkeypatch.setattr(generation, "time", SimpleNamespace(perf_counter=clock, monotonic=clock))
+    engine.add(0, greedy([0], 1000, owner="a", n=6), 0.0)
+    engine.add(1, greedy([1], 1000, owner="b"), 0.0)
+    for _ in range(steps_before):
+        engine.step()
+    engine.add(2, greedy([2] * 900, owner="c", background=background), 0.0)
+    for _ in range(40):
+        engine.step()
+    assert sum(len(chunks) == 8 for chunks in runtime.passes) >= 8
+
+
 def test_a_full_cache_preempts_the_owner_who_runs_the_most():
     engine = scripted.engine(ScriptedRuntime(capacity=100))
     for job in range(4):

@@ -1,6 +1,7 @@
 """Beside a client whose requests are costly in some way, another key is served nearly as fast.
 
-The model is real. Only `make faults` holds the other key's time to twice its time alone.
+The model is real. Only `make faults` times the other key, whose mean must be within twice its time
+alone. The quick form checks that each client gets its answer, and leaves no work running.
 """
 
 import json
@@ -128,7 +129,7 @@ CLIENTS = {
     "500,000 calls": lambda: in_chat(413, messages=many_calls(50)),
     "120,000 calls": lambda: in_chat(400, messages=many_calls(12)),
     "3,500,000 strings": lambda: in_chat(413, chat_template_kwargs={"a": [""] * 3_500_000}),
-    "990,000 strings": lambda: in_chat(200, 400, chat_template_kwargs={"a": [""] * 990_000}),
+    "990,000 strings": lambda: in_chat(200, chat_template_kwargs={"a": [""] * 990_000}),
     "4,000,000 lists": lambda: in_chat(413, unknown=[[]] * 4_000_000),
     "240,000 lists": lambda: in_chat(200, unknown=[[]] * 240_000),
     "logprobs": lambda: in_chat(200, **SCORED),

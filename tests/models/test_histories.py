@@ -271,3 +271,14 @@ def test_a_conversion_keeps_the_template_for_tools_and_a_setting_replaces_both(t
 
     assert "function calling AI model" in prompt()
     assert "function calling AI model" not in prompt(chat_template=TEMPLATE)
+
+
+@pytest.mark.parametrize("name", [QWEN, GPT_OSS, GEMMA])
+def test_a_past_reply_that_mentions_the_closer_keeps_its_start(name):
+    reply = 'First use text.split("</think>")[-1], then strip it.'
+    chat = real(name)
+    messages = [
+        Message(role, [Text(text)])
+        for role, text in [("user", "How?"), ("assistant", reply), ("user", "Ok")]
+    ]
+    assert reply in unescape(chat.render(messages, {}))

@@ -222,3 +222,10 @@ def test_no_schema_fails_a_lenient_tool_or_fails_anything_else_in_pythons_words(
             assert unenforced
         else:
             assert not unenforced
+
+
+@pytest.mark.parametrize(("cases", "keys"), [(28, 20), (50, 20), (200, 2), (200, 5)])
+def test_a_wide_union_can_be_written(cases, keys):
+    fields = {f"f{number}": TEXT for number in range(keys)}
+    union = [members(["type"], type={"const": number}, **fields) for number in range(cases)]
+    assert allows(for_tool(members(op={"anyOf": union}))[0], {"op": {"type": 3, "f0": "x"}})

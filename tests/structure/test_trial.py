@@ -67,6 +67,14 @@ def test_a_hang_up_ends_a_trial():
     assert not hosts()
 
 
+def test_a_trial_that_is_killed_from_outside_gives_no_verdict():
+    budget, output = Budget(lambda: False), OutputFormat("regex", "killed[0-9]+", "field")
+    budget.check = lambda: [each.kill() for each in hosts()]
+    with pytest.raises(RuntimeError, match="exited with -9"):
+        budget.spend_on(lambda: text_constraint(output))
+    assert text_constraint(output)
+
+
 def test_the_trials_of_one_request_share_a_limit(monkeypatch):
     monkeypatch.setattr(trial, "MOST_SECONDS_IN_ALL", 0.001)
     patterns = {f"k{n}": {"pattern": f"shared{n}"} for n in range(200)}
