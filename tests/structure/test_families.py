@@ -59,7 +59,11 @@ WEATHER = (
 TIME = ("get_time", {})
 ANSWER = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
 
-each_family = pytest.mark.parametrize("name", NATIVE_FORMATS)
+# One of each kind is in the quick tests.
+QUICK = ("hermes", "qwen_xml", "harmony", "gemma4", "llama3", "lfm2")
+each_family = pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.heavy) for n in NATIVE_FORMATS]
+)
 
 
 def tools(parameters=PARAMETERS, strict=False):
@@ -243,6 +247,7 @@ def test_what_tags_cannot_enforce_is_reported_or_refused():
         model.plan(tools({"anyOf": forms}, strict=True))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", ["hermes", "gemma4", "lfm2", "qwen_xml", "minimax_m3"])
 def test_deep_nesting_does_not_overflow_the_stack(name):
     model, form = family(name), NATIVE_FORMATS[name]
