@@ -20,11 +20,10 @@ def thinking_for(
     may_call = conversation.tools and conversation.tool_choice.mode != "none"
     # A gap with more than spacing opens a text, which would leave the model no way to call.
     gap = "" if may_call and style.gap.strip() else style.gap
-    interrupter = shape.tool_format.interrupter if may_call else ""
     words = f"\n\n{model.escaper.escape(asked.closing_words)}" if asked.closing_words else ""
     return Thinking(
         opener="" if state == "open" else style.opener,
-        ends=(style.closer, interrupter) if interrupter else (style.closer,),
+        ends=(style.closer, *(end for end in shape.thought_ends if end != style.closer)),
         closing=f"{words}\n{style.closer}{gap}",
         budget=budget,
         keep_answer_room=_either(asked.keep_answer_room, settings.keep_answer_room),

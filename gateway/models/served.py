@@ -1,6 +1,7 @@
 """A model while it is loaded."""
 
 import asyncio
+import logging
 from contextlib import suppress
 
 from backends.base import (
@@ -16,10 +17,13 @@ from backends.base import (
 )
 from backends.errors import BackendError, LoadError
 from backends.escaping import Escaper
+from gateway.chat.formats.registry import FOREIGN
 from gateway.chat.prompt import ChatFormat
 from gateway.chat.quoting import reserved
 from gateway.models.job import Job
 from gateway.settings import ModelSettings
+
+log = logging.getLogger(__name__)
 
 _INSPECT_SECONDS = 1
 
@@ -54,6 +58,10 @@ class ServedModel:
             settings.describe_schema,
             for_tools,
         )
+        if self.chat.reply.is_foreign:
+            log.warning("%s: %s", self.name, FOREIGN)
+        elif template:
+            log.info("%s: replies have %s", self.name, self.chat.reply)
 
     async def ask(self, request: Request) -> Event:
         """For a request that is answered in one event."""

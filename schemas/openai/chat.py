@@ -109,7 +109,7 @@ class ChatPrompt(ToolFields, ConstraintFields):
     """The fields that go into a chat's prompt."""
 
     messages: Items[Message] = Field(max_length=MAX_MESSAGES)
-    reasoning_effort: str | None = Field(None, description="Passed to the chat template.")
+    reasoning_effort: str | None = Field(None, description="Sets the model's own switch.")
     chat_template_kwargs: dict[str, Any] = {}
     continue_final_message: bool = Field(False, description="Go on with the assistant's message.")
     add_generation_prompt: bool = Field(

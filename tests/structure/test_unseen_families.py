@@ -1,7 +1,6 @@
 """What is worked out from a template that belongs to no family, and from how a prompt ends."""
 
 import json
-import logging
 
 import pytest
 
@@ -121,9 +120,9 @@ def test_a_channels_header_counts_as_neither_reasoning_nor_content():
     assert (parser.reasoning_tokens, scored) == (5, [b"Yes"])
 
 
-def test_a_template_that_teaches_no_tools_gets_the_generic_format_with_no_warning(caplog):
+def test_a_template_that_teaches_no_tools_gets_the_generic_format_with_no_warning():
     assert Model(TEMPLATE).reply.tool_format.name == "generic"
-    assert not [each for each in caplog.records if each.levelno >= logging.WARNING]
+    assert not Model(TEMPLATE).reply.is_foreign
 
 
 def test_the_banner_the_log_and_the_list_of_models_say_what_a_model_got(tmp_path):

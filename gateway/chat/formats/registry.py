@@ -1,6 +1,5 @@
 """Chooses the syntax in which a model thinks and calls tools."""
 
-import logging
 from dataclasses import dataclass, replace
 
 from backends.base import Vocabulary
@@ -33,8 +32,6 @@ from gateway.chat.formats.effort import Effort, find_effort
 from gateway.chat.formats.generic import GENERIC
 from gateway.chat.formats.opening import Opening, find_opening
 from gateway.chat.thinking import THINK_TAGS, Thinking
-
-log = logging.getLogger(__name__)
 
 _FAMILIES = (
     hermes.HERMES,
@@ -97,7 +94,7 @@ def choose_format(source: str, vocabulary: Vocabulary, setting: str, trial: Tria
     styles = [form.thinking] if form.thinking else styles
     thinking = (*styles, THINK_TAGS)[0]
     text = form.fixed_text + "".join(each.opener + each.closer for each in (thinking, *styles))
-    reply = ReplyFormat(
+    return ReplyFormat(
         is_native=native is not None,
         tool_format=form,
         thinking=thinking,
@@ -106,11 +103,6 @@ def choose_format(source: str, vocabulary: Vocabulary, setting: str, trial: Tria
         effort=find_effort(source, trial),
         is_foreign=setting == "auto" and not native and teaches_tools,
     )
-    if reply.is_foreign:
-        log.warning(FOREIGN)
-    elif source:
-        log.info("replies have %s", reply)
-    return reply
 
 
 FOREIGN = (
