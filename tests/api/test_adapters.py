@@ -29,6 +29,7 @@ def continuation(server, model):
     return reply.choices[0].text, reply.usage.prompt_tokens_details.cached_tokens
 
 
+@pytest.mark.heavy
 def test_an_adapter_is_a_model_beside_its_base_until_it_is_unloaded(server, taught):
     original, _ = continuation(server, "chat")
     assert load(server, "spy", "taught").json()["parent"] == "chat"
@@ -58,6 +59,7 @@ def test_an_adapter_is_a_model_beside_its_base_until_it_is_unloaded(server, taug
     error(unload(server, "spy"), 404)
 
 
+@pytest.mark.heavy
 def test_an_adapter_for_another_model_is_a_400(server, taught):
     wrong = shutil.copytree(taught / "taught", taught / "wrong", dirs_exist_ok=True)
     weights = wrong / "adapter_model.safetensors"

@@ -1,5 +1,7 @@
 """Predictions, and a real model with every option for long work turned on."""
 
+import pytest
+
 from tests.support import tiny
 from tests.support.scripted import say
 from tests.support.server import CHAT_MODEL, run, serving
@@ -21,6 +23,7 @@ def test_a_prediction_is_counted(script):
     assert refused(script, prediction={"content": "a " * 9000})["param"] == "prediction"
 
 
+@pytest.mark.heavy
 def test_int8_a_draft_model_and_a_sliding_context_together(backend, tmp_path, home):
     config = f"""[models.chat]
         source = "{CHAT_MODEL}"

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import tiktoken
 
@@ -10,6 +11,10 @@ from gateway.inference import cl100k as openai_tokens
 from gateway.inference.upstream import estimates
 
 TEXT = "international " * 10
+
+
+def estimate(text):
+    return asyncio.run(estimates.estimate(SimpleNamespace(encode=asyncio.to_thread), [text]))
 
 
 def test_a_download_that_hangs_holds_up_no_other_work(monkeypatch):
@@ -44,7 +49,7 @@ def test_estimates_go_by_length_until_a_later_download_works(monkeypatch):
 
     monkeypatch.setattr(tiktoken, "get_encoding", fail_once)
     monkeypatch.setattr(estimates, "cl100k", openai_tokens.Download())
-    assert [asyncio.run(estimates.estimate(TEXT)) for _ in range(2)] == [len(TEXT) // 4] * 2
+    assert [estimate(TEXT) for _ in range(2)] == [len(TEXT) // 4] * 2
     assert len(tries) == 1
     monkeypatch.setattr(openai_tokens, "_RETRY_SECONDS", 0)
-    assert asyncio.run(estimates.estimate(TEXT)) == len(real.encode(TEXT))
+    assert estimate(TEXT) == len(real.encode(TEXT))

@@ -28,6 +28,7 @@ def rerank(server, path="/v1/rerank", **fields):
 
 
 @pytest.mark.parametrize("query", [QUERY, "people in Berlin " * 120], ids=["short", "long"])
+@pytest.mark.heavy
 def test_scores_are_those_of_sentence_transformers(server, backend, query):
     results = rerank(server, query=query, documents=DOCUMENTS)["results"]
     expected = reference().predict([(query, each) for each in DOCUMENTS])

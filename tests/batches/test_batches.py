@@ -208,6 +208,7 @@ def test_after_a_killed_worker_and_a_killed_gateway_no_line_is_lost_or_billed_tw
     )
 
 
+@pytest.mark.heavy
 def test_a_large_file_is_not_held_in_memory(start):
     """The second has 90 MB more, and the allocator keeps some of what is freed."""
     small, large = peak_megabytes(start, (300, 1200), padding="x" * 100_000)

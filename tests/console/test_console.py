@@ -16,6 +16,8 @@ from tests.support.accounts import ADMIN, Holder, ledger, new_key
 from tests.support.scripted import say
 from tests.support.server import CHAT_MODEL, serving, wait_for
 
+pytestmark = pytest.mark.heavy
+
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 ALIASED = 'aliases = ["chat"]'
 
@@ -55,10 +57,13 @@ def figure(pane, name):
     return pane.locator(f"dt:text-is('{name}') + dd")
 
 
-@pytest.mark.parametrize("path", ["/docs", "/redoc"])
-def test_the_reference_opens_with_no_key_and_no_other_host(guarded, visit, path):
-    (page := visit(guarded, "chat")).goto(guarded.origin + path)
+def test_the_reference_opens_with_no_key_and_no_other_host(guarded, visit, browser):
+    (page := visit(guarded, "chat")).goto(f"{guarded.origin}/docs")
     expect(page.get_by_text("/v1/chat/completions").first).to_be_attached()
+    # Not through `visit`: Redoc asks for its maker's logo, which the page's policy blocks.
+    with browser.new_page() as page:
+        page.goto(f"{guarded.origin}/redoc")
+        expect(page.get_by_text("/v1/chat/completions").first).to_be_attached()
 
 
 def test_the_files_are_public_and_the_browser_refuses_markup_from_scripts(guarded, visit):

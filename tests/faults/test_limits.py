@@ -107,6 +107,7 @@ def embeddings(size):
 @pytest.mark.parametrize(
     ("request_of", "usual"), [(history, 100), (long_reply, 200), (embeddings, 204)]
 )
+@pytest.mark.heavy
 def test_memory_stays_in_proportion_at_ten_times_the_input(capped, full, request_of, usual):
     """So does the gateway's time, under `--full`. The scripted model's grows with the square."""
     gateway, costs = psutil.Process(capped.process.pid), []

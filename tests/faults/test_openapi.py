@@ -4,9 +4,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support import scripted
 from tests.support.accounts import ADMIN
 from tests.support.server import serving
+
+pytestmark = pytest.mark.heavy
 
 # Nearly every made-up body has an unknown model or some other fault, and would end before the code
 # that matters. So every other one keeps one made-up field, among fields that are right.

@@ -38,6 +38,7 @@ def endless(server):
     return stream
 
 
+@pytest.mark.heavy
 def test_a_killed_or_frozen_worker_is_replaced_and_a_killed_gateway_leaves_nothing(
     tmp_path, home, within
 ):
@@ -83,6 +84,7 @@ def test_an_interrupted_download_is_not_taken_for_whole(tmp_path):
     assert [path.read_bytes() for path in tmp_path.glob("cache/**/*.gguf")] == [whole]
 
 
+@pytest.mark.heavy
 def test_a_conversion_that_is_killed_or_fills_the_disk_leaves_no_model(embedding_folder, tmp_path):
     command, models = [HEARTHGATE, "pull", embedding_folder], tmp_path / "models"
     options = {"env": environment(tmp_path, HEARTHGATE_BACKEND="llama"), "cwd": tmp_path}

@@ -17,6 +17,8 @@ from tests.support.lora import PROMPT, SECRET
 from tests.support.server import CHAT_MODEL, events, serving, wait_for
 from tests.support.wire import CHAT, COMPLETIONS, user
 
+pytestmark = pytest.mark.heavy
+
 CLIENTS, FULL_SECONDS, CACHE = 8, 1200, 256
 KINDS = ["stream", "hang_up", "schema", "tool", "decision", "adapter"]
 # Each request has a code word of its own, which no other request's reply may hold.

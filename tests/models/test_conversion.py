@@ -90,6 +90,7 @@ def real_logprobs(chat_folder, reference_tokenizer):
 
 
 @pytest.mark.parametrize(("quantize", "limit"), [("f32", 1e-4), ("q8_0", 0.01), ("q4_k_m", 0.15)])
+@pytest.mark.heavy
 def test_a_real_model_matches_transformers(
     real_logprobs, reference_tokenizer, home, quantize, limit
 ):

@@ -32,6 +32,7 @@ def load(folder, **settings):
 
 
 @pytest.mark.parametrize("name", [CHAT_MODEL, GPT2])
+@pytest.mark.heavy
 def test_real_models_match_eager_attention(name, home):
     folder = locate(Source(name), home)
     reference = transformers.AutoModelForCausalLM.from_pretrained(
@@ -133,6 +134,7 @@ def test_pickles_load_only_when_allowed(tmp_path):
     assert auto.load(spec, tmp_path).info.backend == "torch"
 
 
+@pytest.mark.heavy
 def test_remote_code_runs_only_when_trusted(tmp_path):
     folder, witness = tmp_path / "model", tmp_path / "ran"
     tiny.save_model(folder, "llama")
@@ -188,6 +190,7 @@ def test_auto_chooses(tmp_path, monkeypatch, model_type, settings, cuda, expecte
     assert auto.choose(ModelSpec(source=str(tmp_path), **settings), tmp_path)[0] == expected
 
 
+@pytest.mark.heavy
 def test_auto_serves_gpt2_on_torch_and_logs_why(tmp_path, home):
     with serving(tmp_path, "", GPT2, home=home) as server:
         reply = complete(server, "One, two, three,", model="gpt2", temperature=0, max_tokens=1)

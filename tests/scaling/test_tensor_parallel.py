@@ -22,6 +22,8 @@ from tests.support.server import (
 )
 from tests.support.wire import complete
 
+pytestmark = pytest.mark.heavy
+
 TOKENS = np.random.default_rng(0).integers(10, 300, 200).tolist()
 
 
