@@ -78,6 +78,7 @@ def test_a_cancelled_plain_reply_counts_all_its_reasoning(team):
     assert row["reasoning_tokens"] == row["completion_tokens"] > 10
 
 
+@pytest.mark.heavy
 def test_a_client_that_stops_reading_holds_nothing_up(start, tmp_path):
     with start("shutdown_seconds = 0.5") as server:
         holder = new_key(server, concurrency=1)
@@ -93,6 +94,7 @@ def test_a_client_that_stops_reading_holds_nothing_up(start, tmp_path):
         stalled.close()
 
 
+@pytest.mark.heavy
 def test_after_sigkill_under_load_every_whole_reply_is_recorded_once(start, tmp_path):
     whole = []
 
@@ -151,6 +153,7 @@ def test_a_full_disk_gives_503_until_there_is_room(start, tmp_path):
         assert [row["outcome"] for row in ledger(tmp_path)] == ["failed"]
 
 
+@pytest.mark.heavy
 def test_what_a_locked_store_would_not_take_is_recorded_at_the_next_start(start, tmp_path):
     with start() as server, connect(tmp_path) as other_program:
         stream = new_key(server).stream("x" * 10)

@@ -137,6 +137,7 @@ def test_a_budget_counts_its_own_period_and_outlasts_a_restart(start, tmp_path):
         assert 0 < int(daily.ask("x" * 500).headers["retry-after"]) <= 86_400
 
 
+@pytest.mark.heavy
 def test_behind_200_queued_requests_another_key_takes_the_next_place(start, tmp_path):
     with start(model="max_running = 1\nmax_queue = 199") as server:
         busy, other = new_key(server), new_key(server)

@@ -123,6 +123,7 @@ def test_a_bad_query_names_its_parameter(admin, query):
     assert error(response, 400)["param"].split("[")[0] == query.split("=")[0].split("[")[0]
 
 
+@pytest.mark.heavy
 def test_real_models_usage_adds_up_to_what_their_replies_said(tmp_path, home):
     for part in ("models", "downloads"):
         (tmp_path / part).symlink_to(home / part)

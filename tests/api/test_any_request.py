@@ -223,6 +223,7 @@ def test_replies_match_the_openapi_document(server):
 
 
 @on_one_backend
+@pytest.mark.heavy
 def test_the_gateway_stays_small(server):
     embed(server, [[15339]] * 1000)
     gateway = psutil.Process(server.process.pid)

@@ -61,6 +61,7 @@ def scored(chat_folder, reference_tokenizer):
 
 
 @pytest.mark.parametrize("max_tokens", [0, 1])
+@pytest.mark.heavy
 def test_echo_scores_every_prompt_token_as_transformers_does(
     server, unquantised, backend, scored, max_tokens
 ):

@@ -59,6 +59,7 @@ def test_samples_under_a_schema_are_the_same_when_streamed(script):
         ({"structured_outputs": {"json": {"const": [1, "é"]}}}, r'\[1, "é"\]'),
     ],
 )
+@pytest.mark.heavy
 def test_each_kind_of_constraint_holds_on_both_routes(server, fields, pattern):
     texts = [choice.message.content for choice in chat(server, n=3, **fields).choices]
     texts += [choice.text for choice in complete(server, "Answer:", n=3, **fields).choices]

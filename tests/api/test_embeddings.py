@@ -69,6 +69,7 @@ def test_token_arrays_are_native_where_the_settings_say(server, reference):
     assert "30522" in refused(server, EMBEDDINGS, model="clipping", input=[30522])["message"]
 
 
+@pytest.mark.heavy
 def test_a_thousand_inputs_keep_their_order_and_more_than_the_limit_are_refused(server):
     texts = [f"item {number}" + " more" * (number % 3) for number in range(1000)]
     picks = [0, 1, 500, 999]

@@ -65,6 +65,7 @@ NAMES = ["openai", "openai-async", "agents", "langchain", "langchain-responses",
 
 
 @pytest.mark.parametrize("number", range(len(NAMES)), ids=NAMES)
+@pytest.mark.heavy
 def test_the_documented_examples_run_and_their_assertions_hold(server, number, tmp_path):
     assert len(EXAMPLES) == len(NAMES)
     path = tmp_path / "example.py"

@@ -90,6 +90,7 @@ def test_a_dead_worker_fails_its_requests_and_is_restarted(narrow):
     assert len(narrow.workers) == 1
 
 
+@pytest.mark.heavy
 def test_health_is_503_until_a_restart_succeeds(narrow, tmp_path):
     (tmp_path / "refuse-to-load").touch()
     narrow.workers[0].kill()

@@ -56,6 +56,7 @@ def test_a_model_that_fails_to_load_leaves_the_others_serving(tmp_path):
         assert ask(server, "bad") == "ok"
 
 
+@pytest.mark.heavy
 def test_the_least_recently_used_idle_model_makes_room(tmp_path):
     # The scripted backend claims a kilobyte for each of `cache_tokens`.
     models = dict.fromkeys("abc", "cache_tokens = 4_000_000\npreload = false")

@@ -58,6 +58,7 @@ def test_teis_texts_are_ranked_and_no_documents_are_refused(server):
         assert refused(server, "/v1/rerank", query=QUERY, **fields)["param"] == "documents"
 
 
+@pytest.mark.heavy
 def test_a_separator_in_a_document_stays_text_and_other_models_are_refused(server):
     assert rerank(server, documents=["[SEP]"])["usage"]["total_tokens"] == 7 + 3 + 3
     assert "/v1/rerank" in refused(server, model="rerank")["message"]

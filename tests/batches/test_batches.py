@@ -186,6 +186,7 @@ def test_lines_are_ordered_to_reuse_prefixes(start):
     assert batch.usage.input_tokens_details.cached_tokens >= 40 * 500
 
 
+@pytest.mark.heavy
 def test_after_a_killed_worker_and_a_killed_gateway_no_line_is_lost_or_billed_twice(
     start, tmp_path
 ):

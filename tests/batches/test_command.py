@@ -6,6 +6,8 @@ import sqlite3
 import subprocess
 from contextlib import closing, suppress
 
+import pytest
+
 from tests.support import scripted
 from tests.support.batches import line, said
 from tests.support.server import HEARTHGATE, environment, run, wait_for
@@ -22,6 +24,7 @@ def prepare(folder, lines):
     (folder / "in.jsonl").write_text("\n".join(lines))
 
 
+@pytest.mark.heavy
 def test_it_goes_on_after_a_kill_and_says_what_failed(tmp_path):
     names = [f"{n:03}" for n in range(120)]
     prepare(tmp_path, [*(line(name, delay=0.03) for name in names), "oops"])

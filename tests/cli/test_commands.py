@@ -46,6 +46,7 @@ def test_the_banners_example_runs_as_pasted(server):
         (lambda data: data.replace(b"qwen3", b"novel"), "unknown model architecture"),
     ],
 )
+@pytest.mark.heavy
 def test_a_damaged_gguf_gives_one_line(tmp_path, damage, cause):
     path = write_gguf(tmp_path / "m.gguf")
     path.write_bytes(damage(path.read_bytes()))
@@ -105,6 +106,7 @@ def test_a_busy_port_gives_one_line(tmp_path):
         assert f"port {port} is in use" in failure(run("serve", "--port", port, home=tmp_path))
 
 
+@pytest.mark.heavy
 def test_convert_writes_a_file_that_serves(tmp_path):
     tiny.save_model(tmp_path / "tiny", "qwen2")
     assert "q4_k_m" in failure(run("convert", "tiny", "--quantize", "q9", home=tmp_path))
@@ -115,6 +117,7 @@ def test_convert_writes_a_file_that_serves(tmp_path):
         assert chat(server, model="é", max_tokens=1).usage.completion_tokens == 1
 
 
+@pytest.mark.heavy
 def test_doctor_reports_what_is_there_and_how_to_get_what_is_not(tmp_path):
     healthy = run("doctor", home=tmp_path)
     assert healthy.returncode == 0
@@ -127,6 +130,7 @@ def test_doctor_reports_what_is_there_and_how_to_get_what_is_not(tmp_path):
     assert "needs one" in broken.stdout
 
 
+@pytest.mark.heavy
 def test_installing_without_a_compiler_gives_one_line(tmp_path):
     variables = {"PATH": "/usr/bin:/bin", "PYTHON": sys.executable, "CXX": "no-such-c++"}
     command = ["sh", ROOT / "scripts" / "install.sh", tmp_path / "venv"]

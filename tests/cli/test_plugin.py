@@ -2,8 +2,12 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.server import ROOT, serving
 from tests.support.wire import chat
+
+pytestmark = pytest.mark.heavy
 
 
 def test_the_documented_plug_in_installs_and_serves(tmp_path):

@@ -63,6 +63,7 @@ def test_the_answer_follows_the_text(server):
         assert decide(server, [question], f"I have a {animal}.").answers[0].choice == animal
 
 
+@pytest.mark.heavy
 def test_answers_that_overlap_get_the_probabilities_of_brute_force(
     unquantised, backend, chat_folder, reference_tokenizer
 ):

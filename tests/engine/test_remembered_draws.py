@@ -60,6 +60,7 @@ def test_a_key_can_evict_its_own_draws_but_not_anothers(tmp_path):
         assert reply(quiet, temperature=0) == first[quiet]
 
 
+@pytest.mark.heavy
 def test_a_quantised_model_repeats_its_samples_beside_other_traffic(tmp_path, home):
     config = f'[models.chat]\nsource = "{CHAT_MODEL}"\nbackend = "llama"\ncontext = 2048'
     with serving(tmp_path, config, home=home, **UNSET) as server:

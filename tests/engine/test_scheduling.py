@@ -128,6 +128,7 @@ _requests = st.builds(
     batch_tokens=st.sampled_from([8, 64]),
     rewinds=st.booleans(),
 )
+@pytest.mark.heavy
 def test_any_traffic_gives_what_each_request_gives_alone(plan, **options):
     engine, runtime = make(context=64, **options)
     if options["rewinds"]:

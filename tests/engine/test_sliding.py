@@ -35,6 +35,7 @@ class Watched(ScriptedRuntime):
     capacity=st.sampled_from([32, 50, 500]),
     kind=st.sampled_from(["moves", "recomputes", "recurrent"]),
 )
+@pytest.mark.heavy
 def test_the_anchor_stays_the_rest_slides_and_shared_prefixes_are_untouched(
     lengths, anchor, capacity, kind
 ):

@@ -121,6 +121,7 @@ def test_a_half_read_prompt_does_not_hold_up_anothers_drafts():
     assert model.draft({short: 4}) == {short: list(b"abcd")}
 
 
+@pytest.mark.heavy
 def test_the_sampled_distribution_is_unchanged():
     chances = np.array([[0.7, 0.2, 0.1], [0.1, 0.3, 0.6], [0.5, 0.4, 0.1]])
 

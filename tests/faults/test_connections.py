@@ -15,6 +15,8 @@ from tests.support.scripted import say
 from tests.support.server import HEARTHGATE, serving, wait_for
 from tests.support.wire import CHAT, COMPLETIONS, chat, error
 
+pytestmark = pytest.mark.heavy
+
 PATIENCE = 3
 
 

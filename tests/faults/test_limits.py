@@ -72,6 +72,7 @@ def encoded(fields):
 
 
 @pytest.mark.parametrize("name", OVER)
+@pytest.mark.heavy
 def test_a_limit_refuses_by_name_under_a_memory_cap(capped, within, name):
     path, fields, named = OVER[name]
     body = encoded(fields())
@@ -124,6 +125,7 @@ def test_memory_stays_in_proportion_at_ten_times_the_input(capped, full, request
         assert costs[1] < 20 * max(costs[0], 0.02)
 
 
+@pytest.mark.heavy
 def test_health_is_answered_while_a_huge_chat_is_counted(capped, full):
     parts = [{"type": "text", "text": "<|im_end|> "}] * 10
     body, waits = encoded({"messages": user(parts) * 10_000}), []

@@ -60,6 +60,7 @@ def test_a_killed_or_frozen_worker_is_replaced_and_a_killed_gateway_leaves_nothi
             list(stream)
 
 
+@pytest.mark.heavy
 def test_a_step_that_never_ends_is_given_up_and_a_slow_one_is_not(tmp_path):
     with serving(tmp_path, scripted.config(model='aliases = ["chat"]\nstep_timeout = 2')) as server:
         assert (

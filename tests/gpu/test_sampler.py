@@ -67,6 +67,7 @@ FILTERS = pytest.mark.parametrize(
 
 
 @FILTERS
+@pytest.mark.heavy
 def test_draws_follow_the_exact_distribution(draw, options):
     logits, draws = random_logits(700, 2.5), 20_000
     sampling = Sampling(seed=1, **options)
@@ -76,6 +77,7 @@ def test_draws_follow_the_exact_distribution(draw, options):
 
 
 @FILTERS
+@pytest.mark.heavy
 def test_compiled_draws_follow_it_too(options):
     library = pytest.importorskip("backends.llamacpp.library", exc_type=LoadError)
     require_kernels()

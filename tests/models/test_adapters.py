@@ -48,6 +48,7 @@ def is_close(actual, model):
 @pytest.mark.parametrize(
     ("backend", "kind"), [*(("llama", k) for k in list(CASES)[:3]), *(("torch", k) for k in CASES)]
 )
+@pytest.mark.heavy
 def test_logits_match_pefts_and_unloading_restores_the_bases(backend, kind, tmp_path):
     base, _ = tiny.save_model(tmp_path / "base", kind)
     first = lora.train(base, tmp_path / "first", TOKENS, **CASES[kind])

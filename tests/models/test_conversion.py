@@ -122,6 +122,7 @@ def test_a_tokenizer_file_that_states_no_type_is_converted(embedding_folder, tmp
 @pytest.mark.parametrize(
     ("model_type", "pooling", "normalize"), [("bert", "cls", False), ("qwen3", "lasttoken", True)]
 )
+@pytest.mark.heavy
 def test_an_embedders_own_pooling_and_normalisation_are_kept(
     tmp_path, backend, model_type, pooling, normalize
 ):
@@ -187,6 +188,7 @@ def test_a_failed_conversion_leaves_the_old_file_and_nothing_else(tmp_path, monk
     assert [path.read_bytes() for path in output.parent.iterdir()] == [b"old"]
 
 
+@pytest.mark.heavy
 def test_converting_and_loading_import_no_torch(tmp_path):
     tiny.save_model(tmp_path, "llama", dtype=torch.bfloat16)
     program = (

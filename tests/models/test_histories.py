@@ -70,6 +70,7 @@ def faults(chat):
 
 
 @pytest.mark.parametrize("name", [GPT_OSS, GEMMA, LLAMA, NEMO, "HuggingFaceTB-SmolLM3-3B"])
+@pytest.mark.heavy
 def test_nothing_is_lost_under_the_strictest_templates(name):
     assert list(faults(real(name))) == []
 

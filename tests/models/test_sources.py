@@ -50,6 +50,7 @@ def test_short_names_have_no_slash(text, name):
     assert Source.parse(text).name == name
 
 
+@pytest.mark.heavy
 def test_a_hub_repo_is_fetched_once_and_updated_by_pull(tmp_path):
     repo, home = tmp_path / "repo", tmp_path / "home"
     (repo / "Q8_0").mkdir(parents=True)

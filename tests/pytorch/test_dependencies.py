@@ -23,6 +23,7 @@ def without(folder, *packages):
 
 
 @pytest.mark.parametrize("arguments", [["--backend", "torch"], []])
+@pytest.mark.heavy
 def test_without_the_extra_the_message_gives_the_install_command(tmp_path, arguments):
     tiny.save_model(tmp_path / "m", "gemma2", head_dim=16)
     result = run("serve", "m", "--port", 0, *arguments, home=tmp_path, **without(tmp_path, "torch"))

@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.heavy
+
 # glibc keeps a chance amount of what is freed, tens of megabytes here, until it is trimmed.
 PROGRAM = """
 import ctypes, psutil, torch
