@@ -23,7 +23,7 @@ test: $(VENV)/.installed-dev
 test-all: $(VENV)/.installed-dev
 	$(PYTEST) $(ARGS)
 
-# The fault tests at full size and with their time limits: about 50 minutes.
+# The fault tests at full size and with their time limits: about an hour.
 faults: $(VENV)/.installed-dev
 	$(VENV)/bin/pytest tests/faults tests/batches --full -s $(ARGS)
 
