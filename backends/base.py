@@ -10,6 +10,7 @@ Task = Literal["generate", "embed", "rerank"]
 FinishReason = Literal["stop", "length"]
 ThoughtCut = Literal["budget", "token_limit", "loop"]
 Pooling = Literal["mean", "cls", "last"]
+CacheTier = Literal["live", "memory", "disk"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -331,6 +332,8 @@ class Usage:
     queue_seconds: float = 0.0
     prompt_seconds: float = 0.0
     generation_seconds: float = 0.0
+    # The slowest tier that `cached_tokens` came from, if there are any.
+    cache_tier: CacheTier = "live"
 
 
 @dataclass(slots=True)
