@@ -17,7 +17,7 @@ class Model(BaseModel):
     state: str = Field(
         description="unloaded, loading, ready, restarting, crashing, unloading or failed."
     )
-    # The rest is unknown until the model has been loaded once.
+    # The rest is unknown until the model's files are on this machine.
     task: Literal["generate", "embed", "rerank"] | None = None
     backend: str | None = None
     device: str | None = None
@@ -26,10 +26,16 @@ class Model(BaseModel):
     bytes: int | None = Field(None, description="The size of the weights.")
     quantization: str | None = None
     context: int | None = Field(None, description="The most tokens in a prompt and its reply.")
-    dimensions: Omitted[int] = None
-    tool_format: Omitted[str] = Field(
-        None, description="The syntax of its tool calls, while a chat model is loaded."
+    # The same, under the names that clients know from OpenRouter, Groq, Mistral and vLLM.
+    context_length: Omitted[int] = None
+    context_window: Omitted[int] = None
+    max_context_length: Omitted[int] = None
+    max_model_len: Omitted[int] = None
+    capabilities: list[str] = Field(
+        [], description="Of completion, chat, tools, thinking, insert, embedding and rerank."
     )
+    dimensions: Omitted[int] = None
+    tool_format: Omitted[str] = Field(None, description="The syntax of its tool calls.")
     thinking: Omitted[str] = Field(
         None, description="The marks around its reasoning, if its template has any."
     )
@@ -38,6 +44,9 @@ class Model(BaseModel):
 class ModelList(BaseModel):
     object: Literal["list"] = "list"
     data: list[Model]
+    models: list[None] = Field(
+        [], description="Codex needs it. An entry would replace Codex's own instructions."
+    )
 
 
 class Health(BaseModel):

@@ -43,7 +43,7 @@ async def load_lora_adapter(body: LoadAdapter, catalog: CurrentCatalog) -> Model
         finally:
             if unlisted:
                 unlisted.release()
-    return card(Target(name, base, adapter), name)
+    return await card(Target(name, base, adapter), name)
 
 
 @router.post("/v1/unload_lora_adapter")
@@ -53,7 +53,7 @@ async def unload_lora_adapter(body: UnloadAdapter, catalog: CurrentCatalog) -> M
         message = f"There is no adapter {quoted(body.lora_name)}."
         raise GatewayError(message, kind="not_found", param="lora_name", code="model_not_found")
     adapter.release()
-    unloaded = card(Target(adapter.name, adapter.base, adapter), adapter.name)
+    unloaded = await card(Target(adapter.name, adapter.base, adapter), adapter.name)
     return unloaded.model_copy(update={"state": "unloaded"})
 
 

@@ -98,7 +98,7 @@ async def _status(catalog: Catalog, managed: ManagedModel) -> ModelStatus:
         )
     is_idle = managed.served and not managed.users
     return ModelStatus(
-        **card(Target(managed.name, managed), managed.name).model_dump(),
+        **(await card(Target(managed.name, managed), managed.name)).model_dump(),
         source=managed.settings.source,
         error=str(managed.failure) if managed.failure else None,
         memory_bytes=managed.memory_bytes,
