@@ -11,7 +11,7 @@ from backends.artifacts.sources import Source
 from backends.base import Pooling
 from backends.errors import LoadError
 
-# Models claim up to a million tokens, whose cache few machines could hold.
+# For a backend that does not plan its memory: models claim up to a million tokens.
 DEFAULT_CONTEXT = 8192
 
 
@@ -39,6 +39,7 @@ class ModelSpec(BaseModel):
     backend: Annotated[str, AnyCase] = "auto"
     quantize: Annotated[str | None, AnyCase] = None
     context: int | None = Field(None, ge=8, le=2**24)
+    max_context: int | None = Field(None, ge=8, le=2**24)
     cache_tokens: int | None = Field(None, ge=8, le=2**26)
     max_running: int | None = Field(None, ge=1, le=4096)
     batch_tokens: int | None = Field(None, ge=8, le=2**16)
@@ -87,7 +88,13 @@ class ModelSpec(BaseModel):
     def context_for(self, trained: int, intended: int | None = None) -> int:
         """`trained` is the most that the model can take; `intended`, what its authors use."""
         if self.context is None:
-            return min(trained, intended or trained, DEFAULT_CONTEXT, self.cache_tokens or trained)
+            return min(self.longest_context(trained, intended), self.max_context or DEFAULT_CONTEXT)
+        return self.longest_context(trained)
+
+    def longest_context(self, trained: int, intended: int | None = None) -> int:
+        """As `context_for`, for a backend that goes on to fit the context to the memory."""
+        if self.context is None:
+            return min(filter(None, (trained, intended, self.max_context, self.cache_tokens)))
         if self.context > trained:
             raise LoadError(f"`context` is {self.context}, but the model takes at most {trained}")
         return self.context

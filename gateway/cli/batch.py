@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from backends.errors import ConfigError
-from gateway.cli.common import Config, read_settings
+from gateway.cli.common import Assignments, Config, Context, read_settings
 
 
 def batch(
@@ -17,6 +17,8 @@ def batch(
         list[str] | None, typer.Option(help="Offer this model, and not the settings' own.")
     ] = None,
     config: Config = None,
+    context: Context = None,
+    assignments: Assignments = None,
 ) -> None:
     """Run a file of requests with no server. If it is stopped, the same command goes on."""
     from gateway.cli.offline_batch import run_file
@@ -27,8 +29,9 @@ def batch(
         raise ConfigError(f"{file} is not a file")
     if output.is_dir() or file.resolve() in (output.resolve(), errors.resolve()):
         raise ConfigError(f"--output: {output} is a folder or would replace the input")
+    settings = read_settings(config, model, context, assignments)
     try:
-        done, seconds, resumed = run_file(read_settings(config, model), file, output, errors)
+        done, seconds, resumed = run_file(settings, file, output, errors)
     except GatewayError as error:
         raise ConfigError(str(error)) from error
     assert done.usage is not None

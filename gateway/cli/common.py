@@ -20,13 +20,37 @@ if TYPE_CHECKING:
 Config = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Settings file. Default: ./config.toml.")
 ]
+Context = Annotated[
+    int | None,
+    typer.Option(
+        metavar="TOKENS",
+        min=8,
+        max=2**24,
+        help="For several models, a limit. Default: the most that was trained for and fits.",
+    ),
+]
+Assignments = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set",
+        metavar="[ID:]KEY=VALUE",
+        help="Any setting of a model, such as kv_cache=int8. May be repeated.",
+    ),
+]
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
 
-def read_settings(config: Path | None, models: list[str] | None = None, **flags: Any) -> "Settings":
+def read_settings(
+    config: Path | None,
+    models: list[str] | None = None,
+    context: int | None = None,
+    assignments: list[str] | None = None,
+    **flags: Any,
+) -> "Settings":
     from gateway.settings.loading import load_settings
+    from gateway.settings.overrides import override
 
-    settings = load_settings(config, models or [], **flags)
+    settings = override(load_settings(config, models or [], **flags), context, assignments or [])
     configure_logging(settings.server.log_level, settings.server.log_format)
     return settings
 
