@@ -97,12 +97,40 @@ class ErrorReply(BaseModel):
     error: ErrorDetail
 
 
+CacheMiss = Literal["new", "evicted", "parted"]
+
+
+class Parting(BaseModel):
+    """Where a prompt first differs from the nearest of its key's earlier ones. Counts from 0."""
+
+    token: int
+    tool: Omitted[int] = None
+    message: Omitted[int] = None
+    role: Omitted[str] = None
+    character: Omitted[int] = Field(None, description="Within the message's text.")
+
+
+class CacheReport(BaseModel):
+    source: Literal["live", "memory", "disk"] | None = Field(
+        None, description="Where the cached tokens came from, if there were any."
+    )
+    miss: CacheMiss | None = Field(None, description="Why the other tokens had to be read.")
+    parted_at: Omitted[Parting] = None
+
+
 class Timings(BaseModel):
+    # Responses stored by an earlier release lack the fields that can be left out.
+    total_ms: Omitted[float] = Field(None, description="From the request's arrival to its end.")
+    load_ms: Omitted[float] = Field(None, description="Waiting for the model or adapter to load.")
+    prepare_ms: Omitted[float] = Field(
+        None, description="Reading the body, admission, templating, tokenising and grammars."
+    )
     queue_ms: float
     prompt_ms: float
     generation_ms: float
     forward_passes: int = Field(description="Those that it had tokens in, alone or not.")
     tokens_per_second: float = Field(description="Tokens after the first, over `generation_ms`.")
+    cache: Omitted[CacheReport] = None
 
 
 class Dropped(BaseModel):

@@ -15,6 +15,7 @@ from gateway.accounts.registry import AccountRegistry
 from gateway.constraints.budget import Budget
 from gateway.errors import GatewayError, unavailable
 from gateway.inference.context import Outcome, RequestContext, Work
+from gateway.inference.misses.history import PromptHistory
 from gateway.inference.preparation import Preparation
 from gateway.models.catalog import Catalog, Target
 from gateway.models.served import ServedModel
@@ -31,12 +32,14 @@ class Attempt:
         context: RequestContext,
         catalog: Catalog,
         accounts: AccountRegistry,
+        prompts: PromptHistory,
         earlier: "Attempt | None" = None,
     ) -> None:
         """`earlier` is the same request's try at another model, which has counted it already."""
         assert context.account is not None
         self.context, self.catalog, self.key = context, catalog, context.account.key
         self.settings, self.store = catalog.machine.settings, accounts.store
+        self.prompts = prompts
         self.in_batch = context.recorder is not None
         self._id = context.id + (f"-{context.rows + 1}" if context.rows else "")
         self.lease = QuotaLease(
@@ -98,6 +101,7 @@ class Attempt:
         if adapter := target.adapter:
             adapter.hold()
             self._held.callback(adapter.release)
+        began = time.monotonic()
         try:
             served = await target.model.acquire()
             self._held.callback(target.model.release)
@@ -109,6 +113,8 @@ class Attempt:
             # The cause may name the server's files.
             cause = f": {error}" if self.context.is_admin else "; the server's log says why"
             raise unavailable(f"The model {target.id!r} cannot be loaded{cause}.") from error
+        finally:
+            self.context.load_seconds += time.monotonic() - began
         return served
 
     def begin(self, task: Task, request: Any = None) -> Work:
@@ -150,6 +156,9 @@ class Attempt:
         try:
             if work:
                 work.outcome = outcome
+                # A prompt that got no token may not have been read to its end.
+                if work.precedent and work.usage.completion_tokens:
+                    self.prompts.add(self.key.id, self.context.model or "", work.precedent.prompt)
                 self.context.rows += 1
                 # This counts the tokens as spent before any request that waits for them can run.
                 await (self.context.recorder or self._ledger.record)(self._entry(work))

@@ -34,7 +34,9 @@ async def chat(
         prediction=await _read_prediction(executor, conversation.prediction),
     )
     parsers = [ChatParser(plan.shape) for _ in range(request.n)]
-    return await generate(executor, request, plan.constraint, parsers, dropped)
+    return await generate(
+        executor, request, plan.constraint, parsers, dropped, (conversation, plan.prompt)
+    )
 
 
 async def count_tokens(attempt: Attempt, name: str, conversation: Conversation) -> int:

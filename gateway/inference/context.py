@@ -9,10 +9,16 @@ from typing import Any, Literal
 from backends.base import Task, Usage
 from gateway.accounts.ledger import Entry
 from gateway.accounts.limits import Account
+from gateway.inference.misses.explanation import Precedent, explain
+from schemas.common import CacheReport, Timings
 
 # nginx's status for a client that went before any reply.
 HUNG_UP = 499
 Outcome = Literal["ok", "cancelled", "failed"]
+
+
+def milliseconds(seconds: float) -> float:
+    return round(seconds * 1000, 2)
 
 
 @dataclass(slots=True)
@@ -28,6 +34,11 @@ class Work:
     # From the request's arrival to the engine's having it.
     lead_seconds: float = 0.0
     finish_reasons: dict[int, str] = field(default_factory=dict)
+    precedent: Precedent | None = None
+
+    @property
+    def cache(self) -> CacheReport:
+        return explain(self.usage, self.precedent)
 
     @property
     def first_token_seconds(self) -> float | None:
@@ -56,6 +67,7 @@ class RequestContext:
     id: str = field(default_factory=lambda: f"req_{time.time_ns():016x}{os.urandom(8).hex()}")
     began: float = field(default_factory=time.monotonic)
     body_bytes: int = 0
+    load_seconds: float = 0.0
     status: int = HUNG_UP
     error: str | None = None
     account: Account | None = None
@@ -77,6 +89,24 @@ class RequestContext:
     @property
     def seconds(self) -> float:
         return time.monotonic() - self.began
+
+    def timings(self) -> Timings:
+        """Of work that one of our own models has done."""
+        assert self.work is not None
+        usage = self.work.usage
+        # The first token comes out of the prompt's pass.
+        later_tokens, seconds = max(0, usage.completion_tokens - 1), usage.generation_seconds
+        return Timings(
+            total_ms=milliseconds(self.seconds),
+            load_ms=milliseconds(self.load_seconds),
+            prepare_ms=milliseconds(self.work.lead_seconds - self.load_seconds),
+            queue_ms=milliseconds(usage.queue_seconds),
+            prompt_ms=milliseconds(usage.prompt_seconds),
+            generation_ms=milliseconds(seconds),
+            forward_passes=usage.passes,
+            tokens_per_second=round(later_tokens / seconds, 2) if seconds else 0.0,
+            cache=self.work.cache,
+        )
 
     async def end(self, observers: Sequence["Observer"]) -> None:
         """However the request ended. A hang-up must not cancel this."""

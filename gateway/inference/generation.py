@@ -8,12 +8,16 @@ from typing import Any, Protocol
 from backends import base
 from backends.base import Delta, Generate, Grammar, Sampling
 from backends.errors import RequestError
-from gateway.chat.conversation import GenerationSettings
+from gateway.chat.conversation import Conversation, GenerationSettings
 from gateway.chat.events import Choice, ChoiceEvent, Event, Finish, Usage
 from gateway.constraints.builder import Constraint
 from gateway.errors import GatewayError
+from gateway.inference.attempt import Attempt
 from gateway.inference.context import RequestContext
 from gateway.inference.local import LocalExecutor
+from gateway.inference.misses.explanation import Precedent, compare
+from gateway.inference.misses.history import Prompt
+from gateway.inference.misses.places import tool_hashes
 from gateway.inference.overflow import anchor_for
 from gateway.inference.prompts import check_token_ids
 from gateway.models.served import ServedModel
@@ -89,7 +93,10 @@ async def generate(
     constraint: Constraint | None,
     parsers: Sequence[Parser],
     dropped: Dropped,
+    chat: tuple[Conversation, str] | None = None,
 ) -> Generation:
+    """`chat` is what the prompt was made from, and the prompt's text."""
+    precedent = await _find_precedent(executor.attempt, request.prompts, chat)
     if constraint:
         request = replace(
             request, grammar=constraint.source, markers=executor.model.chat.reply.markers
@@ -99,22 +106,22 @@ async def generate(
             await executor.ask(Grammar(constraint.source, request.markers, executor.scope))
         except RequestError as error:
             raise _unenforceable(constraint, error) from error
-    await executor.start(request, partial(_parse, executor.attempt.context, parsers))
+    await executor.start(request, partial(_parse, executor.attempt.context, parsers), precedent)
     steps = _steps(executor, constraint, parsers, dropped)
     unenforced = constraint.unenforced if constraint else frozenset()
     return Generation(steps, len(parsers), unenforced, request.logprobs is not None)
 
 
-def timings(usage: base.Usage) -> Timings:
-    # The first token comes out of the prompt's pass.
-    later_tokens, seconds = max(0, usage.completion_tokens - 1), usage.generation_seconds
-    return Timings(
-        queue_ms=round(usage.queue_seconds * 1000, 2),
-        prompt_ms=round(usage.prompt_seconds * 1000, 2),
-        generation_ms=round(seconds * 1000, 2),
-        forward_passes=usage.passes,
-        tokens_per_second=round(later_tokens / seconds, 2) if seconds else 0.0,
-    )
+async def _find_precedent(
+    attempt: Attempt, prompts: list[list[int]], chat: tuple[Conversation, str] | None
+) -> Precedent | None:
+    if len(prompts) > 1:
+        return None
+    conversation, text = chat or (None, "")
+    tools = conversation.tools if conversation else []
+    prompt = await attempt.prepare(lambda: Prompt.of(prompts[0], text, tool_hashes(tools)))
+    earlier = attempt.prompts.nearest(attempt.key.id, attempt.context.model or "", prompt)
+    return await attempt.prepare(partial(compare, prompt, earlier, conversation))
 
 
 def _room_for_logprobs(settings: GenerationSettings, prompts: list[list[int]], echo: bool) -> int:
@@ -142,7 +149,8 @@ async def _steps(
     events = _parse(context, parsers, news.deltas)
     # The last Finish is among these events, so no caller has its reply whole before this.
     await executor.attempt.settle()
-    yield [*events, _usage(news.usage, sum(each.reasoning_tokens for each in parsers), dropped)]
+    reasoning_tokens = sum(each.reasoning_tokens for each in parsers)
+    yield [*events, _usage(news.usage, reasoning_tokens, context.timings(), dropped)]
 
 
 def _parse(
@@ -158,7 +166,7 @@ def _parse(
     return events
 
 
-def _usage(usage: base.Usage, reasoning_tokens: int, dropped: Dropped) -> Usage:
+def _usage(usage: base.Usage, reasoning_tokens: int, timings: Timings, dropped: Dropped) -> Usage:
     if dropped.tokens is not None:
         dropped.tokens += usage.dropped_tokens
     return Usage(
@@ -168,7 +176,7 @@ def _usage(usage: base.Usage, reasoning_tokens: int, dropped: Dropped) -> Usage:
         reasoning_tokens=reasoning_tokens,
         accepted_prediction_tokens=usage.accepted_tokens,
         rejected_prediction_tokens=usage.rejected_tokens,
-        timings=timings(usage),
+        timings=timings,
         dropped=dropped if dropped.messages or dropped.tokens else None,
     )
 

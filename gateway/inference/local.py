@@ -10,6 +10,7 @@ from backends.errors import BackendError
 from gateway.constraints import budget
 from gateway.errors import GatewayError
 from gateway.inference.attempt import Attempt
+from gateway.inference.misses.explanation import Precedent
 from gateway.models.catalog import Target
 from gateway.models.job import Job
 from gateway.models.served import ServedModel
@@ -76,7 +77,12 @@ class LocalExecutor:
         await attempt.settle()
         return event
 
-    async def start(self, request: Generate, read_unsent: Callable[[list[Delta]], object]) -> None:
+    async def start(
+        self,
+        request: Generate,
+        read_unsent: Callable[[list[Delta]], object],
+        precedent: Precedent | None,
+    ) -> None:
         """`read_unsent` gets the deltas that came too late for a caller who has gone."""
         attempt, self._read_unsent = self.attempt, read_unsent
         request = replace(
@@ -88,7 +94,7 @@ class LocalExecutor:
             background=attempt.in_batch,
             remember_draws=attempt.settings.remember_draws,
         )
-        await self._submit("generate", request)
+        await self._submit("generate", request, precedent)
 
     async def next(self) -> Event:
         """The started request's next event. After the last, settle before replying."""
@@ -100,9 +106,11 @@ class LocalExecutor:
                 await self.attempt.settle("failed")
             raise
 
-    async def _submit(self, task: Task, request: base.Request) -> None:
+    async def _submit(
+        self, task: Task, request: base.Request, precedent: Precedent | None = None
+    ) -> None:
         self._job = Job(self.model.backend, self.attempt.count)
-        self.attempt.begin(task, request)
+        self.attempt.begin(task, request).precedent = precedent
         try:
             await self._job.submit(request)
         except BaseException:

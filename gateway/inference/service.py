@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from backends.errors import BackendError
@@ -10,6 +10,7 @@ from gateway.accounts.registry import AccountRegistry
 from gateway.errors import GatewayError, as_gateway_error
 from gateway.inference.attempt import Attempt
 from gateway.inference.context import RequestContext
+from gateway.inference.misses.history import PromptHistory
 from gateway.models.catalog import Catalog
 from gateway.models.upstream_errors import UpstreamError
 from gateway.settings import ServerSettings
@@ -24,9 +25,10 @@ class InferenceService:
     settings: ServerSettings
     catalog: Catalog
     accounts: AccountRegistry
+    prompts: PromptHistory = field(default_factory=PromptHistory)
 
     def attempt(self, context: RequestContext, earlier: Attempt | None = None) -> Attempt:
-        return Attempt(context, self.catalog, self.accounts, earlier)
+        return Attempt(context, self.catalog, self.accounts, self.prompts, earlier)
 
     async def with_fallbacks(
         self, attempt: Attempt, name: str, answer: Callable[[Attempt, str], Awaitable[T]]

@@ -18,6 +18,9 @@ _COUNTERS = {
     "model_requests": ("Requests that reached a model.", "model", "outcome"),
     "prompt_tokens": ("Prompt tokens, cached ones included.", "model"),
     "cached_tokens": ("Prompt tokens that came from the cache.", "model"),
+    "cache_hits": ("Prompts of which a part came from this tier.", "model", "source"),
+    "cache_misses": ("Prompts of which a part had to be read, and why.", "model", "reason"),
+    "load_wait_seconds": ("Time that requests waited for the model to load.", "model"),
     "completion_tokens": ("Tokens written, reasoning included.", "model"),
     "reasoning_tokens": ("Tokens of reasoning.", "model"),
 }
@@ -69,8 +72,14 @@ class Metrics:
             ("cached_tokens", work.usage.cached_tokens),
             ("completion_tokens", work.usage.completion_tokens),
             ("reasoning_tokens", work.reasoning_tokens),
+            ("load_wait_seconds", context.load_seconds),
         ):
             self._series(name, context.base_model).inc(count)
+        if work.precedent:
+            cache = work.cache
+            for name, label in (("cache_hits", cache.source), ("cache_misses", cache.miss)):
+                if label:
+                    self._series(name, context.base_model, label).inc()
         times = context.seconds, work.first_token_seconds, work.seconds_per_token
         for name, seconds in zip(_HISTOGRAMS, times, strict=True):
             if seconds is not None:

@@ -2,7 +2,8 @@
 
 import logging
 
-from gateway.inference.context import RequestContext
+from gateway.inference.context import RequestContext, milliseconds
+from schemas.common import Parting
 
 log = logging.getLogger(__name__)
 
@@ -28,12 +29,17 @@ def log_request(context: RequestContext) -> None:
         "ms": _milliseconds(context.seconds),
     }
     if work := context.work:
+        cache = work.cache
         fields |= {
             "outcome": work.outcome,
             "estimated": work.is_estimated or None,
             "prompt": work.usage.prompt_tokens,
             "cached": work.usage.cached_tokens,
+            "cache_source": cache.source if work.precedent else None,
+            "cache_miss": cache.miss,
+            "parted_at": cache.parted_at and _in_one_word(cache.parted_at),
             "completion": work.usage.completion_tokens,
+            "load_ms": round(context.load_seconds * 1000) or None,
             "first_token_ms": _milliseconds(work.first_token_seconds),
             "ms_per_token": _milliseconds(work.seconds_per_token),
         }
@@ -41,5 +47,9 @@ def log_request(context: RequestContext) -> None:
     log.log(level, "request", extra={"fields": known})
 
 
+def _in_one_word(parting: Parting) -> str:
+    return ",".join(f"{name}:{value}" for name, value in parting.model_dump().items())
+
+
 def _milliseconds(seconds: float | None) -> float | None:
-    return None if seconds is None else round(seconds * 1000, 2)
+    return None if seconds is None else milliseconds(seconds)

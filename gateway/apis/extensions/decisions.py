@@ -14,9 +14,8 @@ from gateway.inference.decisions.planner import Planner
 from gateway.inference.decisions.presets import load_presets
 from gateway.inference.decisions.questions import Question, read_questions
 from gateway.inference.decisions.tree import Forest
-from gateway.inference.generation import timings
 from gateway.inference.local import LocalExecutor
-from schemas.common import InputTokensDetails
+from schemas.common import InputTokensDetails, Timings
 from schemas.decisions import (
     Decision,
     DecisionRequest,
@@ -39,7 +38,8 @@ async def create_decision(body: DecisionRequest, attempt: CurrentAttempt) -> Who
     planner = Planner(executor.model, tokenize, evidence, prepare=prepare)
     forest = await planner.plan(questions)
     event = await executor.run("generate", Score(forest.stretches))
-    return Whole(await attempt.encode(lambda: _reply(body, questions, forest, event)))
+    timings = attempt.context.timings()
+    return Whole(await attempt.encode(lambda: _reply(body, questions, forest, event, timings)))
 
 
 @router.get("/v1/decisions/presets")
@@ -57,7 +57,9 @@ def _read(body: DecisionRequest) -> tuple[Evidence, list[Question]]:
     return evidence, questions
 
 
-def _reply(body: DecisionRequest, questions: list[Question], forest: Forest, event: Event) -> str:
+def _reply(
+    body: DecisionRequest, questions: list[Question], forest: Forest, event: Event, timings: Timings
+) -> str:
     totals = iter(forest.totals(event.logprobs))
     answers = [
         answer(each, list(islice(totals, len(each.options))), body.temperature)
@@ -70,5 +72,5 @@ def _reply(body: DecisionRequest, questions: list[Question], forest: Forest, eve
         answers=[each for each, _ in answers],
         parsed=body.schema_ and {str(each.name): value for each, value in answers},
         usage=DecisionUsage(input_tokens=tokens, input_tokens_details=cached, total_tokens=tokens),
-        timings=timings(event.usage),
+        timings=timings,
     ).model_dump_json()
