@@ -10,7 +10,7 @@ import typer
 from backends.errors import BackendError, ConfigError
 from backends.system.logs import configure_logging, one_line
 from gateway.cli import batch, keys, usage
-from gateway.cli.common import Config, open_store, read_settings
+from gateway.cli.common import Assignments, Config, Context, open_store, read_settings
 
 app = typer.Typer(
     help="An OpenAI-compatible gateway for models that you run yourself.",
@@ -53,10 +53,12 @@ def serve(
     no_auth: Annotated[
         bool | None, typer.Option("--no-auth", help="Let anyone in, on any address.")
     ] = None,
+    context: Context = None,
+    assignments: Assignments = None,
 ) -> None:
     """Serve models: those named, else the settings' own, else a chat and an embedding model."""
     flags = {"host": host, "port": port, "backend": backend, "api_key": api_key, "no_auth": no_auth}
-    settings = read_settings(config, models, **flags)
+    settings = read_settings(config, models, context, assignments, **flags)
 
     from backends.pytorch import ranks
 
