@@ -4,10 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
+import numpy as np
+from numpy.typing import NDArray
+
 from backends.base import Adapter, Event, Load, ModelInfo, Vocabulary
 from backends.engine.draws import Draw, Drawn
 from backends.engine.sampler import Floats
 from backends.errors import BackendError
+
+# A piece of a cache, outside it. Nobody writes to it once it is made.
+Saved = NDArray[np.uint8]
 
 
 class CacheFullError(Exception):
@@ -85,6 +91,44 @@ class Shifts(Protocol):
         """Drop `count` tokens from `start`, and move those after them down.
 
         No other slot shares the tokens that move.
+        """
+
+
+@runtime_checkable
+class Resumes(Protocol):
+    """A Runtime that can keep what its cache forgets: a recurrent state, or a sliding window."""
+
+    # False for a model that forgets nothing.
+    needs_checkpoints: bool
+    # The most that the engine may hold in checkpoints.
+    checkpoint_bytes: int
+
+    def checkpoint(self, slot: int) -> Saved:
+        """What it takes to come back to the slot's present length."""
+
+    def resume(self, source: int, target: int, length: int, checkpoint: Saved) -> None:
+        """Like `fork`, to the length at which `source`, or a slot that it came from, was saved.
+
+        If `target` is `source`, like `truncate`. After any error, such as CacheFullError,
+        `target` is empty.
+        """
+
+
+@runtime_checkable
+class Saves(Protocol):
+    """A Runtime whose cached tokens can be taken out and put back, even in another process."""
+
+    # Equal for two runtimes of one model if they can read each other's. Empty if it cannot save.
+    cache_format: str
+
+    def save_tokens(self, slot: int, start: int, end: int) -> Saved:
+        """The keys and values of those tokens, without what a checkpoint holds."""
+
+    def restore_tokens(self, slot: int, start: int, end: int, saved: Saved) -> None:
+        """Add tokens to a slot that holds `start` of them. `saved` may have more on either side.
+
+        After CacheFullError or BackendError, nothing has changed. A runtime that needs
+        checkpoints must `resume` the slot before it goes on.
         """
 
 
