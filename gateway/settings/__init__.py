@@ -60,6 +60,11 @@ class ServerSettings(BaseSettings):
     log_level: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] = "info"
     log_format: Annotated[Literal["text", "json"], AnyCase] = "text"
     share_prefix_cache: bool = False
+    memory_cache_size: ByteSize | None = None
+    disk_cache: bool | None = None
+    disk_cache_size: ByteSize = ByteSize(20 * 10**9)
+    disk_cache_min_free: ByteSize = ByteSize(5 * 10**9)
+    cache_min_tokens: int = Field(512, ge=1, le=2**24)
     remember_draws: bool = True
     store_responses: bool = True
     retention_days: float = Field(30, gt=0, le=36_500)
@@ -81,6 +86,10 @@ class ServerSettings(BaseSettings):
         return self.max_storage_mb * 2**20
 
     @property
+    def cache_folder(self) -> Path:
+        return self.home / "cache"
+
+    @property
     def adapter_folder(self) -> Path:
         return self.adapter_dir or self.home / "adapters"
 
@@ -94,6 +103,11 @@ class ServerSettings(BaseSettings):
         if size is not None and size < 10**6:
             raise ValueError('It should be a size with its unit, such as "12GB"')
         return size
+
+    @field_validator("memory_cache_size", "disk_cache_size", "disk_cache_min_free")
+    @classmethod
+    def _is_nothing_or_has_a_unit(cls, size: ByteSize | None) -> ByteSize | None:
+        return size and cls._has_a_unit(size)
 
     @field_validator("api_key")
     @classmethod

@@ -38,7 +38,8 @@ def environment(home, **extra):
     path = first and os.pathsep.join([first, str(ROOT)])
     # A remembered reply would equal the first one whatever the model and the sampler did.
     own = {"HEARTHGATE_HOME": str(home), "HEARTHGATE_REMEMBER_DRAWS": "false", "PYTHONPATH": path}
-    return inherited | own | extra
+    # Servers share homes, and one must not find the prompts that another has read.
+    return inherited | own | {"HEARTHGATE_DISK_CACHE": "false"} | extra
 
 
 @cache
