@@ -2,112 +2,168 @@
 
 import logging
 import os
-from fnmatch import fnmatch
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Annotated
-from urllib.parse import quote
 
-import msgspec
+from cachetools.func import ttl_cache
 
-from backends.artifacts.sources import Source, choose_gguf, is_gguf, split_parts
+from backends.artifacts import records
+from backends.artifacts.progress import meter
+from backends.artifacts.records import Download
+from backends.artifacts.selection import choose_files, is_weights
+from backends.artifacts.sources import Source, is_gguf, split_parts
 from backends.errors import LoadError
-from backends.system.files import atomic
+from backends.system.files import read_json
 from backends.system.logs import one_line
 
 log = logging.getLogger(__name__)
 
-# None of the other runtimes' exports that repositories carry.
-_DESCRIPTIONS = ["*.json", "[0-9]_*/config.json"]
-_DESCRIPTIONS += ["chat_template.jinja", "additional_chat_templates/*.jinja"]
-_OLDER_TOKENIZERS = ["vocab.txt", "merges.txt", "*.model"]
-
-
-class _Download(msgspec.Struct):
-    root: str
-    files: Annotated[list[str], msgspec.Meta(min_length=1)]
+# The hub's client reads this when it is imported, which the functions below put off.
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 
 def locate(source: Source, home: Path, *, refresh: bool = False) -> Path:
     """A GGUF file (the first, if it is split) or a folder with a safetensors checkpoint."""
-    if source.is_local:
-        return _locate_on_disk(source)
-    name = f"{source.location}:{source.quant or ''}{'+bin' * source.pickles}{'+py' * source.code}"
-    record = home / "downloads" / f"{quote(name, safe='')}.json"
-    if refresh or (known := _recorded(record)) is None:
-        root, files = _download(source)
-        known = _Download(str(root), files)
+    if (source.is_local or not refresh) and (path := find_local(source, home)):
+        return path
+    download, is_online = _plan(source, refresh)
+    if is_online:
+        log.info("fetching %s", source.location)
+        _download(source.location, home, Path(download.root), download.files)
         # Written last: the hub's cache cannot tell a finished download from an interrupted one.
-        with atomic(record) as partial:
-            partial.write_bytes(msgspec.json.encode(known))
-    first = known.files[0]
-    return Path(known.root, first) if is_gguf(first) else Path(known.root)
+        records.write_record(records.record_path(source, home), download)
+    return download.path
 
 
-def _recorded(record: Path) -> _Download | None:
-    """None if the record is missing or damaged, or if a file that it names has gone."""
-    try:
-        known = msgspec.json.decode(record.read_bytes(), type=_Download)
-    except (FileNotFoundError, ValueError, msgspec.DecodeError):
+def describe(source: Source, home: Path, *, refresh: bool = False) -> Path | None:
+    """A checkpoint's folder, which may not hold the weights yet. None for a GGUF model."""
+    if (source.is_local or not refresh) and (path := find_local(source, home)):
+        return path if path.is_dir() else None
+    download, _ = _plan(source, refresh)
+    if is_gguf(download.files[0]):
         return None
-    return known if all(Path(known.root, name).exists() for name in known.files) else None
+    descriptions = [name for name in download.files if not is_weights(name)]
+    _download(source.location, home, Path(download.root), descriptions)
+    return download.path
 
 
-def _locate_on_disk(source: Source) -> Path:
+def find_local(source: Source, home: Path) -> Path | None:
+    """What `locate` gives, or None if that would have to ask the hub."""
+    download = _local(source, home)
+    return download.path if download else None
+
+
+def weights_bytes(source: Source, home: Path) -> int:
+    """The size of the weights that `locate` gives, whether or not they are here yet."""
+    download = _local(source, home) or _plan(source, False)[0]
+    root = Path(download.root)
+    return sum(_size(source.location, root, name) for name in filter(is_weights, download.files))
+
+
+def _local(source: Source, home: Path) -> Download | None:
+    if source.is_local:
+        return _on_disk(source)
+    known = records.read_record(records.record_path(source, home))
+    return known if known and known.is_whole else None
+
+
+def _on_disk(source: Source) -> Download:
     path = source.path
     if not path.exists():
         raise LoadError(
             f"{path} does not exist; a source is a .gguf file, a folder or a hub repo (owner/name)"
         )
     if path.is_dir():
-        files = _choose([child.name for child in path.iterdir()], source)
-        if not is_gguf(files[0]):
-            return path
-        path /= files[0]
+        root, files = path, choose_files(_names_in(path), source)
     elif path.suffix.lower() == ".safetensors":
-        return path.parent
-    parts = [path.with_name(name) for name in split_parts(path.name)]
-    if missing := [part for part in parts if not part.exists()]:
-        raise LoadError(f"{missing[0]} is missing; a split model needs all {len(parts)} parts")
-    return parts[0]
+        root, files = path.parent, [each.name for each in path.parent.glob(f"*{path.suffix}")]
+    else:
+        root, files = path.parent, split_parts(path.name)
+    if missing := [root / name for name in files if is_gguf(name) and not (root / name).exists()]:
+        raise LoadError(f"{missing[0]} is missing; a split model needs all {len(files)} parts")
+    return Download(str(root), files)
 
 
-def _choose(names: list[str], source: Source) -> list[str]:
-    def matching(*patterns: str) -> list[str]:
-        return [
-            name
-            for name in names
-            if any(name.count("/") == each.count("/") and fnmatch(name, each) for each in patterns)
-        ]
-
-    pickles = matching("pytorch_model*.bin")
-    weights = matching("model*.safetensors") or (pickles if source.pickles else [])
-    if weights and "config.json" in names:
-        tokenizer = [] if "tokenizer.json" in names else _OLDER_TOKENIZERS
-        return matching(*_DESCRIPTIONS, *tokenizer, *["*.py"] * source.code) + weights
-    if any(map(is_gguf, names)):
-        return choose_gguf(names, source.quant, source.location)
-    if pickles:
-        raise LoadError(
-            f"{source.location} has only pickled weights, which can run code when they are "
-            "loaded; if you trust them, set `allow_pickle`"
-        )
-    raise LoadError(
-        f"{source.location} has neither a .gguf file nor config.json with model.safetensors"
-    )
+def _names_in(folder: Path) -> list[str]:
+    """Two folders deep, as in `gguf/Q8_0/model.gguf`, and nothing that is hidden."""
+    paths = (path for depth in (1, 2, 3) for path in folder.glob("/".join(["[!.]*"] * depth)))
+    return sorted(path.relative_to(folder).as_posix() for path in paths)
 
 
-def _download(source: Source) -> tuple[Path, list[str]]:
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    from huggingface_hub import errors, hf_hub_download, model_info
+def _plan(source: Source, refresh: bool) -> tuple[Download, bool]:
+    """The files that a repo's source needs, and whether the hub said so or only its cache."""
+    if refresh:
+        _listing.cache_clear()
+    listing = _listing(source.location)
+    if not isinstance(listing, LoadError):
+        commit, names = listing
+        root = _cache_folder(source.location) / "snapshots" / commit
+        return Download(str(root), choose_files(names, source)), True
+    if refresh or not (cached := _cached(source)):
+        raise listing
+    return cached, False
 
-    repo = source.location
-    log.info("fetching %s", repo)
+
+# One load asks several times. It should see one revision, and wait for a silent hub once.
+@ttl_cache(ttl=30)
+def _listing(repo: str) -> tuple[str, list[str]] | LoadError:
+    from huggingface_hub import model_info
+
     try:
-        listing = model_info(repo, timeout=30)
-        files = _choose([file.rfilename for file in listing.siblings or []], source)
-        paths = [hf_hub_download(repo, name, revision=listing.sha) for name in files]
-    except LoadError:
-        raise
+        with _hub_errors(repo):
+            info = model_info(repo, timeout=30)
+    except LoadError as error:
+        return error
+    return str(info.sha), [file.rfilename for file in info.siblings or []]
+
+
+def _cache_folder(repo: str) -> Path:
+    from huggingface_hub import constants, file_download
+
+    name = file_download.repo_folder_name(repo_id=repo, repo_type="model")
+    return Path(constants.HF_HUB_CACHE, name).expanduser().resolve()
+
+
+def _cached(source: Source) -> Download | None:
+    """The newest whole copy that any program has left in the Hugging Face cache."""
+    snapshots = _cache_folder(source.location).glob("snapshots/*")
+    for root in sorted(snapshots, key=lambda path: -path.stat().st_mtime):
+        with suppress(LoadError):
+            download = Download(str(root), choose_files(_names_in(root), source))
+            if not is_gguf(download.files[0]):
+                index = read_json(root / "model.safetensors.index.json", {})
+                download.files += {*index.get("weight_map", {}).values()} - {*download.files}
+            if download.is_whole:
+                log.debug("the hub does not answer for %s, so %s is used", source, root)
+                return download
+    return None
+
+
+def _download(repo: str, home: Path, root: Path, names: list[str]) -> None:
+    from huggingface_hub import hf_hub_download
+
+    for name in (name for name in names if not (root / name).exists()):
+        with _hub_errors(repo):
+            records.claim(repo, home, root / name)
+            hf_hub_download(repo, name, revision=root.name, tqdm_class=meter("downloading", name))
+
+
+def _size(repo: str, root: Path, name: str) -> int:
+    if (root / name).exists():
+        return (root / name).stat().st_size
+    from huggingface_hub import hf_hub_download
+
+    with _hub_errors(repo):
+        return hf_hub_download(repo, name, revision=root.name, dry_run=True).file_size or 0
+
+
+@contextmanager
+def _hub_errors(repo: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
     except errors.GatedRepoError as error:
         raise LoadError(f"{repo} is gated: accept its terms on the hub and set HF_TOKEN") from error
     except errors.RepositoryNotFoundError as error:
@@ -117,4 +173,3 @@ def _download(source: Source) -> tuple[Path, list[str]]:
     except Exception as error:  # The hub client lets its HTTP library's own errors through.
         cause = one_line(error) or type(error).__name__
         raise LoadError(f"cannot download {repo}: {cause}") from error
-    return Path(paths[0]).parents[files[0].count("/")], files

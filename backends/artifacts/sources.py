@@ -9,6 +9,13 @@ from backends.errors import LoadError
 _REPO = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _QUANT_SUFFIX = re.compile(r"(.+):([\w-]+)")
 _SPLIT_PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
+# Files that go beside a model: projectors, speculative drafts and tables of embeddings.
+_DRAFTS = "eagle3?|mtp|dflash|dspark|draft"
+_COMPANION = re.compile(rf"mmproj|projector|(^|/)({_DRAFTS}|ple)-[^/]*$", re.IGNORECASE)
+# Whole models have such names too, as Qwen3-MTP-Q4_K_M.gguf has.
+_PERHAPS_COMPANION = re.compile(
+    rf"(^|[-._/])({_DRAFTS}|no-ple|imatrix|lora|vocoder)[-._/]", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,9 @@ class Source:
         if match := _QUANT_SUFFIX.fullmatch(text):
             return cls(match[1], match[2].lower())
         return cls(text, quant)
+
+    def __str__(self) -> str:
+        return f"{self.location}:{self.quant.upper()}" if self.quant else self.location
 
     @property
     def path(self) -> Path:
@@ -63,11 +73,7 @@ def split_parts(name: str) -> list[str]:
 
 def choose_gguf(names: list[str], quant: str | None, where: str) -> list[str]:
     """The parts of the one model among `names` that has the wanted quantisation."""
-    models = {
-        split_stem(name): name
-        for name in sorted(names)
-        if is_gguf(name) and not re.search("mmproj|imatrix", name, re.IGNORECASE)
-    }
+    models = _models(names, where)
     if quant is None and len(models) == 1:
         return split_parts(*models.values())
     for wanted in [quant] if quant else ["q4_k_m", "q8_0", "f16", "bf16"]:
@@ -75,5 +81,18 @@ def choose_gguf(names: list[str], quant: str | None, where: str) -> list[str]:
         pattern = re.compile(rf"(^|[-._/]){re.escape(wanted)}([-./])", re.IGNORECASE)
         if matches := [stem for stem in models if pattern.search(stem)]:
             return split_parts(models[min(matches, key=len)])
+    top = [name for name in models.values() if "/" not in name]
+    if quant is None and len(top) == 1:
+        return split_parts(top[0])
     problem = f"has no {quant.upper()} file" if quant else "holds several models"
     raise LoadError(f"{where} {problem}; add :QUANT to pick from {', '.join(models)}")
+
+
+def _models(names: list[str], where: str) -> dict[str, str]:
+    """One part of each model, by the name that the model would have in one piece."""
+    files = sorted(filter(is_gguf, names))
+    possible = [name for name in files if not _COMPANION.search(name)]
+    if not possible:
+        raise LoadError(f"{where} has no model, only drafts or projectors such as {files[0]}")
+    certain = [name for name in possible if not _PERHAPS_COMPANION.search(name)]
+    return {split_stem(name): name for name in certain or possible}

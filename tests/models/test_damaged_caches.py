@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from backends.artifacts import hub
+from backends.artifacts.records import Download
 from backends.artifacts.sources import Source
 from backends.llamacpp import kernels, loader
 from backends.spec import ModelSpec
@@ -54,7 +55,7 @@ def test_a_damaged_conversion_is_made_again(tmp_path):
 @pytest.mark.parametrize("damage", [*DAMAGE.values(), lambda _: b'{"root": "a", "files": []}'])
 def test_a_damaged_record_of_a_download_is_made_again(tmp_path, monkeypatch, damage):
     (tmp_path / "a.gguf").touch()
-    monkeypatch.setattr(hub, "_download", lambda source: (tmp_path, ["a.gguf"]))
+    monkeypatch.setattr(hub, "_plan", lambda *_: (Download(str(tmp_path), ["a.gguf"]), True))
     hub.locate(Source("a/b"), tmp_path)
     [record] = (tmp_path / "downloads").iterdir()
     record.write_bytes(damage(data := record.read_bytes()))

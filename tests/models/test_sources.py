@@ -37,6 +37,26 @@ def test_a_quantisation_picks_its_files(quant, expected):
     )
 
 
+@pytest.mark.parametrize("quant", [None, "mxfp4"])
+@pytest.mark.parametrize(
+    "companion",
+    [
+        *(f"{kind}-m-Q8_0.gguf" for kind in ("eagle3", "mtp", "dflash", "dspark", "mmproj", "ple")),
+        *("m-Eagle3-Q4_K_M.gguf", "MTP/m-Q8_0.gguf", "m.mmproj-f16.gguf", "m-projector-f16.gguf"),
+        *("imatrix.gguf", "mtp-MXFP4.gguf"),
+    ],
+)
+def test_a_draft_or_a_projector_is_not_taken_for_the_model(companion, quant):
+    assert choose_gguf([companion, "model-MXFP4.gguf"], quant, "") == ["model-MXFP4.gguf"]
+
+
+def test_a_model_may_have_a_drafts_word_in_its_name():
+    names = ["m-MTP-Q4_K_M.gguf", "m-MTP-Q8_0.gguf", "mtp-m-Q4_K_M.gguf"]
+    assert choose_gguf(names, None, "") == names[:1]
+    with pytest.raises(LoadError, match="only drafts or projectors"):
+        choose_gguf(names[2:], None, "")
+
+
 def test_a_missing_quantisation_lists_the_files():
     with pytest.raises(LoadError, match=r"no Q4_K file.*m-Q6_K\.gguf"):
         choose_gguf(NAMES, "q4_k", "repo")

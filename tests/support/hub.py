@@ -10,6 +10,8 @@ import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import pytest
+
 REPO = "acme/tiny-GGUF"
 
 
@@ -49,8 +51,26 @@ def hub(folder):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}", requests
         finally:
             server.shutdown()
+
+
+@contextmanager
+def hub_in_process(folder, cache):
+    """Points this process's own hub client at `hub(folder)`, and yields the paths asked for."""
+    import huggingface_hub
+    from huggingface_hub import constants
+
+    from backends.artifacts.hub import _listing
+
+    with hub(folder) as (address, requests), pytest.MonkeyPatch.context() as patch:
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
+        patch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        patch.setattr(constants, "HF_HUB_CACHE", str(cache))
+        patch.setattr(huggingface_hub, "model_info", huggingface_hub.HfApi(address).model_info)
+        _listing.cache_clear()
+        yield requests
+    _listing.cache_clear()

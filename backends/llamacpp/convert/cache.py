@@ -1,14 +1,15 @@
 """Keeps each conversion under the home folder until it or its checkpoint changes."""
 
 import glob
-import hashlib
 import logging
 from pathlib import Path
 
 from filelock import FileLock
 
 from backends.artifacts.checkpoint import Checkpoint
+from backends.artifacts.hub import locate
 from backends.artifacts.sources import Source
+from backends.artifacts.storage import conversion_stem, digest, note_conversion
 from backends.llamacpp.convert.formats import choose_format
 from backends.llamacpp.inventory import is_whole
 
@@ -18,34 +19,40 @@ log = logging.getLogger(__name__)
 CONVERTER_VERSION = 2
 
 
+def fetch_gguf(source: Source, home: Path, *, refresh: bool = False) -> Path:
+    """The GGUF file to serve, downloaded and converted as needed."""
+    path = locate(source, home, refresh=refresh)
+    return converted(path, source, home) if path.is_dir() else path
+
+
+def find_converted(folder: Path, source: Source, home: Path) -> Path | None:
+    stem = conversion_stem(source, choose_format(Checkpoint(folder), source.quant), home)
+    return target if is_whole(target := _target(stem, folder)) else None
+
+
 def converted(folder: Path, source: Source, home: Path) -> Path:
-    checkpoint = Checkpoint(folder)
-    quant = choose_format(checkpoint, source.quant)
-    origin = str(folder.resolve()) if source.is_local else source.location
-    family = f"{source.name}-{quant}-{_digest(origin)}"
-    target = home / "models" / f"{family}-{_digest(_fingerprint(folder))}.gguf"
-    if is_whole(target):
+    if target := find_converted(folder, source, home):
         return target
 
     from backends.llamacpp.convert.writer import convert
 
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(target.with_name(f"{family}.lock")):
-        if not is_whole(target):
+    checkpoint = Checkpoint(folder)
+    quant = choose_format(checkpoint, source.quant)
+    stem = conversion_stem(source, quant, home)
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{stem}.lock"):
+        if not is_whole(target := _target(stem, folder)):
             # Conversions of older weights, a damaged one, and the remains of one that was killed.
-            for stale in target.parent.glob(f"{glob.escape(family)}-*"):
+            for stale in stem.parent.glob(f"{glob.escape(stem.name)}-*"):
                 stale.unlink()
             log.info("converting %s to GGUF, once", source.name)
             convert(checkpoint, target, quant, source.name)
+            note_conversion(source, quant, home)
     return target
 
 
-def _fingerprint(folder: Path) -> str:
+def _target(stem: Path, folder: Path) -> Path:
     patterns = ("*.json", "*.jinja", "*/*.jinja", "*.safetensors", "*/config.json")
     files = sorted(path for pattern in patterns for path in folder.glob(pattern))
     stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    return repr((CONVERTER_VERSION, stamps))
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
+    return Path(f"{stem}-{digest(repr((CONVERTER_VERSION, stamps)))}.gguf")

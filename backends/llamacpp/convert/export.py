@@ -1,5 +1,6 @@
 """`hearthgate convert`: one conversion, to a file that the user names."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from backends.artifacts.checkpoint import Checkpoint
@@ -14,7 +15,8 @@ def export(spec: ModelSpec, home: Path, quant: str | None, output: Path | None) 
     if output and output.is_dir():
         raise LoadError(f"{output} is a folder; name the .gguf file to write")
     source = spec.parsed_source
-    folder = locate(source, home)
+    # Without its quantisation, which would pick a GGUF file from a repo that has both formats.
+    folder = locate(replace(source, quant=None), home)
     if not folder.is_dir():
         raise LoadError(f"{spec.source} is a GGUF model already, and can be served as it is")
     checkpoint = Checkpoint(folder)

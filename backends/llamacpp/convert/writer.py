@@ -8,9 +8,9 @@ from pathlib import Path
 import msgspec
 import numpy as np
 from gguf import MODEL_ARCH, MODEL_ARCH_NAMES, GGUFWriter, LlamaFileType, PoolingType
-from tqdm import tqdm
 
 from backends.artifacts.checkpoint import Checkpoint
+from backends.artifacts.progress import Progress, meter, report
 from backends.errors import LoadError
 from backends.llamacpp.convert.architectures import architecture_of, write_hyperparameters
 from backends.llamacpp.convert.formats import FLOAT_FORMATS, choose_format
@@ -34,6 +34,7 @@ def convert(checkpoint: Checkpoint, output: Path, quant: str | None, name: str) 
             with scratch_beside(output, "unquantised") as unquantised:
                 _write(checkpoint, unquantised, None, name)
                 log.info("quantising %s to %s", name, quant.upper())
+                report(Progress("converting", f"{name} to {quant.upper()}"))
                 _quantize(unquantised, partial, quant)
     except OSError as error:
         raise LoadError(f"cannot write {output}: {error.strerror or error}") from error
@@ -86,9 +87,7 @@ def _write_tensors(writer: GGUFWriter, tensors: list[Tensor], name: str) -> None
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     total = sum(tensor.size_bytes for tensor in tensors)
-    with tqdm(
-        desc=f"converting {name}", total=total, unit="B", unit_scale=True, disable=None
-    ) as bar:
+    with meter("converting", name)(total=total) as bar:
         for tensor in tensors:
             writer.write_tensor_data(tensor.read())
             bar.update(tensor.size_bytes)
