@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import platformdirs
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field
 
 from backends.artifacts.sources import Source
 from backends.base import Pooling
@@ -13,12 +13,21 @@ from backends.errors import LoadError
 
 # For a backend that does not plan its memory: models claim up to a million tokens.
 DEFAULT_CONTEXT = 8192
+# A draft model loads last, and must not take all that the model left for others.
+_DRAFT_CONTEXT = 32_768
 
 
 def _fold_case(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def _has_a_unit(size: ByteSize) -> ByteSize:
+    if 0 < size < 10**6:
+        raise ValueError('It should be a size with its unit, such as "12GB"')
+    return size
+
+
+Size = Annotated[ByteSize, AfterValidator(_has_a_unit)]
 AnyCase = BeforeValidator(_fold_case)
 KVCache = Literal["auto", "float16", "int8", "mixed"]
 
@@ -41,11 +50,15 @@ class ModelSpec(BaseModel):
     context: int | None = Field(None, ge=8, le=2**24)
     max_context: int | None = Field(None, ge=8, le=2**24)
     cache_tokens: int | None = Field(None, ge=8, le=2**26)
+    host_memory: Annotated[Size, Field(gt=0)] | None = None
+    gpu_memory: Annotated[Size, Field(gt=0)] | None = None
+    checkpoint_memory: Size | None = None
     max_running: int | None = Field(None, ge=1, le=4096)
     batch_tokens: int | None = Field(None, ge=8, le=2**16)
     threads: int | None = Field(None, ge=1, le=512)
     step_timeout: float = Field(300, gt=0, le=86_400)
     gpu_layers: int = Field(-1, ge=-1, le=4096)
+    cpu_experts: int | None = Field(None, ge=0, le=4096)
     split_mode: Annotated[Literal["layer", "row", "none"], AnyCase] = "layer"
     tensor_split: list[Annotated[float, Field(ge=0, allow_inf_nan=False)]] = []
     main_gpu: int = Field(0, ge=0, le=255)
@@ -77,7 +90,8 @@ class ModelSpec(BaseModel):
     def draft(self) -> "ModelSpec | None":
         if self.draft_model is None:
             return None
-        own = {"source": self.draft_model, "quantize": None, "draft_model": None}
+        own: dict[str, Any] = {"source": self.draft_model, "quantize": None, "draft_model": None}
+        own |= {"max_context": min(self.max_context or _DRAFT_CONTEXT, _DRAFT_CONTEXT)}
         return self.model_copy(update=own)
 
     def for_backend(self) -> dict[str, Any]:
