@@ -12,6 +12,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from backends.artifacts.progress import reporting
 from backends.base import Event
 from backends.engine.runtime import Engine
 from backends.process import wire
@@ -42,7 +43,8 @@ class Host:
         threading.Thread(target=self._listen, daemon=True).start()
         try:
             if only_fetch:
-                self._send(wire.Fetched(fetched_bytes(spec, home)))
+                with reporting(lambda progress: self._send(wire.Fetching(progress))):
+                    self._send(wire.Fetched(fetched_bytes(spec, home)))
                 return
             engines = load_engines(spec, home)
             self._engine, self._controls = engines[0], Controls(engines)

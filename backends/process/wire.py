@@ -4,6 +4,7 @@ from typing import Any, Union, get_args
 
 import msgspec
 
+from backends.artifacts.progress import Progress
 from backends.base import Event, ModelInfo, Request
 from backends.system.ipc import HEADER
 
@@ -28,6 +29,10 @@ class Loaded(Message):
     info: ModelInfo
 
 
+class Fetching(Message):
+    progress: Progress
+
+
 class Fetched(Message):
     size_bytes: int
 
@@ -41,8 +46,8 @@ class Report(Message):
 
 
 Command = Submit | Cancel
-# A worker's first message. All its later ones are reports.
-Greeting = Loaded | Fetched | LoadFailed
+# What a worker sends until it has loaded or fetched its model. All after that are reports.
+Greeting = Fetching | Loaded | Fetched | LoadFailed
 
 # Requests are dataclasses, since plug-ins see them, and msgspec tags only its own structs. So each
 # kind of request travels in a Submit of its own.

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from backends.artifacts.progress import Progress
 from backends.base import Event, Grammar, Listener, ModelInfo, Request, Usage
 from backends.errors import LoadError, UnavailableError
 from backends.process import wire
@@ -50,6 +51,7 @@ class Worker:
         self.state = "loading"
         self.restarts = 0
         self.on_restart: Callable[[ModelInfo], None] = lambda _: None
+        self.on_progress: Callable[[Progress], None] = lambda _: None
         self.warm_up: Grammar | None = None
         self._name = name
         self._new_link = spawn
@@ -116,12 +118,14 @@ class Worker:
 
     async def _spawn(self, mode: str) -> wire.Loaded | wire.Fetched:
         process = self._process = await self._new_link([*self._arguments, mode])
-        if not (message := await process.receive()):
-            raise LoadError(f"the worker {await process.end()} while loading")
-        if isinstance(greeting := wire.greetings.decode(message), wire.LoadFailed):
-            await process.end()
-            raise LoadError(greeting.reason)
-        return greeting
+        while message := await process.receive():
+            if isinstance(greeting := wire.greetings.decode(message), wire.LoadFailed):
+                await process.end()
+                raise LoadError(greeting.reason)
+            if not isinstance(greeting, wire.Fetching):
+                return greeting
+            self.on_progress(greeting.progress)
+        raise LoadError(f"the worker {await process.end()} while loading")
 
     async def _supervise(self) -> None:
         await self._restart()
