@@ -76,6 +76,7 @@ class ServerSettings(BaseSettings):
     unload_wait_seconds: float = Field(120, gt=0, le=86_400)
     adapter_dir: Path | None = None
     preset_dir: Path | None = None
+    model_dir: Path | None = None
 
     @property
     def retention_seconds(self) -> int:
@@ -141,7 +142,7 @@ class ServerSettings(BaseSettings):
             raise ValueError("It should be a URL such as http://localhost:4318")
         return url
 
-    @field_validator("home", "adapter_dir", "preset_dir")
+    @field_validator("home", "adapter_dir", "preset_dir", "model_dir")
     @classmethod
     def _absolute(cls, folder: Path | None) -> Path | None:
         return folder and folder.expanduser().absolute()
