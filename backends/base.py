@@ -62,6 +62,24 @@ class TensorInfo:
 
 
 @dataclass(frozen=True, slots=True)
+class Plan:
+    """How a model was fitted to the machine's memory."""
+
+    context: int
+    cache_tokens: int
+    max_running: int
+    # For each GPU. The output counts as a layer.
+    gpu_layers: tuple[int, ...]
+    # How many layers keep their experts in main memory.
+    cpu_experts: int
+    # Estimates, with the cache full. A GPU that shares main memory counts in `host_bytes`.
+    host_bytes: int
+    gpu_bytes: tuple[int, ...]
+    # What was chosen and why, in lines for people.
+    reasons: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
 class ModelInfo:
     # What it is mainly for. Requests are checked against `capabilities`.
     task: Task
@@ -87,6 +105,10 @@ class ModelInfo:
     other_tasks: frozenset[Task] = frozenset()
     # For chats that have tools, if the model has a second template for those.
     tool_template: str | None = None
+    # The part of `memory_bytes` that is a GPU's own memory.
+    gpu_bytes: int = 0
+    # With one, the worker takes the figure for main memory from it.
+    plan: Plan | None = None
 
     @property
     def capabilities(self) -> frozenset[Task]:

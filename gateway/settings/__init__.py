@@ -73,6 +73,7 @@ class ServerSettings(BaseSettings):
     public_metrics: bool = False
     otlp_endpoint: str | None = None
     memory_budget: ByteSize | None = None
+    gpu_memory_budget: ByteSize | None = None
     unload_wait_seconds: float = Field(120, gt=0, le=86_400)
     adapter_dir: Path | None = None
     preset_dir: Path | None = None
@@ -98,7 +99,7 @@ class ServerSettings(BaseSettings):
     def preset_folder(self) -> Path:
         return self.preset_dir or self.home / "presets"
 
-    @field_validator("memory_budget")
+    @field_validator("memory_budget", "gpu_memory_budget")
     @classmethod
     def _has_a_unit(cls, size: ByteSize | None) -> ByteSize | None:
         if size is not None and size < 10**6:
