@@ -25,10 +25,10 @@ router = Router("any key")
 )
 async def create_embedding(body: EmbeddingRequest, attempt: CurrentAttempt) -> Whole:
     inputs = as_batch(body.input)
-    vectors, tokens = await embed(attempt, body.model, inputs, body.dimensions, body.end_user)
-    usage = EmbeddingUsage(prompt_tokens=tokens, total_tokens=tokens)
+    result = await embed(attempt, body.model, inputs, body.dimensions, body.end_user)
+    usage = EmbeddingUsage(prompt_tokens=result.tokens, total_tokens=result.tokens)
     envelope = EmbeddingList(model=body.model, usage=usage, data=[])
-    return Whole(_write(envelope, vectors, body.encoding_format))
+    return Whole(_write(envelope, result.vectors, body.encoding_format))
 
 
 async def _write(envelope: EmbeddingList, vectors: list[bytes], form: str) -> AsyncIterator[str]:
