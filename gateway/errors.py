@@ -51,6 +51,14 @@ class LimitError(GatewayError):
         self.limit = limit
 
 
+class ContextError(GatewayError):
+    """A prompt does not fit. One that was too long to count has at least `tokens`."""
+
+    def __init__(self, message: str, param: str, tokens: int, context: int) -> None:
+        super().__init__(message, param=param, code="context_length_exceeded")
+        self.tokens, self.context = tokens, context
+
+
 class HTTPError(GatewayError):
     """A failure that arose in HTTP itself, here or at an upstream, and so has its own status."""
 

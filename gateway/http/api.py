@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from pydantic import BaseModel
@@ -35,6 +36,22 @@ class API:
     public_paths: frozenset[str] = frozenset()
     # What is posted to these goes to disk as it comes, and may be as large as `max_file_mb`.
     upload_paths: frozenset[str] = frozenset()
+    # Its clients send this. It wins them a path that an earlier API has too, or that none has.
+    own_header: str | None = None
+    # Where its clients look for the request's id, if not in `x-request-id`.
+    id_header: str | None = None
+
+    @cached_property
+    def routes(self) -> list[Route]:
+        return [
+            each for router in self.routers for each in router.routes if isinstance(each, Route)
+        ]
+
+    def has_route(self, method: str, path: str) -> bool:
+        return any(
+            method in (route.methods or ()) and route.path_regex.match(path)
+            for route in self.routes
+        )
 
 
 class APIFinder:
@@ -42,26 +59,24 @@ class APIFinder:
 
     def __init__(self, apis: Sequence[API]) -> None:
         """The first also answers for paths that no API has."""
-        self._default = apis[0]
-        self._routes = [
-            (route, api)
-            for api in apis
-            for router in api.routers
-            for route in router.routes
-            if isinstance(route, Route)
-        ]
-        self._exact = {(m, r.path): api for r, api in self._routes for m in r.methods or ()}
+        self._apis = apis
+        self._with_headers = [api for api in apis if api.own_header]
+        self._exact = {
+            (method, route.path): api
+            for api in reversed(apis)
+            for route in api.routes
+            for method in route.methods or ()
+        }
         self._exact |= {
             (m, p): api for api in apis for p in api.public_paths for m in ("GET", "HEAD")
         }
 
-    def find(self, method: str, path: str) -> API:
-        matches = (
-            api
-            for route, api in self._routes
-            if method in (route.methods or ()) and route.path_regex.match(path)
-        )
-        return self._exact.get((method, path)) or next(matches, self._default)
+    def find(self, method: str, path: str, headers: Headers) -> API:
+        named = next((api for api in self._with_headers if api.own_header in headers), None)
+        if named and named.has_route(method, path):
+            return named
+        matches = (api for api in self._apis if api.has_route(method, path))
+        return self._exact.get((method, path)) or next(matches, named or self._apis[0])
 
 
 def api_of(scope: Scope) -> API:

@@ -1,6 +1,6 @@
 """What the handler of an inference route returns: a whole reply, or a stream."""
 
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from pydantic import BaseModel
@@ -9,6 +9,7 @@ from gateway.errors import GatewayError
 from gateway.inference.generation import Generation
 
 UNENFORCED_HEADER = "x-unenforced-keywords"
+OMITTED_TOOLS_HEADER = "x-omitted-tools"
 
 
 class Framing(Protocol):
@@ -44,9 +45,10 @@ def whole(body: BaseModel, generation: Generation) -> Whole:
     return Whole(body.model_dump_json(by_alias=True), headers_for(generation))
 
 
-def headers_for(generation: Generation) -> dict[str, str]:
-    keywords = ", ".join(sorted(generation.unenforced))
-    return {UNENFORCED_HEADER: keywords} if keywords else {}
+def headers_for(generation: Generation, omitted_tools: Collection[str] = ()) -> dict[str, str]:
+    """`omitted_tools` are the types of tools that were offered, and that the model did not get."""
+    lists = {UNENFORCED_HEADER: generation.unenforced, OMITTED_TOOLS_HEADER: omitted_tools}
+    return {name: ", ".join(sorted(words)) for name, words in lists.items() if words}
 
 
 def json_line(message: BaseModel) -> str:

@@ -7,11 +7,13 @@ from typing import Annotated, Any, Literal, TypeVar, get_type_hints
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.routing import APIRoute
 from pydantic import BaseModel
+from starlette.routing import Match
+from starlette.types import Scope
 
 from gateway.accounts.limits import Account
 from gateway.accounts.registry import AccountRegistry
 from gateway.http.access import check_admin
-from gateway.http.api import context_of
+from gateway.http.api import api_of, context_of
 from gateway.http.endpoint import Endpoint, Handler
 from gateway.inference.attempt import Attempt
 from gateway.inference.parsing import parse_json
@@ -32,6 +34,13 @@ class _ParsedRequest(Request):
 
 
 class _JSONRoute(APIRoute):
+    def matches(self, scope: Scope) -> tuple[Match, Scope]:
+        """Two APIs may have the same path, and the request has been given to one of them."""
+        match, found = super().matches(scope)
+        if match is Match.FULL and not any(self is each for each in api_of(scope).routes):
+            return Match.NONE, {}
+        return match, found
+
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 

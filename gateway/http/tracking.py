@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gateway.http.api import APIFinder
@@ -15,14 +16,16 @@ class Tracking:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         method, path, client = scope["method"], scope["path"], scope.get("client")
         context = RequestContext(method, path, client and client[0], scope["headers"])
-        scope["state"] = {"context": context, "api": self._apis.find(method, path)}
+        api = self._apis.find(method, path, Headers(scope=scope))
+        scope["state"] = {"context": context, "api": api}
 
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 context.status = message["status"]
                 limits = context.account.headers() if context.account else []
-                own_id = (b"x-request-id", context.id.encode())
-                message["headers"] = [*message["headers"], own_id, *limits]
+                names = filter(None, ("x-request-id", api.id_header))
+                ids = [(name.encode(), context.id.encode()) for name in names]
+                message["headers"] = [*message["headers"], *ids, *limits]
             await send(message)
 
         try:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from backends.base import ModelInfo
 from backends.escaping import Escaper
-from gateway.errors import GatewayError
+from gateway.errors import ContextError, GatewayError
 
 # Text that is shorter than this is always tokenised, so that its count is exact.
 ALWAYS_READ_CHARACTERS = 2**18
@@ -20,7 +20,7 @@ def most_characters(info: ModelInfo) -> int:
 def check_characters(info: ModelInfo, length: int, param: str) -> None:
     """Refuse text that cannot fit without spending seconds to count it."""
     if length > most_characters(info):
-        raise too_long(info, f"at least {-(-length // info.vocabulary.longest_token)}", param)
+        raise too_long(info, -(-length // info.vocabulary.longest_token), param, "at least ")
 
 
 def check_prompts(info: ModelInfo, prompts: Sequence[list[int]], param: str, reply: int) -> None:
@@ -30,7 +30,7 @@ def check_prompts(info: ModelInfo, prompts: Sequence[list[int]], param: str, rep
         if not tokens:
             raise empty_prompt(name)
         if len(tokens) + reply > info.context:
-            raise too_long(info, str(len(tokens)), name)
+            raise too_long(info, len(tokens), name)
         check_token_ids(info, tokens, name)
 
 
@@ -46,14 +46,14 @@ def empty_prompt(param: str) -> GatewayError:
     return GatewayError(f"`{param}` is empty; the model needs at least one token.", param=param)
 
 
-def too_long(info: ModelInfo, count: str, param: str) -> GatewayError:
+def too_long(info: ModelInfo, tokens: int, param: str, qualifier: str = "") -> ContextError:
     # LangChain recognises an overflow by "prompt is too long" and "exceeds the context window".
     if info.capabilities == {"embed"}:
         need, advice = "", 'Split it, or set `overflow = "truncate"` for the model'
     else:
         need, advice = " with a reply", "Shorten it, or raise the model's `context` setting"
     message = (
-        f"The prompt is too long: `{param}` has {count} tokens, which{need} exceeds the context "
-        f"window of {info.context} tokens. {advice}."
+        f"The prompt is too long: `{param}` has {qualifier}{tokens} tokens, which{need} exceeds "
+        f"the context window of {info.context} tokens. {advice}."
     )
-    return GatewayError(message, param=param, code="context_length_exceeded")
+    return ContextError(message, param, tokens, info.context)

@@ -52,7 +52,7 @@ class Planner:
                 await self.prepare(lambda: self.forest.plant(trunk, fans))
                 return self._check_size()
             if len(worded) == 1:
-                raise too_long(info, f"with `{worded[0].question.param}`, {length}", "input")
+                raise too_long(info, length, "input", f"with `{worded[0].question.param}`, ")
         await self._plant(worded[: len(worded) // 2])
         return await self._plant(worded[len(worded) // 2 :])
 
