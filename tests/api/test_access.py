@@ -27,6 +27,9 @@ def test_the_key_guards_every_route_but_health(guarded):
         elif path in ("/", "/generate", "/generate_stream"):
             assert response.status_code == 401
             assert set(response.json()) == {"error", "error_type"}
+        elif path.startswith("/v1/messages"):
+            assert response.status_code == 401
+            assert response.json()["error"]["type"] == "authentication_error"
         else:
             assert error(response, 401)["code"] == "invalid_api_key"
 
