@@ -39,6 +39,8 @@ class Generation:
     # Keywords of the request's schemas that its grammar does not hold the reply to.
     unenforced: frozenset[str] = frozenset()
     has_scores: bool = False
+    # 0 for an upstream, which tells only at the end.
+    prompt_tokens: int = 0
 
     async def whole(self) -> tuple[list[Choice], Usage]:
         choices = [Choice() for _ in range(self.choices)]
@@ -109,7 +111,8 @@ async def generate(
     await executor.start(request, partial(_parse, executor.attempt.context, parsers), precedent)
     steps = _steps(executor, constraint, parsers, dropped)
     unenforced = constraint.unenforced if constraint else frozenset()
-    return Generation(steps, len(parsers), unenforced, request.logprobs is not None)
+    prompt_tokens = sum(map(len, request.prompts))
+    return Generation(steps, len(parsers), unenforced, request.logprobs is not None, prompt_tokens)
 
 
 async def _find_precedent(
