@@ -5,6 +5,7 @@ import logging
 from collections import deque
 
 from backends.errors import LoadError
+from backends.llamacpp import amx
 from backends.llamacpp.kernels import Kernels
 
 kernels = Kernels()
@@ -55,3 +56,5 @@ _callback = lib.llama_log_callback(_on_log)
 lib.llama_log_set(_callback, ctypes.c_void_p(0))
 kernels.fall_back_on(lib._lib)
 lib.llama_backend_init()
+if "AMX_INT8 = 1" in system_info():
+    amx.avoid_if_miscompiled(lib._lib, lib._base_path)
