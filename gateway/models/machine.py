@@ -66,10 +66,13 @@ class Machine:
     async def unload_when_idle(self, managed: ManagedModel) -> None:
         """Raises TimeoutError if its requests outlast the wait."""
         with managed.held_back():
-            async with asyncio.timeout(self.settings.unload_wait_seconds):
-                while managed.users:
-                    await self.next_change()
+            await self.wait_until_idle(managed)
             await managed.unload()
+
+    async def wait_until_idle(self, managed: ManagedModel) -> None:
+        async with asyncio.timeout(self.settings.unload_wait_seconds):
+            while managed.users:
+                await self.next_change()
 
     async def _make_room(self, needed: int, budget: int) -> None:
         if needed > budget:
