@@ -29,6 +29,23 @@ class Sampling:
 
 
 @dataclass(frozen=True, slots=True)
+class InputFormat:
+    """What an embedder or a reranker was trained to read around a caller's text."""
+
+    # By name, such as "query" or "document".
+    prompts: dict[str, str] = field(default_factory=dict)
+    default_prompt: str = ""
+    # False for a model that leaves its prompt's tokens out of the pooling.
+    pools_prompt: bool = True
+    lowercase: bool = False
+    # A chat template for the roles system (the prompt), and user, or query and document.
+    template: str | None = None
+    template_variables: dict[str, Any] = field(default_factory=dict)
+    # Whether the template takes a message's content as a list of typed parts.
+    has_parts: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class Vocabulary:
     """What the gateway must know of a tokenizer to build prompts without loading it."""
 
@@ -50,6 +67,7 @@ class Vocabulary:
     # Added tokens such as <think> and <table>, which show in replies as control tokens do not.
     # `backends.escaping` must be able to break these too.
     tags: list[str] = field(default_factory=list)
+    input_format: InputFormat = field(default_factory=InputFormat)
 
 
 @dataclass(frozen=True, slots=True)
