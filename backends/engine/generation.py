@@ -3,11 +3,13 @@
 import time
 from array import array
 from collections.abc import Iterable
+from contextlib import closing
 from dataclasses import dataclass, replace
 
 from backends.base import Event, Generate, Load, ModelInfo, Score
 from backends.engine.choice import Choice, Shared
 from backends.engine.drafts.speculator import Drafts, Speculator
+from backends.engine.drafts.undo import Undo
 from backends.engine.grammar_shares import GrammarShares
 from backends.engine.outcome import Outcome, Reader
 from backends.engine.progress import Progress
@@ -44,8 +46,8 @@ class GenerationEngine:
     def __init__(self, info: ModelInfo, runtime: Runtime, tokenizer: Tokenizer) -> None:
         self.info = info
         self.tokenizer = tokenizer
-        self.scheduler = Scheduler(runtime, info.context)
-        self.speculator = Speculator()
+        self.scheduler = Scheduler(runtime, info.context, tokenizer.hidden_tokens)
+        self.speculator = Speculator(redoes=not runtime.rewinds)
         self.runtime = runtime
         self._seeds = SeedMemory()
         self._grammars, self._streams = GrammarShares(), StreamShares()
@@ -126,13 +128,9 @@ class GenerationEngine:
             self._enter(branch)
 
     def _run(self, chunks: dict[Sequence, Chunk], drafts: Drafts | None) -> list[Event]:
-        guesses = drafts.tokens if drafts else {}
-        extended = [_extend(chunk, guesses.get(sequence)) for sequence, chunk in chunks.items()]
         began = time.perf_counter()
-        outcome = Outcome(self.runtime, self.runtime.forward(extended))
         choices = {self._choices[sequence]: chunk for sequence, chunk in chunks.items()}
-        outcome.deliver(choices, guesses)
-        tokens = sum(len(chunk.tokens) for chunk in extended)
+        outcome, tokens = self._compute(choices, drafts.tokens if drafts else {})
         self.scheduler.pace.learn(tokens, seconds := time.perf_counter() - began)
         self._grammars.reckon(chunks, seconds)
         self._streams.reckon(chunks, seconds)
@@ -141,10 +139,26 @@ class GenerationEngine:
         if drafts:
             self.speculator.learn(drafts, outcome.kept)
         for choice in choices:
+            if choice.sequence.marks:
+                self.scheduler.cache.note_progress(choice.sequence)
             if choice.finished and choice not in outcome.failures:
                 self._retire(choice.sequence)
         jobs = {choice.progress.job: error for choice, error in outcome.failures.items()}
         return [event for job, error in jobs.items() for event in self._end(job, error)]
+
+    def _compute(
+        self, chunks: dict[Reader, Chunk], guesses: dict[Sequence, list[int]]
+    ) -> tuple[Outcome, int]:
+        """One pass: what came of it, and how many tokens it had."""
+        with closing(Undo(self.runtime, self.scheduler.cache)) as undo:
+            undo.prepare(guesses, self.scheduler.running)
+            extended = [_extend(chunk, guesses.get(c.sequence)) for c, chunk in chunks.items()]
+            outcome = Outcome(self.runtime, self.runtime.forward(extended))
+            outcome.deliver(chunks, guesses)
+            for sequence, kept in outcome.kept.items():
+                if kept < len(guesses[sequence]):
+                    undo.take_back(sequence)
+        return outcome, sum(len(chunk.tokens) for chunk in extended)
 
     def _report(self) -> list[Event]:
         now = time.monotonic()

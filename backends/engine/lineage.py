@@ -1,5 +1,6 @@
 """Which tokens of the cache are shared between slots, which a Runtime need not be able to say."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import count, pairwise
 
@@ -34,6 +35,20 @@ class Lineage:
             if other != slot
             for number, _, end in self._spans(other, length)
         )
+
+    def shared(self, lengths: dict[int, int]) -> dict[int, int]:
+        """For each slot, how many of its first tokens another slot has too."""
+        ends: dict[int, list[tuple[int, int]]] = defaultdict(list)
+        for slot, length in lengths.items():
+            for number, _, end in self._spans(slot, length):
+                ends[number].append((end, slot))
+        shared = dict.fromkeys(lengths, 0)
+        for holders in ends.values():
+            if len(holders) > 1:
+                second_longest = sorted(holders)[-2][0]
+                for end, slot in holders:
+                    shared[slot] = max(shared[slot], min(end, second_longest))
+        return shared
 
     def _spans(self, slot: int, length: int) -> Iterator[tuple[int, int, int]]:
         for (start, number), (end, _) in pairwise([*self._runs[slot], (length, 0)]):

@@ -46,9 +46,6 @@ class Outcome:
                 if choice in first_draft_row and choice not in self.failures
                 if (offset := self._keep(choice, drafts[choice.sequence])) is not None
             }
-        for sequence, kept in self.kept.items():
-            if kept < len(drafts[sequence]):
-                self.runtime.truncate(sequence.slot, sequence.position)
 
     def _keep(self, choice: Reader, draft: list[int]) -> int | None:
         """Keep the drafts that came true, up to the one whose row is needed next, if any is."""

@@ -5,7 +5,7 @@ lets the counts catch up under one budget, running streams first.
 """
 
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Collection, Container
 from dataclasses import dataclass, field
 
 from backends.engine.pace import Pace
@@ -45,7 +45,8 @@ class Batch:
             start + min(self.tokens_left, self.context - position),
             sequence.next_row + self.rows_left,
         )
-        for stop in (sequence.pause_at, sequence.anchor if sequence.dropped else 0):
+        anchor = sequence.anchor if sequence.dropped else 0
+        for stop in (sequence.pause_at, anchor, *sequence.marks):
             if start < stop < end:
                 end = stop
         is_wanted = self.only is None or sequence in self.only
@@ -55,14 +56,21 @@ class Batch:
             self.tokens_left -= end - start
             self.rows_left -= rows
 
+    def redo(self, sequence: Sequence) -> None:
+        """For a sequence that has gained a mark since it was added."""
+        if chunk := self.chunks.pop(sequence, None):
+            self.tokens_left += len(chunk.tokens)
+            self.rows_left += chunk.rows
+            self.add(sequence)
+
 
 class Scheduler:
-    def __init__(self, runtime: Runtime, context: int) -> None:
+    def __init__(self, runtime: Runtime, context: int, controls: Collection[int] = ()) -> None:
         self._runtime = runtime
         self._context = context
         takes_turns = isinstance(runtime, Adapts) and not runtime.mixes_adapters
         self._adapters = AdapterTurns() if takes_turns else None
-        self.cache = PrefixCache(runtime)
+        self.cache = PrefixCache(runtime, controls)
         self.running: list[Sequence] = []
         self.waiting = Turns()
         self.background = Turns()
@@ -126,7 +134,7 @@ class Scheduler:
 
     def make_room(self) -> bool:
         """Free some cache. False if all that is left belongs to the one running sequence."""
-        if self.cache.evict():
+        if self.cache.evict(self.running):
             return True
         if len(self.running) < 2:
             return False
@@ -172,14 +180,14 @@ class Scheduler:
 
     def _admit_into(self, batch: Batch, queue: Turns) -> None:
         for sequence in queue.in_order(self.running):
-            if self._admit(sequence):
+            if self._admit(sequence, batch):
                 if self._adapters and batch.adapter is None:
                     batch.adapter = sequence.adapter
                 batch.add(sequence)
                 if not self._has_room(batch, queue):
                     break
 
-    def _admit(self, sequence: Sequence) -> bool:
+    def _admit(self, sequence: Sequence, batch: Batch) -> bool:
         if following := self._leaders.get(sequence):
             leader, shared = following
             if leader.slot >= 0 and leader.computed < shared:
@@ -188,9 +196,11 @@ class Scheduler:
         match = self.cache.longest(sequence, self.running)
         if following := self._find_leader(sequence, match.length):
             self._leaders[sequence] = following
+            if self.cache.mark(*following):
+                batch.redo(following[0])
             return False
         self._queue_of(sequence).remove(sequence, served=True)
-        self.cache.start(sequence, match)
+        self.cache.start(sequence, match, self.running)
         if len(self.running) == self._runtime.max_running:
             leaver = next(each for each in reversed(self.running) if each.background)
             self.cache.park(leaver)

@@ -67,6 +67,7 @@ class Branch:
             scope_of(request.scope, adapter),
         )
         self.sequence: Sequence = Sequence(tokens, tokens, first_row, request.owner, scope, adapter)
+        self.sequence.reusable = self.root_length
         self._has_started = False
 
     def start(self) -> None:
@@ -140,12 +141,14 @@ class Tree:
             return
         if branch.parent and branch.finished and branch.unstarted_children:
             self._held[branch] = cache.hold(sequence)
-            cache.refresh(self._trunk)
-        elif branch.parent and cache.refresh(self._trunk):
+            cache.pin(self._trunk)
+        elif branch.parent and cache.pin(self._trunk):
             cache.release(sequence.slot)
         else:
             # Only a root is of use later. If it was evicted, each wave would read it again.
+            cache.unpin(self._trunk)
             self._trunk = cache.park_start(sequence, min(branch.root_length, sequence.computed))
+            cache.pin(self._trunk)
         self._scheduler.leave(sequence)
 
     def note_fork(self, parent: Branch) -> None:
@@ -154,5 +157,6 @@ class Tree:
             self._scheduler.cache.discard(self._held.pop(parent))
 
     def close(self) -> None:
+        self._scheduler.cache.unpin(self._trunk)
         while self._held:
             self._scheduler.cache.discard(self._held.popitem()[1])

@@ -1,7 +1,7 @@
 """A run of tokens and how far the model has got through it."""
 
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -26,6 +26,10 @@ class Sequence:
     # The tokens that the cache supplied when the sequence last started.
     reused: int = 0
     background: bool = False
+    # How many of its first tokens later requests may share, if that is not its prompt.
+    reusable: int = 0
+    # Where a checkpoint is to be taken, with the chance that it will be used.
+    marks: dict[int, float] = field(default_factory=dict)
 
     @property
     def pending(self) -> int:

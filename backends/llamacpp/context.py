@@ -43,14 +43,6 @@ class Context:
     def use_threads(self, count: int) -> None:
         lib.llama_set_n_threads(self.handle, count, count)
 
-    def copy_sequence(self, source: int, target: int) -> None:
-        """By saving it and restoring it, so that the two share nothing."""
-        size = lib.llama_state_seq_get_size(self.handle, source)
-        saved = (ctypes.c_uint8 * size)()
-        lib.llama_state_seq_get_data(self.handle, saved, size, source)
-        if not lib.llama_state_seq_set_data(self.handle, saved, size, target):
-            raise BackendError(f"libllama cannot copy a sequence: {take_error()}")
-
     def process(self, chunks: Sequence[Chunk]) -> None:
         lib.llama_batch_ext_clear(self._batch)
         for chunk in chunks:

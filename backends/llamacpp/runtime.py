@@ -11,26 +11,13 @@ from backends.base import Adapter
 from backends.engine.draws import draw_on_host
 from backends.engine.runtime import Chunk
 from backends.engine.sampler import Floats
-from backends.errors import BackendError, LoadError
 from backends.llamacpp.context import Context
 from backends.llamacpp.keys import POOLING_TYPES
-from backends.llamacpp.library import kernels, lib
+from backends.llamacpp.library import kernels, lib, llama_cpp
+from backends.llamacpp.memory import Memory
 from backends.llamacpp.model import GGUFModel
+from backends.llamacpp.sizing import sizing
 from backends.spec import ModelSpec
-
-# Forks and evictions need a few slots beyond those of the running sequences.
-SPARE_SLOTS = 4
-# More slots would park more prompts, but libllama's cost per step grows with their square.
-PARKING_SLOTS = 32
-# Their `seq_cp` waits for the next pass, and copies zeros if the source is freed before then.
-_COPIES_LATE = ("deepseek4", "deepseek41")
-_CACHE_TYPES = {
-    # Never float32: flash attention would convert the whole cache to float16 in every step.
-    "auto": {},
-    "float16": {},
-    "mixed": {"type_v": lib.GGML_TYPE_Q8_0},
-    "int8": {"type_k": lib.GGML_TYPE_Q8_0, "type_v": lib.GGML_TYPE_Q8_0},
-}
 
 
 @lru_cache(maxsize=64)
@@ -48,74 +35,38 @@ class LlamaRuntime:
         self._model = model
         self.rewinds = not model.has_state
         self._vocab_size = model.vocab_size
-        self._has_state = model.has_state
-        self._window: int = lib.llama_model_n_swa(model.handle)
-        # A recurrent state is allocated in full for every slot, used or not.
-        self.max_running = spec.max_running or (4 if self._has_state else 64)
-        most_slots: int = lib.llama_max_parallel_sequences()
-        if self.max_running + SPARE_SLOTS > most_slots:
-            raise LoadError(f"`max_running` can be at most {most_slots - SPARE_SLOTS} on llama.cpp")
-        spare = SPARE_SLOTS if self._has_state else PARKING_SLOTS
-        self.slots = min(self.max_running + spare, most_slots)
-        self.capacity = cache_tokens = spec.cache_tokens or 2 * context
-        if cache_tokens < context:
-            raise LoadError(
-                f"`cache_tokens` ({cache_tokens}) must be at least `context` ({context})"
-            )
-        self.batch_tokens = min(spec.batch_tokens or 512, cache_tokens)
-        # libllama wants room for one row per slot, whatever the batch holds.
-        self.batch_rows = min(max(self.max_running, 64), self.batch_tokens)
-        self._context = Context(
-            model,
-            spec,
-            n_ctx=max(cache_tokens, self.slots),
-            n_batch=max(self.batch_tokens, self.slots),
-            n_ubatch=max(self.batch_tokens, self.slots),
-            n_seq_max=self.slots,
-            n_outputs_max=max(self.batch_rows, self.slots),
-            **_CACHE_TYPES[spec.kv_cache],
-        )
-        self._memory = self._context.memory
+        size = sizing(model, spec, context)
+        self.max_running, self.slots, self.capacity = size.max_running, size.slots, size.capacity
+        self.batch_tokens, self.batch_rows = size.batch_tokens, size.batch_rows
+        self._context = Context(model, spec, **size.settings)
         self.use_threads = self._context.use_threads
+        self._memory = memory = Memory(model, self._context, scratch=size.slots)
+        self.fork, self.truncate, self.can_resume = memory.fork, memory.truncate, memory.can_resume
+        self.shift, self.checkpoint, self.resume = memory.shift, memory.checkpoint, memory.resume
+        self.save_tokens, self.restore_tokens = memory.save_tokens, memory.restore_tokens
+        self.needs_checkpoints = bool(model.has_state or memory.window)
+        self.checkpoint_bytes = size.checkpoint_bytes
+        self.cache_format = _cache_format(model, spec, self._context) if memory.saves_runs else ""
+        # Each trim copies a window, so there is at most one for each window's worth of tokens.
+        self._trim_every = memory.window and max(memory.window, self.batch_tokens)
         # Without RoPE, libllama would renumber the tokens and leave their keys as they were.
         rotates = lib.llama_model_rope_type(model.handle) != lib.LLAMA_ROPE_TYPE_NONE
-        is_plain = rotates and self.rewinds and not self._window
-        self.can_shift = bool(is_plain and lib.llama_memory_can_shift(self._memory))
+        is_plain = rotates and not self.needs_checkpoints
+        self.can_shift = bool(is_plain and lib.llama_memory_can_shift(self._context.memory))
         # A handle and a scale for each key.
         self._adapters: dict[str, tuple[Any, float]] = {}
         self._applied = ""
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
         self._apply(chunks[0].adapter)
+        if self._trim_every:
+            self._trim_windows(chunks)
         self._context.process(chunks)
         rows = sum(chunk.rows for chunk in chunks)
         if rows == 0:
             return np.empty((0, self._vocab_size), np.float32)
         logits = lib.llama_get_logits(self._context.handle)
         return _view(ctypes.addressof(logits.contents), rows, self._vocab_size)
-
-    def fork(self, source: int, target: int, length: int) -> None:
-        if self._model.architecture in _COPIES_LATE:
-            self._context.copy_sequence(source, target)
-        else:
-            # A state is forked only at its tip, and some such caches abort if given any range.
-            end = -1 if self._has_state else length
-            lib.llama_memory_seq_cp(self._memory, source, target, 0, end)
-
-    def truncate(self, slot: int, length: int) -> None:
-        if not lib.llama_memory_seq_rm(self._memory, slot, length, -1):
-            raise BackendError(f"this model cannot go back to token {length}")
-
-    def can_resume(self, slot: int, length: int) -> bool:
-        if self._has_state:
-            # libllama would fork the state at the tip, whatever length it is given.
-            return bool(length == lib.llama_memory_seq_pos_max(self._memory, slot) + 1)
-        oldest_needed = max(0, length - self._window) if self._window else 0
-        return bool(0 <= lib.llama_memory_seq_pos_min(self._memory, slot) <= oldest_needed)
-
-    def shift(self, slot: int, start: int, count: int) -> None:
-        lib.llama_memory_seq_rm(self._memory, slot, start, start + count)
-        lib.llama_memory_seq_add(self._memory, slot, start + count, -1, -count)
 
     def load_adapter(self, adapter: Adapter) -> None:
         # Only a model with adapters pays for importing the converter.
@@ -132,9 +83,15 @@ class LlamaRuntime:
         sizes = []
         for position in range(2):
             self.forward([Chunk(0, position, [0], 1)])
-            sizes.append(lib.llama_state_seq_get_size(self._context.handle, 0))
+            sizes.append(self._memory.saved_bytes(0))
         self.truncate(0, 0)
-        return int(sizes[1] - sizes[0])
+        return sizes[1] - sizes[0]
+
+    def _trim_windows(self, chunks: Sequence[Chunk]) -> None:
+        period = self._trim_every
+        for chunk in chunks:
+            if 0 < chunk.start // period < (chunk.start + len(chunk.tokens)) // period:
+                self._memory.trim_window(chunk.slot)
 
     def _apply(self, key: str) -> None:
         if key != self._applied:
@@ -143,6 +100,15 @@ class LlamaRuntime:
             scales = (ctypes.c_float * len(chosen))(*(scale for _, scale in chosen))
             lib.llama_set_adapters_lora(self._context.handle, handles, len(chosen), scales)
             self._applied = key
+
+
+def _cache_format(model: GGUFModel, spec: ModelSpec, context: Context) -> str:
+    # A LongRoPE model rotates its keys otherwise in a cache beyond its original context.
+    original = model.hyperparameter("rope.scaling.original_context_length")
+    has_long_rope = any("rope_factors_long" in tensor.name for tensor in model.tensors)
+    is_long = has_long_rope and lib.llama_n_ctx(context.handle) > int(original or 0)
+    settings = f"kv_cache={spec.kv_cache} flash={spec.flash_attention} long_rope={is_long}"
+    return f"llama-cpp-python {llama_cpp.__version__} {settings}"
 
 
 class LlamaEncoder:

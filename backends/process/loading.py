@@ -20,12 +20,12 @@ def load_engines(spec: ModelSpec, home: Path) -> list[Engine]:
     engine = loader_named(spec.backend).load(spec, home)
     _warm(engine)
     engines = [engine]
-    if isinstance(engine, GenerationEngine) and engine.runtime.rewinds:
+    if isinstance(engine, GenerationEngine) and _takes_back(engine):
         engine.speculator.most, engine.speculator.looks_up = spec.draft_tokens, spec.lookup
         if spec.draft:
             engines.append(_add_draft_model(engine, spec.draft, home))
     elif spec.draft:
-        raise LoadError("`draft_model` is for models that generate and are not recurrent or hybrid")
+        raise LoadError("`draft_model` is for models that generate and can take tokens back")
     processes = [psutil.Process(), *psutil.Process().children()]
     memory = sum(each.memory_info().rss for each in processes)
     memory += sum(each.info.memory_bytes for each in engines)
@@ -48,14 +48,19 @@ def _add_draft_model(engine: GenerationEngine, spec: ModelSpec, home: Path) -> E
         small = loader_named(backend).load(spec, home)
     except LoadError as error:
         raise LoadError(f"its `draft_model`: {error}") from error
-    if not (isinstance(small, GenerationEngine) and small.runtime.rewinds):
-        raise LoadError("its `draft_model` must generate, and not be recurrent or hybrid")
+    if not (isinstance(small, GenerationEngine) and _takes_back(small)):
+        raise LoadError("its `draft_model` must generate, and be able to take tokens back")
     vocabulary = shared_vocabulary(engine.tokenizer, small.tokenizer)
     _warm(small)
     while small.scheduler.cache.evict():
         pass
-    engine.speculator.model = DraftModel(small.runtime, small.info.context, vocabulary)
+    controls = small.tokenizer.hidden_tokens
+    engine.speculator.model = DraftModel(small.runtime, small.info.context, vocabulary, controls)
     return small
+
+
+def _takes_back(engine: GenerationEngine) -> bool:
+    return engine.runtime.rewinds or engine.scheduler.cache.checkpoints.budget > 0
 
 
 def _warm(engine: Engine) -> None:

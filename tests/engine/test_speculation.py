@@ -144,7 +144,7 @@ def test_the_sampled_distribution_is_unchanged():
     assert chisquare(seen, expected).pvalue > 0.01
 
 
-@pytest.mark.parametrize("name", ["llama-full", "llama-window", "torch-full", "torch-window"])
+@pytest.mark.parametrize("name", [name for name in RUNTIMES if name != "scripted"])
 def test_a_real_cache_forgets_wrong_drafts(name, tmp_path_factory):
     plain, fast = (RUNTIMES[name](tmp_path_factory.mktemp("runtime")) for _ in range(2))
     request = greedy(range(20, 50), 80, sampling=Sampling(temperature=0, logit_bias=BYTES_ONLY))

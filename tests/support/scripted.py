@@ -31,6 +31,7 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 DRIFT = "[drift]"
+STATE_BYTES = 8
 _SCRIPT = re.compile(rb"\[say ([0-9a-f]*) ([0-9.]+)\]")
 _CLOSER = b"</think>"
 _drifts = count()
@@ -74,8 +75,14 @@ class ScriptedTokenizer:
 class ScriptedRuntime:
     draw = staticmethod(draw_on_host)
     mixes_adapters = can_shift = False
+    cache_format = "scripted"
 
-    def __init__(self, capacity=4096, max_running=8, batch_tokens=64, rewinds=True):
+    def __init__(
+        self, capacity=4096, max_running=8, batch_tokens=64, rewinds=True, checkpoint_bytes=None
+    ):
+        """One that does not rewind is a hybrid, and has checkpoints if it has bytes for them."""
+        self.needs_checkpoints = checkpoint_bytes is not None
+        self.checkpoint_bytes = checkpoint_bytes
         self.capacity = capacity
         self.max_running = max_running
         self.slots = max_running + 4
@@ -118,6 +125,32 @@ class ScriptedRuntime:
     def truncate(self, slot, length):
         assert length == 0 or self.can_resume(slot, length)
         del self._held[slot][length:]
+
+    def checkpoint(self, slot):
+        return self._digest(self._held[slot])
+
+    def resume(self, source, target, length, checkpoint):
+        assert source == target or not self._held[target]
+        self._held[target] = self._held[source][:length]
+        assert bytes(checkpoint) == bytes(self._digest(self._held[target]))
+
+    def save_tokens(self, slot, start, end):
+        assert end <= len(self._held[slot])
+        tokens = [token for _, token in self._held[slot][start:end]]
+        return np.array([start, *tokens], np.int32).view(np.uint8)
+
+    def restore_tokens(self, slot, start, end, saved):
+        first, *tokens = np.frombuffer(saved, np.int32).tolist()
+        assert first <= start == len(self._held[slot])
+        assert end <= first + len(tokens)
+        if self.used + len(tokens) > self.capacity:
+            raise CacheFullError
+        self._held[slot] += [(next(self._cells), t) for t in tokens[start - first : end - first]]
+
+    def _digest(self, held):
+        """It has STATE_BYTES."""
+        tokens = np.array([token for _, token in held], np.int32)
+        return np.array([len(held), zlib.crc32(tokens)], np.uint32).view(np.uint8)
 
     def shift(self, slot, start, count):
         moved = {cell for cell, _ in self._held[slot][start + count :]}

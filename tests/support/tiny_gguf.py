@@ -40,6 +40,19 @@ _GEMMA = (
     | _FEED_FORWARD
     | {"post_attention_norm.weight": (64,), "post_ffw_norm.weight": (64,)}
 )
+_QWEN35 = {**_FEED_FORWARD, "post_attention_norm.weight": (64,)}
+del _QWEN35["ffn_norm.weight"]
+_GATED_DELTA_NET = {
+    "attn_qkv.weight": (128, 64),
+    "attn_gate.weight": (64, 64),
+    "ssm_conv1d.weight": (128, 4),
+    "ssm_dt.bias": (4,),
+    "ssm_a": (4,),
+    "ssm_beta.weight": (4, 64),
+    "ssm_alpha.weight": (4, 64),
+    "ssm_norm.weight": (16,),
+    "ssm_out.weight": (64, 64),
+}
 _HEADS = {"attention.head_count": 4, "attention.head_count_kv": 2, "feed_forward_length": 96}
 # For each kind of cache: the architecture, its hyperparameters and its layers.
 GGUF_KINDS = {
@@ -59,6 +72,21 @@ GGUF_KINDS = {
         "lfm2",
         _HEADS | {"attention.head_count_kv": [0, 2], "shortconv.l_cache": 3},
         [_SHORT_CONVOLUTION | _FEED_FORWARD, _ATTENTION | _FEED_FORWARD],
+    ),
+    "delta-hybrid": (
+        "qwen35",
+        _HEADS
+        | {
+            "full_attention_interval": 2,
+            "rope.dimension_count": 8,
+            "rope.dimension_sections": [2, 1, 1, 0],
+            "ssm.conv_kernel": 4,
+            "ssm.inner_size": 64,
+            "ssm.state_size": 16,
+            "ssm.time_step_rank": 4,
+            "ssm.group_count": 2,
+        },
+        [_GATED_DELTA_NET | _QWEN35, _ATTENTION | {"attn_q.weight": (128, 64)} | _QWEN35],
     ),
 }
 GGUF_CONTROL = ["<unk>", "<s>", "<|im_end|>", "<|im_start|>"]

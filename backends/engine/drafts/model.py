@@ -1,9 +1,11 @@
 """Drafts from a smaller model, which runs under a scheduler and a prefix cache of its own."""
 
 from array import array
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from backends.base import Sampling
+from backends.engine.checkpoints import PASSING
 from backends.engine.draws import Draw
 from backends.engine.runtime import CacheFullError, Runtime, Tokenizer
 from backends.engine.sampler import Sampler
@@ -25,12 +27,14 @@ class _Shadow:
 
 
 class DraftModel:
-    def __init__(self, runtime: Runtime, context: int, vocabulary: int) -> None:
+    def __init__(
+        self, runtime: Runtime, context: int, vocabulary: int, controls: Collection[int] = ()
+    ) -> None:
         """`vocabulary` counts the tokens that both models have."""
         self._runtime = runtime
         self._context = context
         self._vocabulary = vocabulary
-        self._scheduler = Scheduler(runtime, context)
+        self._scheduler = Scheduler(runtime, context, controls)
         self._shadows: dict[Sequence, _Shadow] = {}
         self._chances: dict[Sequence, float] = {}
         # False after a step that read a prompt, whose time says nothing of drafting.
@@ -65,8 +69,9 @@ class DraftModel:
     def _catch_up(self, real: Sequence) -> Sequence:
         if real not in self._shadows:
             tokens = array("i")
-            self._shadows[real] = _Shadow(Sequence(tokens[:], tokens, 0, scope=real.scope))
-            self._scheduler.add(self._shadows[real].sequence)
+            new = Sequence(tokens[:], tokens, 0, scope=real.scope, reusable=len(real.prompt) - 1)
+            self._shadows[real] = _Shadow(new)
+            self._scheduler.add(new)
         shadow = self._shadows[real]
         own, same = shadow.sequence, shadow.known
         # The last token is always computed afresh, for its logits.
@@ -76,11 +81,16 @@ class DraftModel:
         ):
             same += 1
         same = min(same, len(real.tokens) - 1)
-        if own.computed > same:
+        if own.computed > same and self._runtime.rewinds:
+            # A window may have lost its oldest few tokens by now, which matters little to a guess.
             self._runtime.truncate(own.slot, same)
             own.computed = same
+        elif own.computed > same:
+            own.computed = self._scheduler.cache.rewind(own.slot, same)
         own.tokens[same:] = array("i", (t % self._vocabulary for t in real.tokens[same:]))
         shadow.known, own.next_row = len(own.tokens), len(own.tokens) - 1
+        if not self._runtime.rewinds:
+            own.marks.setdefault(shadow.known, PASSING)
         return own
 
     def _step(self, wanted: dict[Sequence, int]) -> bool:
@@ -100,6 +110,7 @@ class DraftModel:
             return False
         for shadow, chunk in chunks.items():
             shadow.computed += len(chunk.tokens)
+            self._scheduler.cache.note_progress(shadow)
             if chunk.rows and (drawn := next(results)) and drawn.token < self._vocabulary:
                 shadow.tokens.append(drawn.token)
                 shadow.next_row += 1

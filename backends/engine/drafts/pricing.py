@@ -16,7 +16,8 @@ _FORGETTING = 0.002
 
 
 class Pricing:
-    def __init__(self) -> None:
+    def __init__(self, *, redoes: bool = False) -> None:
+        self._redoes = redoes
         self._plain_seconds: dict[int, float] = {}
         # By the size of the load, the size of the draft, and whether a model drafted.
         self._prices: dict[tuple[int, int, bool], float] = {}
@@ -30,7 +31,8 @@ class Pricing:
         ordered = sorted(chances, reverse=True)
         for count, gain in enumerate(accumulate(ordered), 1):
             price = self._prices.get(_kind(load, count, uses_model), price)
-            if (speed := (load + gain) / (load + price * count)) > best:
+            redone = (1 - ordered[count - 1]) * (1 + gain) if self._redoes else 0
+            if (speed := (load + gain) / (load + price * (count + redone))) > best:
                 best, least = speed, ordered[count - 1]
         return least
 

@@ -16,6 +16,8 @@ from backends.engine.sequence import Sequence
 _MOST_LOAD_FOR_LOOKUP = 12
 _MOST_LOAD = 64
 _LEAST_CHANCE = 0.1
+# Each wrong draft in a row would add to the tokens that are computed again.
+_MOST_REDONE = 8
 
 
 @dataclass
@@ -27,13 +29,15 @@ class Drafts:
 
 
 class Speculator:
-    def __init__(self) -> None:
-        """It drafts nothing until these three are set."""
+    def __init__(self, *, redoes: bool = False) -> None:
+        """`redoes` if a wrong draft means that its whole pass is computed again: see `Undo`."""
+        self._redoes = redoes
+        # It drafts nothing until these three are set.
         self.most = 0
         self.looks_up = False
         self.model: DraftModel | None = None
         self.drafted = self.kept = 0
-        self._pricing = Pricing()
+        self._pricing = Pricing(redoes=redoes)
         self._lookups: dict[Sequence, Lookup] = {}
         self._predictions: dict[Sequence, Prediction] = {}
 
@@ -45,6 +49,8 @@ class Speculator:
         spare = min(batch.tokens_left, batch.rows_left) // len(batch.chunks)
         for sequence, chunk in batch.chunks.items():
             if not isinstance(choice := choices[sequence], Choice):
+                continue
+            if self._redoes and (len(chunk.tokens) > _MOST_REDONE or not sequence.is_writing):
                 continue
             in_view = batch.context - chunk.start - len(chunk.tokens)
             most = min(self.most, spare, in_view, choice.room - 1)
