@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 from gateway.constraints.answer import OutputFormat
+from gateway.constraints.input_grammar import InputGrammar
 
 Role = Literal["system", "user", "assistant", "tool"]
 
@@ -54,6 +55,13 @@ class Tool(Struct):
     parameters: dict[str, Any] | None = None
     # Refuse a schema that cannot be enforced in full.
     strict: bool = False
+    # A custom tool takes text, which the model writes as its one argument. See `custom_tools.py`.
+    is_custom: bool = False
+    grammar: InputGrammar | None = None
+    # False keeps it out of the prompt's list of tools, because a message describes it.
+    is_listed: bool = True
+    # The field of the request that it came in, for errors, if that is not its place in `tools`.
+    param: str = ""
 
 
 class ToolChoice(Struct, frozen=True):
@@ -62,6 +70,8 @@ class ToolChoice(Struct, frozen=True):
     # The tools that may be called, if not all of them.
     names: list[str] | None = None
     parallel: bool = True
+    # List the tools even if none may be called, so that the prompt begins as the last one did.
+    always_lists: bool = False
 
 
 class GenerationSettings(Struct, kw_only=True):

@@ -7,6 +7,7 @@ from gateway.chat.conversation import Tool, ToolChoice
 from gateway.chat.syntax.signature import Signature, Tools
 from gateway.constraints.builder import GrammarBuilder
 from gateway.constraints.flaws import legible
+from gateway.constraints.input_rules import InputRules
 from gateway.errors import GatewayError, quoted
 
 _NO_PARAMETERS = {"type": "object", "properties": {}}
@@ -27,9 +28,10 @@ def read_tool_use(tools: list[Tool], choice: ToolChoice, builder: GrammarBuilder
         if positions.setdefault(tool.name, position) != position:
             raise GatewayError(f"`tools` has two named {quoted(tool.name)}.", param="tools")
     names = _callable(choice, list(positions))
+    is_shown = bool(names) or choice.always_lists
     return ToolUse(
         # A model that sees tools which it may not call keeps trying to.
-        declared=list(map(_declare, tools)) if names else [],
+        declared=[declare(tool) for tool in tools if tool.is_listed and is_shown],
         callable={n: _offer(tools[positions[n]], f"tools[{positions[n]}]", builder) for n in names},
         must_call=choice.mode in ("required", "named"),
         parallel=choice.parallel and choice.mode != "named",
@@ -51,7 +53,7 @@ def _parameters(tool: Tool) -> Any:
     return tool.parameters or _NO_PARAMETERS
 
 
-def _declare(tool: Tool) -> dict[str, Any]:
+def declare(tool: Tool) -> dict[str, Any]:
     schema = _parameters(tool)
     fields = {"name": tool.name, "description": tool.description or ""}
     shown = legible(schema if isinstance(schema, dict) else _NO_PARAMETERS)
@@ -59,5 +61,7 @@ def _declare(tool: Tool) -> dict[str, Any]:
 
 
 def _offer(tool: Tool, param: str, builder: GrammarBuilder) -> Signature:
+    param = tool.param or param
     parameters = builder.read_parameters(_parameters(tool), param, tool.strict)
-    return Signature(tool.name, parameters, param, tool.strict)
+    text = tool.grammar and InputRules(tool.grammar, param, builder)
+    return Signature(tool.name, parameters, param, tool.strict, text)

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 from collections import deque
+from itertools import compress
 from multiprocessing import Pipe
 from pathlib import Path
 
@@ -103,10 +104,18 @@ class Trials:
         return self.error_in(json.dumps({"grammars": [{"json_schema": schema}]}))
 
     def to_lark(self, grammar: str) -> str:
-        lark, error = self._run("to_lark", grammar)
+        return self._result("to_lark", grammar)
+
+    def matching(self, source: str, texts: list[str]) -> list[str]:
+        """Those of `texts` that a grammar matches whole."""
+        fits = json.loads(self._result("match", json.dumps([source, texts])))
+        return list(compress(texts, fits))
+
+    def _result(self, task: str, text: str) -> str:
+        result, error = self._run(task, text)
         if error:
             raise SchemaError(error)
-        return lark
+        return result
 
     def _run(self, task: str, text: str) -> tuple[str, str]:
         budget.check()

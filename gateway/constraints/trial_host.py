@@ -1,5 +1,6 @@
 """The process in which `trial.py` runs llguidance. The system ends it if a task runs away."""
 
+import json
 import resource
 import signal
 import sys
@@ -31,6 +32,20 @@ def _compile(source: str) -> str:
     return ""
 
 
+def _match(text: str) -> str:
+    source, texts = json.loads(text)
+    start = LLMatcher(_BYTES, source, log_level=0, limits=_LIMITS)
+
+    def fits(data: bytes) -> bool:
+        matcher = start.deep_copy()
+        return matcher.try_consume_tokens(list(data)) == len(data) and matcher.is_accepting()
+
+    return json.dumps([fits(each.encode()) for each in texts])
+
+
+_TASKS = {"compile": _compile, "to_lark": any_to_lark, "match": _match}
+
+
 def serve(line: Connection, most_seconds: float) -> None:
     while True:
         task, text = line.recv()
@@ -38,7 +53,7 @@ def serve(line: Connection, most_seconds: float) -> None:
         # Nothing handles this timer's signal, so it ends the process even inside native code.
         signal.setitimer(signal.ITIMER_PROF, most_seconds)
         try:
-            result, error = {"compile": _compile, "to_lark": any_to_lark}[task](text), ""
+            result, error = _TASKS[task](text), ""
         except BaseException as failure:  # A panic in Rust is not an Exception.
             result, error = "", " ".join(str(failure)[:300].split()) or type(failure).__name__
         line.send((result, error, time.process_time() - began))

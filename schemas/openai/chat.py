@@ -11,7 +11,10 @@ from schemas.openai.generation import GenerationReply, GenerationRequest
 from schemas.openai.thinking import ReasoningCut, ThinkingFields
 from schemas.openai.tools import (
     CalledFunction,
+    CustomCallDelta,
     FunctionDelta,
+    FunctionOrCustom,
+    ReplyCustomCall,
     ReplyToolCall,
     ToolCallDelta,
     ToolFields,
@@ -50,10 +53,15 @@ class FunctionCall(RequestModel):
     arguments: str | dict[str, Any] = "{}"
 
 
-class ToolCall(RequestModel):
+class CustomCall(RequestModel):
+    name: str
+    input: str = ""
+
+
+class ToolCall(FunctionOrCustom):
     id: str | None = None
-    type: Literal["function"] = "function"
-    function: FunctionCall
+    function: FunctionCall | None = None
+    custom: CustomCall | None = None
 
 
 class Message(RequestModel):
@@ -162,7 +170,7 @@ class ReplyMessage(BaseModel):
     content: str | None
     refusal: None = None
     reasoning_content: Omitted[str] = None
-    tool_calls: Omitted[list[ReplyToolCall]] = None
+    tool_calls: Omitted[list[ReplyToolCall | ReplyCustomCall]] = None
     function_call: Omitted[CalledFunction] = None
 
 
@@ -183,7 +191,7 @@ class ChatDelta(BaseModel):
     role: Omitted[Literal["assistant"]] = None
     content: Omitted[str] = None
     reasoning_content: Omitted[str] = None
-    tool_calls: Omitted[list[ToolCallDelta]] = None
+    tool_calls: Omitted[list[ToolCallDelta | CustomCallDelta]] = None
     function_call: Omitted[FunctionDelta] = None
 
 

@@ -1,11 +1,13 @@
 """The items of the Responses API: as clients send them, and as they are stored and returned."""
 
+import json
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, field_validator, model_validator
 
 from schemas.common import Items, Omitted, RequestModel, refusal
 from schemas.openai.chat import MAX_PARTS, TokenLogprob
+from schemas.openai.response_tools import AnyTools
 
 Status = Literal["in_progress", "completed", "incomplete"]
 Role = Literal["system", "developer", "user", "assistant"]
@@ -15,9 +17,17 @@ _ITEMS = {
     "message": ("role",),
     "function_call": ("call_id", "name"),
     "function_call_output": ("call_id",),
+    "custom_tool_call": ("call_id", "name"),
+    "custom_tool_call_output": ("call_id",),
+    "tool_search_call": (),
+    "tool_search_output": (),
+    "additional_tools": (),
     "reasoning": (),
+    "compaction": ("encrypted_content",),
+    "compaction_trigger": (),
     "item_reference": ("id",),
 }
+_MEDIA = {"input_image": "an image", "input_file": "a file", "input_audio": "a recording"}
 
 
 class SentPart(RequestModel):
@@ -36,6 +46,13 @@ class SentPart(RequestModel):
 SentParts = Annotated[Items[SentPart], Field(max_length=MAX_PARTS)]
 
 
+def _as_note(part: Any) -> Any:
+    """An agent sends a tool's result with every later turn, so a refusal would end its work."""
+    if isinstance(part, dict) and (medium := _MEDIA.get(str(part.get("type")))):
+        return {"text": f"[The tool returned {medium}, which this model cannot read.]"}
+    return part
+
+
 class SentItem(RequestModel):
     type: str = "message"
     id: str | None = Field(None, max_length=200)
@@ -44,8 +61,12 @@ class SentItem(RequestModel):
     summary: SentParts = []
     call_id: str | None = None
     name: str | None = None
+    namespace: str | None = None
     arguments: str = "{}"
+    input: str = ""
     output: SentParts = []
+    tools: AnyTools = []
+    encrypted_content: str = ""
 
     @model_validator(mode="before")
     @classmethod
@@ -60,6 +81,10 @@ class SentItem(RequestModel):
         for name in _ITEMS[kind]:
             if item.get(name) is None:
                 raise refusal(name, "Field required", "missing_required_parameter")
+        if kind == "tool_search_call":
+            item = item | {"arguments": json.dumps(item.get("arguments"), ensure_ascii=False)}
+        if isinstance(output := item.get("output"), list) and len(output) <= MAX_PARTS:
+            item = item | {"output": list(map(_as_note, output))}
         return item | {"type": kind}
 
     @field_validator(
@@ -90,6 +115,7 @@ class ReasoningItem(BaseModel):
     id: str
     summary: list[Text] = []
     content: list[Text] = []
+    encrypted_content: Omitted[str] = None
 
 
 class CallItem(BaseModel):
@@ -98,6 +124,7 @@ class CallItem(BaseModel):
     status: Status = "completed"
     call_id: str
     name: str
+    namespace: Omitted[str] = None
     arguments: str = ""
 
 
@@ -109,6 +136,58 @@ class CallOutputItem(BaseModel):
     output: str
 
 
+class CustomCallItem(BaseModel):
+    type: Literal["custom_tool_call"] = "custom_tool_call"
+    id: str
+    status: Status = "completed"
+    call_id: str
+    name: str
+    namespace: Omitted[str] = None
+    input: str = ""
+
+
+class CustomOutputItem(BaseModel):
+    type: Literal["custom_tool_call_output"] = "custom_tool_call_output"
+    id: str
+    status: Status = "completed"
+    call_id: str
+    output: str
+
+
+class SearchCallItem(BaseModel):
+    type: Literal["tool_search_call"] = "tool_search_call"
+    id: str
+    status: Status = "completed"
+    call_id: str
+    execution: Literal["client"] = "client"
+    arguments: Any = {}
+
+
+class SearchOutputItem(BaseModel):
+    type: Literal["tool_search_output"] = "tool_search_output"
+    id: str
+    status: Status = "completed"
+    call_id: str
+    execution: Literal["client"] = "client"
+    tools: AnyTools = []
+
+
+class ToolsItem(BaseModel):
+    type: Literal["additional_tools"] = "additional_tools"
+    id: str
+    role: Literal["developer"] = "developer"
+    tools: AnyTools = []
+
+
+class CompactionItem(BaseModel):
+    type: Literal["compaction"] = "compaction"
+    id: str
+    encrypted_content: str = Field("", description="A summary, encoded and not encrypted.")
+
+
+Call = CallItem | CustomCallItem | SearchCallItem
+Output = CallOutputItem | CustomOutputItem | SearchOutputItem
 Item = Annotated[
-    MessageItem | ReasoningItem | CallItem | CallOutputItem, Field(discriminator="type")
+    MessageItem | ReasoningItem | Call | Output | ToolsItem | CompactionItem,
+    Field(discriminator="type"),
 ]

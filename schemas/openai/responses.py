@@ -1,6 +1,6 @@
 """/v1/responses"""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
@@ -18,34 +18,12 @@ from schemas.common import (
 from schemas.openai.chat import MAX_MESSAGES
 from schemas.openai.constraints import JSONSchema
 from schemas.openai.response_items import Item, SentItem
+from schemas.openai.response_tools import AnyTools, ChosenTool, without_hosted
 from schemas.openai.thinking import ReasoningCut, ThinkingFields
-from schemas.openai.tools import MAX_TOOLS, Function
 from schemas.sampling import MAX_TOP_LOGPROBS, GenerationOptions, OptionalLimit
 
 LOGPROBS = "message.output_text.logprobs"
-
-
-def _refuse_hosted(tool: Any, *ours: str) -> Any:
-    if isinstance(tool, dict) and tool.get("type") not in (None, *ours):
-        kind = str(tool["type"])[:40]
-        raise refusal("type", f"The tool {kind!r} is not supported: this server hosts no tools")
-    return tool
-
-
-class FunctionTool(Function):
-    type: Literal["function"] = "function"
-
-    @model_validator(mode="before")
-    @classmethod
-    def _only_functions(cls, tool: Any) -> Any:
-        return _refuse_hosted(tool, "function")
-
-
-class ChosenTool(RequestModel):
-    type: Literal["function", "allowed_tools"] = "function"
-    name: Omitted[str] = None
-    mode: Omitted[Literal["auto", "required"]] = None
-    tools: Omitted[Annotated[Items["ChosenTool"], Field(max_length=MAX_TOOLS)]] = None
+ENCRYPTED_REASONING = "reasoning.encrypted_content"
 
 
 class TextFormat(RequestModel):
@@ -64,10 +42,12 @@ class TextFormat(RequestModel):
 
 class TextOptions(RequestModel):
     format: TextFormat = TextFormat.model_validate({})
+    verbosity: Omitted[str] = Field(None, description="It has no effect.")
 
 
 class ReasoningOptions(RequestModel):
     effort: str | None = None
+    summary: str | None = Field(None, description="Any but `none` repeats the thought there.")
     max_tokens: Omitted[OptionalLimit] = Field(None, description="The most tokens of a thought.")
 
 
@@ -76,7 +56,7 @@ class ResponseOptions(BaseModel):
 
     instructions: str | None = None
     previous_response_id: str | None = Field(None, max_length=200)
-    tools: Items[FunctionTool] = Field([], max_length=MAX_TOOLS)
+    tools: AnyTools = []
     tool_choice: Literal["auto", "none", "required"] | ChosenTool = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
@@ -88,6 +68,8 @@ class ResponseOptions(BaseModel):
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     store: bool = True
     metadata: Metadata = {}
+    max_tool_calls: int | None = Field(None, description="Of hosted tools, which never run.")
+    prompt_cache_key: str | None = Field(None, description="It has no effect.")
 
 
 class ResponseRequest(RequestModel, ResponseOptions, UserFields):
@@ -98,7 +80,7 @@ class ResponseRequest(RequestModel, ResponseOptions, UserFields):
         "background": ("long work goes through /v1/batches here", False),
         "conversation": ("this server keeps state only through `previous_response_id`",),
         "prompt": ("this server stores no prompts",),
-        "context_management": ("this server does not compact; see `truncation`",),
+        "context_management": ("this server compacts only when asked, at /v1/responses/compact",),
         "moderation": ("this server has no moderation model",),
     }
 
@@ -114,8 +96,8 @@ class ResponseRequest(RequestModel, ResponseOptions, UserFields):
 
     @field_validator("tool_choice", mode="before")
     @classmethod
-    def _only_functions(cls, choice: Any) -> Any:
-        return _refuse_hosted(choice, "function", "allowed_tools")
+    def _without_hosted(cls, choice: Any) -> Any:
+        return without_hosted(choice)
 
 
 class FurtherFields(GenerationOptions, ThinkingFields):
@@ -142,11 +124,25 @@ class ModelResponse(ResponseOptions):
     status: Literal["in_progress", "completed", "incomplete", "failed"] = "in_progress"
     error: Failure | None = None
     incomplete_details: Incomplete | None = None
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    background: Literal[False] = False
+    service_tier: Literal["default"] = "default"
+    safety_identifier: str | None = None
     output: list[Item] = []
     usage: TokenUsage | None = None
     timings: Omitted[Timings] = None
     dropped: Omitted[Dropped] = None
     reasoning_cut: Omitted[ReasoningCut] = None
+
+
+class CompactedResponse(BaseModel):
+    id: str
+    object: Literal["response.compaction"] = "response.compaction"
+    created_at: int
+    output: list[Item]
+    usage: TokenUsage
+    dropped: Omitted[Dropped] = None
 
 
 class ResponseEvent(BaseModel):

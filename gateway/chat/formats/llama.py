@@ -1,5 +1,6 @@
 """Llama 3 calls with a JSON object, and Llama 4 with a list of calls as in Python."""
 
+from gateway.chat.custom_tools import INPUT
 from gateway.chat.formats.base import ToolFormat
 from gateway.chat.syntax.grammar import CallBesideJSON
 from gateway.chat.syntax.json_calls import COMMA, JSON, member
@@ -7,10 +8,15 @@ from gateway.chat.syntax.lark import LarkWriter
 from gateway.chat.syntax.notation import PYTHON
 from gateway.chat.syntax.pieces import NAME, SPACE, Call, Either, loose, maybe
 from gateway.chat.syntax.signature import Signature
+from gateway.constraints.builder import literal
 
 
 class _BareCall(CallBesideJSON):
     def as_json(self, tool: Signature, writer: LarkWriter) -> str:
+        if tool.text:
+            name = ("{", '"name"', ": ", f'"{tool.name}"', ", ", '"parameters"', ": ")
+            head = " ".join(map(literal, (*name, "{", f'"{INPUT}"', ": ")))
+            return f'{head} {tool.text.quoted} "}}" "}}"'
         properties = {"name": {"const": tool.name}, "parameters": tool.parameters.root}
         whole = {"type": "object", "properties": properties, "required": list(properties)}
         return writer.json(tool, whole | {"additionalProperties": False})

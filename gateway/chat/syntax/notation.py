@@ -84,11 +84,17 @@ class NotationRules(ValueRules):
         if "enum" in branch and kind not in ("number", "integer"):
             return one_of(map(self._exactly, branch["enum"])) or ""
         if kind == "string":
-            return self._writer.lazy(f"{quote} {raw_text(branch, quote)}" if quote else _QUOTED)
+            return self._string(branch, quote)
         if kind == "object":
             keys = (literal, _BARE_KEY) if quote else (self._exactly, _QUOTED)
             return f'"{{" {self.members(branch, *keys)} "}}"'
         return super().branch(branch)
+
+    def _string(self, branch: Branch, quote: str) -> str:
+        tool = self._tool
+        if tool.text and (tool.text.is_recursive or not quote):
+            return tool.text.quoted
+        return self._writer.lazy(f"{quote} {raw_text(branch, quote, tool)}" if quote else _QUOTED)
 
     def _exactly(self, value: Any) -> str:
         spellings = [self._notation.spell_value(value)]

@@ -8,6 +8,7 @@ from typing import Any
 from gateway.constraints import budget
 from gateway.constraints.builder import GrammarBuilder
 from gateway.constraints.enforceable import Enforceable
+from gateway.constraints.input_rules import InputRules
 from gateway.constraints.references import Schema
 
 # A schema with one `type`, and no references or combinations at its top.
@@ -60,6 +61,8 @@ class Signature:
     # The field of the request that it came in, for errors.
     param: str
     strict: bool
+    # For a custom tool with a grammar, what its one argument is held to.
+    text: InputRules | None = None
     # What the grammar has worked out, within the request's budget, is kept for the parser.
     _known: dict[int, tuple[Schema, list[Branch]]] = field(default_factory=dict, repr=False)
 

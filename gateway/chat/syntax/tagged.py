@@ -111,6 +111,8 @@ class Tagged(Arguments):
 
     def _must_be_json(self, schema: Schema, tool: Signature) -> bool:
         """Bare text cannot be held to a pattern, nor told from another type that has limits."""
+        if tool.text:
+            return tool.text.is_recursive
         branches = tool.branches(schema)
         is_mixed = any(self.is_text(each, tool) for each in branches) and not self.types
         is_mixed &= any(len(each) > 1 for each in branches if each["type"] != "string")
@@ -152,13 +154,14 @@ class Tagged(Arguments):
             return rule and f"{space} {rule} {space} {writer.lexeme(closer)}"
 
         if self._must_be_json(schema, tool):
-            return labelled(False, structured(writer.json(tool, schema))) or ""
+            value = tool.text.quoted if tool.text else writer.json(tool, schema)
+            return labelled(False, structured(value)) or ""
         texts = [each for each in branches if self.is_text(each, tool)]
         words = [w for each in branches if each["type"] == "string" for w in each.get("enum", [])]
         fixed = [w for each in branches if each["type"] in _FIXED for w in constants(each)]
         rest = [each for each in branches if each["type"] not in ("string", *_FIXED)]
         strings = [
-            *(self._text_rule(each, closer, writer) for each in texts),
+            *(self._text_rule(each, closer, tool, writer) for each in texts),
             self._words_rule(words, closer, writer),
         ]
         others = [self._words_rule(fixed, closer, writer)]
@@ -181,12 +184,12 @@ class Tagged(Arguments):
             schema = {"allOf": [schema, {"type": sorted({each["type"] for each in branches})}]}
         return writer.json(tool, schema)
 
-    def _text_rule(self, branch: Branch, closer: str, writer: LarkWriter) -> str:
+    def _text_rule(self, branch: Branch, closer: str, tool: Signature, writer: LarkWriter) -> str:
         before, after = map(literal, self.wrapper)
-        bare = raw_text(branch, closer)
+        bare = raw_text(branch, closer, tool)
         if not before:
             return writer.lazy(bare)
-        wrapped = f"{before} {raw_text(branch, f'{after} {closer}')}"
+        wrapped = f"{before} {raw_text(branch, f'{after} {closer}', tool)}"
         return writer.lazy(f"{wrapped} | ({bare}) & ~({before} {ANY_TEXT})")
 
     def _words_rule(self, words: list[str], closer: str, writer: LarkWriter) -> str | None:

@@ -15,8 +15,10 @@ _ANY_KEY = r'/"([^"\\\x00-\x1F]|\\["\\bfnrt])*"/'
 _LONGEST = 2**31 - 1
 
 
-def raw_text(branch: Branch, closer: str) -> str:
+def raw_text(branch: Branch, closer: str, tool: Signature) -> str:
     """A terminal for a string that has no escapes, up to and with the terminal `closer`."""
+    if tool.text:
+        return f"{without(tool.text.bare, [closer])} {closer}"
     least, most = int(branch.get("minLength", 0)), int(branch.get("maxLength", _LONGEST))
     text = f"/(?s:.{_times(least, most)})/" if least or most < _LONGEST else ANY_TEXT
     return f"{without(text, [closer]) if least else text} {closer}"
@@ -50,6 +52,8 @@ class ValueRules:
             return f'"[" {self._space} {self._items(branch)} "]"'
         if branch["type"] == "object":
             return f'"{{" {self.members(branch, _json_key, _ANY_KEY)} "}}"'
+        if self._tool.text:
+            return self._tool.text.quoted
         return self._writer.json(self._tool, {k: v for k, v in branch.items() if v is not None})
 
     def members(

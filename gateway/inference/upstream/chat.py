@@ -13,6 +13,7 @@ from gateway.constraints.answer import ANY_OBJECT, OutputFormat
 from gateway.errors import GatewayError
 from gateway.inference.attempt import Attempt
 from gateway.inference.generation import Generation
+from gateway.inference.upstream.inputs import read_grammars, with_inputs_checked
 from gateway.inference.upstream.relay import Relay
 from gateway.inference.upstream.replies import Json
 from gateway.models.upstream_errors import broken
@@ -25,9 +26,13 @@ async def chat_upstream(
     attempt: Attempt, name: str, conversation: Conversation, user: str
 ) -> Generation:
     fields = await attempt.prepare(lambda: _request(conversation) | {"user": user or None})
+    grammars = await read_grammars(attempt, conversation.tools)
     own = {"model": name, "stream": True, "stream_options": {"include_usage": True}}
     chunks = await Relay(attempt, "generate", "/chat/completions", _given(fields) | own).chunks()
-    return Generation(_steps(name, chunks, conversation.settings.n), conversation.settings.n)
+    steps = with_inputs_checked(
+        attempt, name, grammars, _steps(name, chunks, conversation.settings.n)
+    )
+    return Generation(steps, conversation.settings.n)
 
 
 def _request(conversation: Conversation) -> Json:
@@ -142,6 +147,8 @@ class _ChunkParser:
             scores = list(map(_score, choice.logprobs.content)) if choice.logprobs else []
             yield events.TextDelta(choice.index, delta.content, scores)
         for call in delta.tool_calls or []:
+            if not isinstance(call, ToolCallDelta):
+                raise broken(self._name, "called a custom tool, though it was offered none")
             yield from self._parse_call(choice.index, call)
 
     def _parse_call(self, choice: int, call: ToolCallDelta) -> Iterator[ChoiceEvent]:

@@ -16,9 +16,11 @@ from gateway.chat.conversation import (
     ToolCall,
     ToolChoice,
 )
+from gateway.chat.custom_tools import custom_call, custom_tool
 from gateway.constraints import budget
+from gateway.constraints.input_grammar import InputGrammar
 from gateway.errors import GatewayError
-from schemas.openai import chat
+from schemas.openai import chat, tools
 from schemas.openai.thinking import ThinkingFields
 from schemas.openai.tools import AllowedTools, Function, Name, NamedTool, ToolFields
 
@@ -44,7 +46,7 @@ def decode_prompt(body: chat.ChatPrompt) -> Conversation:
         _check_continuation(body)
     return Conversation(
         messages=list(map(_message, budget.each(body.messages))),
-        tools=list(map(decode_tool, body.functions or [tool.function for tool in body.tools])),
+        tools=[*map(decode_tool, body.functions), *map(_tool, body.tools)],
         tool_choice=_tool_choice(body),
         output=decode_output(body),
         reasoning_effort=body.reasoning_effort,
@@ -81,6 +83,22 @@ def names_for(body: ToolFields) -> dict[str, str]:
     return names if body.tool_choice else names | {"tool_choice": "function_call"}
 
 
+def _tool(tool: tools.Tool) -> Tool:
+    if tool.type == "function" and tool.function:
+        return decode_tool(tool.function)
+    assert tool.custom is not None
+    given = tool.custom.format.grammar
+    grammar = InputGrammar(given.syntax, given.definition) if given else None
+    return custom_tool(tool.custom.name, tool.custom.description, grammar)
+
+
+def _call(call: chat.ToolCall) -> ToolCall:
+    if call.type == "function" and call.function:
+        return ToolCall(call.id, call.function.name, call.function.arguments)
+    assert call.custom is not None
+    return custom_call(call.id, call.custom.name, call.custom.input)
+
+
 def _check_continuation(body: chat.ChatPrompt) -> None:
     param, last = "continue_final_message", body.messages[-1] if body.messages else None
     if body.add_generation_prompt and "add_generation_prompt" in body.model_fields_set:
@@ -97,8 +115,7 @@ def _message(message: chat.Message) -> Message:
     parts: list[Part] = [] if thought is None else [Reasoning(thought)]
     parts.append(Text(message.text))
     older = [chat.ToolCall(function=message.function_call)] if message.function_call else []
-    for call in message.tool_calls or older:
-        parts.append(ToolCall(call.id, call.function.name, call.function.arguments))
+    parts += map(_call, message.tool_calls or older)
     return Message(_ROLES[message.role], parts, message.name, message.tool_call_id)
 
 
@@ -107,8 +124,7 @@ def _tool_choice(body: ToolFields) -> ToolChoice:
     parallel = body.parallel_tool_calls and not body.functions
     if isinstance(choice, AllowedTools):
         subset = choice.allowed_tools
-        return ToolChoice(subset.mode, [tool.function.name for tool in subset.tools], parallel)
+        return ToolChoice(subset.mode, [tool.name for tool in subset.tools], parallel)
     if isinstance(choice, NamedTool | Name):
-        name = choice.name if isinstance(choice, Name) else choice.function.name
-        return ToolChoice("named", [name], parallel)
+        return ToolChoice("named", [choice.name], parallel)
     return ToolChoice(choice, None, parallel)

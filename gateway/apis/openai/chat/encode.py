@@ -9,6 +9,7 @@ from backends.base import Candidate, TokenScore
 from gateway.apis.openai.replies import token_text
 from gateway.chat import events
 from gateway.chat.conversation import Conversation
+from gateway.chat.custom_tools import InputReader, whole_input
 from gateway.constraints import budget
 from schemas.openai.chat import (
     ChatChoice,
@@ -21,7 +22,16 @@ from schemas.openai.chat import (
     TokenLogprob,
     TopLogprob,
 )
-from schemas.openai.tools import CalledFunction, FunctionDelta, ReplyToolCall, ToolCallDelta
+from schemas.openai.tools import (
+    CalledCustom,
+    CalledFunction,
+    CustomCallDelta,
+    CustomDelta,
+    FunctionDelta,
+    ReplyCustomCall,
+    ReplyToolCall,
+    ToolCallDelta,
+)
 
 
 class ChatEncoder:
@@ -35,17 +45,18 @@ class ChatEncoder:
         self._may_call = bool(conversation.tools) and conversation.tool_choice.mode != "none"
         self._is_legacy = is_legacy
         self._calls = Counter[int]()
+        self._custom = {tool.name for tool in conversation.tools if tool.is_custom}
+        # For each choice whose last call is of a custom tool.
+        self._inputs: dict[int, InputReader] = {}
 
     def whole(self, index: int, choice: events.Choice) -> ChatChoice:
-        calls = [
-            ReplyToolCall(id=call.id, function=CalledFunction(name=call.name, arguments="".join(p)))
-            for call, p in choice.calls
-        ]
+        calls = [self._whole_call(call, "".join(pieces)) for call, pieces in choice.calls]
+        older = [call.function for call in calls if isinstance(call, ReplyToolCall)]
         message = ReplyMessage(
             content="".join(choice.texts) or (None if calls else ""),
             reasoning_content="".join(choice.thoughts) or None,
             tool_calls=calls if calls and not self._is_legacy else None,
-            function_call=calls[0].function if calls and self._is_legacy else None,
+            function_call=older[0] if older and self._is_legacy else None,
         )
         logprobs = _logprobs(choice.scores) if self._wants_logprobs else None
         return ChatChoice(
@@ -65,9 +76,10 @@ class ChatEncoder:
                 return ChunkChoice(index=index, delta=ChatDelta(content=text), logprobs=logprobs)
             case events.ReasoningDelta(text=text):
                 return ChunkChoice(index=index, delta=ChatDelta(reasoning_content=text))
-            case events.CallStart(id=id_, name=name):
-                self._calls[index] += 1
-                return self._call(index, FunctionDelta(name=name), id=id_, type="function")
+            case events.CallStart():
+                return self._start(event)
+            case events.ArgumentsDelta(text=text) if index in self._inputs:
+                return self._custom_call(index, CustomDelta(input=self._inputs[index].feed(text)))
             case events.ArgumentsDelta(text=text):
                 return self._call(index, FunctionDelta(arguments=text))
         assert isinstance(event, events.Finish)
@@ -75,6 +87,25 @@ class ChatEncoder:
 
     def empty(self, index: int) -> ChunkChoice:
         return ChunkChoice(index=index, delta=ChatDelta())
+
+    def _whole_call(self, call: events.CallStart, text: str) -> ReplyToolCall | ReplyCustomCall:
+        if call.name in self._custom:
+            custom = CalledCustom(name=call.name, input=whole_input(text))
+            return ReplyCustomCall(id=call.id, custom=custom)
+        return ReplyToolCall(id=call.id, function=CalledFunction(name=call.name, arguments=text))
+
+    def _start(self, call: events.CallStart) -> ChunkChoice:
+        index = call.choice
+        self._calls[index] += 1
+        if call.name in self._custom:
+            self._inputs[index] = InputReader()
+            return self._custom_call(index, CustomDelta(name=call.name), id=call.id, type="custom")
+        self._inputs.pop(index, None)
+        return self._call(index, FunctionDelta(name=call.name), id=call.id, type="function")
+
+    def _custom_call(self, index: int, custom: CustomDelta, **opening: Any) -> ChunkChoice:
+        call = CustomCallDelta(index=self._calls[index] - 1, custom=custom, **opening)
+        return ChunkChoice(index=index, delta=ChatDelta(tool_calls=[call]))
 
     def _call(self, index: int, function: FunctionDelta, **opening: Any) -> ChunkChoice:
         if self._is_legacy:

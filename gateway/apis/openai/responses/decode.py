@@ -1,6 +1,8 @@
 """From a request for a response, and the items that it follows, to a conversation."""
 
-from gateway.apis.openai.chat.decode import decode_thinking, decode_tool
+from gateway.apis.openai.chat.decode import decode_thinking
+from gateway.apis.openai.responses.items import unseal
+from gateway.apis.openai.responses.tools import Toolset, decode_call, describe
 from gateway.apis.sampling import decode_settings
 from gateway.chat.conversation import (
     Conversation,
@@ -9,19 +11,27 @@ from gateway.chat.conversation import (
     Reasoning,
     Text,
     ToolCall,
-    ToolChoice,
 )
 from gateway.constraints import budget
 from gateway.constraints.answer import ANY_OBJECT, OutputFormat
 from gateway.errors import GatewayError, quoted, validated
-from schemas.openai.response_items import CallItem, CallOutputItem, Item, MessageItem, ReasoningItem
+from schemas.openai.response_items import (
+    Call,
+    CompactionItem,
+    Item,
+    MessageItem,
+    Output,
+    ReasoningItem,
+    SearchOutputItem,
+)
 from schemas.openai.responses import LOGPROBS, FurtherFields, ResponseRequest, TextFormat
 
 # For errors: the core's names, and ours.
 NAMES = {"messages": "input", "max_tokens": "max_output_tokens"}
+_SUMMARY = "The conversation so far was replaced with this summary of it. Go on from there."
 
 
-def decode_response(body: ResponseRequest, items: list[Item]) -> Conversation:
+def decode_response(body: ResponseRequest, items: list[Item], toolset: Toolset) -> Conversation:
     if not (messages := _messages(body.instructions, items)):
         message = "`input`: Field required."
         raise GatewayError(message, param="input", code="missing_required_parameter")
@@ -31,8 +41,8 @@ def decode_response(body: ResponseRequest, items: list[Item]) -> Conversation:
     wants_logprobs = LOGPROBS in body.include or body.top_logprobs
     return Conversation(
         messages=messages,
-        tools=list(map(decode_tool, body.tools)),
-        tool_choice=_tool_choice(body),
+        tools=toolset.tools,
+        tool_choice=toolset.choice(body),
         output=_output(body.text.format),
         reasoning_effort=body.reasoning.effort,
         thinking=decode_thinking(further),
@@ -49,29 +59,23 @@ def _output(form: TextFormat) -> OutputFormat | None:
     return OutputFormat("json", form.schema_, "text.format", *about)
 
 
-def _tool_choice(body: ResponseRequest) -> ToolChoice:
-    choice, parallel = body.tool_choice, body.parallel_tool_calls
-    if isinstance(choice, str):
-        return ToolChoice(choice, None, parallel)
-    chosen = [choice] if choice.type == "function" else choice.tools or []
-    if not (names := [each.name for each in chosen if each.name]) or len(names) < len(chosen):
-        raise GatewayError("`tool_choice` must name its functions.", param="tool_choice")
-    return ToolChoice("named" if chosen == [choice] else choice.mode or "auto", names, parallel)
-
-
 def _messages(instructions: str | None, items: list[Item]) -> list[Message]:
     messages = [Message("system", [Text(instructions)])] if instructions else []
     calls = set()
     for item in budget.each(items):
-        if isinstance(item, CallOutputItem):
+        if isinstance(item, Output):
             if item.call_id not in calls:
                 message = f"`input` has an output for {quoted(item.call_id)}, but no such call."
                 raise GatewayError(message, param="input")
-            messages.append(Message("tool", [Text(item.output)], call_id=item.call_id))
-        elif isinstance(item, CallItem):
+            text = describe(item.tools) if isinstance(item, SearchOutputItem) else item.output
+            messages.append(Message("tool", [Text(text)], call_id=item.call_id))
+        elif isinstance(item, Call):
             calls.add(item.call_id)
-            _add_to_turn(messages, ToolCall(item.call_id, item.name, item.arguments))
-        else:
+            _add_to_turn(messages, decode_call(item))
+        elif isinstance(item, CompactionItem):
+            summary = unseal(item.encrypted_content)
+            messages.append(Message("user", [Text(f"{_SUMMARY}\n\n{summary}")]))
+        elif isinstance(item, MessageItem | ReasoningItem):
             _add_text(messages, item)
     return messages
 

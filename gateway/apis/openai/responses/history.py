@@ -1,24 +1,17 @@
 """Gathers the items that a response is to follow: those stored, then those sent."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 
 from gateway.apis.openai.responses import stored
+from gateway.apis.openai.responses.compaction import kept
+from gateway.apis.openai.responses.items import as_item
 from gateway.constraints import budget
 from gateway.errors import GatewayError, quoted
 from gateway.inference.attempt import Attempt
 from gateway.store.database import Store
-from gateway.store.ids import new_id
 from schemas.openai.chat import MAX_MESSAGES
-from schemas.openai.response_items import (
-    CallItem,
-    CallOutputItem,
-    Item,
-    MessageItem,
-    ReasoningItem,
-    SentItem,
-    SentPart,
-    Text,
-)
+from schemas.openai.response_items import CompactionItem, Item, SentItem
 from schemas.openai.responses import ResponseRequest
 
 _KEPT_BYTES = 2**22
@@ -30,7 +23,7 @@ def draws_on_the_store(body: ResponseRequest) -> bool:
 
 async def read_history(attempt: Attempt, body: ResponseRequest) -> list[Item]:
     if not draws_on_the_store(body):
-        return await attempt.prepare(lambda: list(map(_as_item, budget.each(body.input))))
+        return await attempt.prepare(lambda: list(map(as_item, _sent(body))))
     if not attempt.settings.store_responses:
         message = "This server stores no responses. Send the earlier items in `input`."
         raise GatewayError(message, param="previous_response_id", code="unsupported_parameter")
@@ -40,23 +33,27 @@ async def read_history(attempt: Attempt, body: ResponseRequest) -> list[Item]:
     )
 
 
+def _sent(body: ResponseRequest) -> Iterator[SentItem]:
+    return (item for item in budget.each(body.input) if item.type != "compaction_trigger")
+
+
 def _with_stored(store: Store, key_id: str, body: ResponseRequest, most_bytes: int) -> list[Item]:
     items: list[Item] = []
     if earlier := body.previous_response_id:
         try:
-            items = stored.input_of(store, key_id, earlier) + stored.output_of(
-                store, key_id, earlier
-            )
+            items = stored.input_of(store, key_id, earlier)
+            output = stored.output_of(store, key_id, earlier)
         except stored.NotStoredError as error:
             raise GatewayError(
                 error.message, param="previous_response_id", code="previous_response_not_found"
             ) from None
+        items = (kept(items) if isinstance(output[0], CompactionItem) else items) + output
         items = _recent(items) if body.truncation == "auto" else items
     outputs: dict[str, Item] = {}
     size = sum(len(item.model_dump_json()) for item in budget.each(items))
-    for sent in budget.each(body.input):
+    for sent in _sent(body):
         is_stored = sent.type == "item_reference"
-        items.append(_referred(store, key_id, sent, outputs) if is_stored else _as_item(sent))
+        items.append(_referred(store, key_id, sent, outputs) if is_stored else as_item(sent))
         size += len(items[-1].model_dump_json())
         if size > most_bytes or len(items) > MAX_MESSAGES:
             limits = f"{MAX_MESSAGES} items or {most_bytes} bytes"
@@ -97,27 +94,3 @@ def item_id(prefix: str, response_id: str, position: int) -> str:
 
 def response_of(id_: str) -> str:
     return f"resp_{id_.partition('_')[2][:-6]}"
-
-
-def _as_item(sent: SentItem) -> Item:
-    call_id = sent.call_id or ""
-    if sent.type == "function_call":
-        id_, name = sent.id or new_id("fc_"), sent.name or ""
-        return CallItem(id=id_, call_id=call_id, name=name, arguments=sent.arguments)
-    if sent.type == "function_call_output":
-        output = _joined(sent.output)
-        return CallOutputItem(id=sent.id or new_id("fco_"), call_id=call_id, output=output)
-    if sent.type == "reasoning":
-        text = Text(type="reasoning_text", text=_joined(sent.content or sent.summary))
-        return ReasoningItem(id=sent.id or new_id("rs_"), content=[text])
-    content = [
-        Text(type="output_text", text=part.text + part.refusal, annotations=[])
-        if sent.role == "assistant"
-        else Text(type="input_text", text=part.text + part.refusal)
-        for part in budget.each(sent.content)
-    ]
-    return MessageItem(id=sent.id or new_id("msg_"), role=sent.role or "user", content=content)
-
-
-def _joined(parts: list[SentPart]) -> str:
-    return "".join(part.text for part in parts)

@@ -65,7 +65,7 @@ def output_of(store: Store, key_id: str, id_: str) -> list[Item]:
 def _without_logprobs(line: bytes) -> bytes:
     """No later turn needs them. A model's message has one part, and they are its last field."""
     start, found, _ = line.partition(b',"logprobs":[{')
-    return start + b"}]}" if found else line
+    return start + b"}]}" if found and line.startswith(b'{"type":"message"') else line
 
 
 def _find(store: Store, key_id: str, id_: str) -> Roots:
