@@ -1,5 +1,6 @@
 """Puts a conversation to an upstream as OpenAI's chat, and reads its chunks as events."""
 
+import asyncio
 import json
 import secrets
 from collections.abc import AsyncIterator, Iterator
@@ -13,6 +14,7 @@ from gateway.constraints.answer import ANY_OBJECT, OutputFormat
 from gateway.errors import GatewayError
 from gateway.inference.attempt import Attempt
 from gateway.inference.generation import Generation
+from gateway.inference.upstream.estimates import estimate, prompt_of
 from gateway.inference.upstream.inputs import read_grammars, with_inputs_checked
 from gateway.inference.upstream.relay import Relay
 from gateway.inference.upstream.replies import Json
@@ -27,12 +29,28 @@ async def chat_upstream(
 ) -> Generation:
     fields = await attempt.prepare(lambda: _request(conversation) | {"user": user or None})
     grammars = await read_grammars(attempt, conversation.tools)
+    if await _exceeds_context(attempt, name, fields):
+        fields["max_tokens"] = None
     own = {"model": name, "stream": True, "stream_options": {"include_usage": True}}
     chunks = await Relay(attempt, "generate", "/chat/completions", _given(fields) | own).chunks()
     steps = with_inputs_checked(
         attempt, name, grammars, _steps(name, chunks, conversation.settings.n)
     )
     return Generation(steps, conversation.settings.n)
+
+
+async def count_upstream(attempt: Attempt, name: str, conversation: Conversation) -> int:
+    """An estimate, since OpenAI's chat has no way to ask."""
+    # The upstream is not called, so there is no work to stop.
+    await attempt.admit(name, attempt.find(name), "", lambda: asyncio.sleep(0))
+    fields = await attempt.prepare(lambda: _request(conversation))
+    return await estimate(attempt, prompt_of(fields))
+
+
+async def _exceeds_context(attempt: Attempt, name: str, fields: Json) -> bool:
+    """Agents ask for 32,000 tokens of any model, and vLLM refuses a limit that does not fit."""
+    context, limit = attempt.find(name).model.settings.context, fields["max_tokens"]
+    return bool(context and limit and limit > context - await estimate(attempt, prompt_of(fields)))
 
 
 def _request(conversation: Conversation) -> Json:
@@ -52,6 +70,8 @@ def _request(conversation: Conversation) -> Json:
         "thinking_token_budget": conversation.thinking.budget,
         "response_format": conversation.output and _response_format(conversation.output),
     }
+    if conversation.continue_last:
+        fields |= {"continue_final_message": True, "add_generation_prompt": False}
     if settings.logprobs is not None:
         fields |= {"logprobs": True, "top_logprobs": settings.logprobs}
     if conversation.tools or choice.mode not in ("auto", "none"):
