@@ -85,7 +85,7 @@ def test_a_bad_field_is_named_in_the_message(script, fields, param):
         ({"audio": {"voice": "alloy", "format": "wav"}}, "audio"),
         ({"modalities": ["text", "audio"]}, "modalities"),
         ({"web_search_options": {}}, "web_search_options"),
-        ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "custom"),
+        ({"tools": [{"type": "web_search"}]}, "web_search"),
         ({"messages": user([{"type": "image_url", "image_url": {"url": "x"}}])}, "image_url"),
         ({"messages": user([{"type": "input_audio", "input_audio": {}}])}, "input_audio"),
         ({"path": COMPLETIONS, "best_of": 3}, "best_of"),

@@ -4,48 +4,24 @@ from typing import Literal
 
 import openai
 import pytest
-from openai.types.responses import Response, ResponseItemList, ResponseStreamEvent
-from pydantic import BaseModel, TypeAdapter
+from openai.types.responses import Response, ResponseItemList
+from pydantic import BaseModel
 
 from gateway.chat.formats.generic import GENERIC
 from tests.support.accounts import Holder, connect, ledger, new_key
+from tests.support.responses import PATH, count, create, post, stream
 from tests.support.scripted import say
 from tests.support.server import on_one_backend, wait_for
 from tests.support.wire import chat, error, strictly, user
 
-PATH = "/v1/responses"
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 TOOL = {"type": "function", "name": "weather", "parameters": SCHEMA}
+MCP = {"type": "mcp", "server_label": "a"}
 CALLS = GENERIC.spell([("weather", {"city": "Rome"}), ("weather", {"city": "Oslo"})])
-_events = TypeAdapter(ResponseStreamEvent)
 
 
 class Capital(BaseModel):
     city: Literal["Paris", "Rome"]
-
-
-def post(server, **fields):
-    return server.http.post(PATH, json={"model": "chat"} | fields)
-
-
-def create(server, **fields):
-    response = post(server, **fields)
-    assert response.status_code == 200, response.text
-    return strictly(Response, response.json())
-
-
-def stream(server, **fields):
-    """Each event is checked against the SDK's types, and against its own name."""
-    blocks = post(server, stream=True, **fields).text.strip().split("\n\n")
-    names, data = zip(*(block.split("\n") for block in blocks), strict=True)
-    events = [_events.validate_json(each.removeprefix("data: "), strict=True) for each in data]
-    assert list(names) == [f"event: {event.type}" for event in events]
-    assert [event.sequence_number for event in events] == list(range(len(events)))
-    return events
-
-
-def count(server, **fields):
-    return server.client.responses.input_tokens.count(model="chat", **fields).input_tokens
 
 
 @on_one_backend
@@ -159,8 +135,13 @@ def test_truncation_drops_old_turns_only_when_asked(script):
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"tools": [{"type": "web_search"}]}, "'web_search'"),
-        ({"tools": [TOOL, {"type": "mcp", "server_label": "a"}]}, "'mcp'"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "'web_search'"),
+        ({"tools": [TOOL, {"type": "local_shell"}]}, "'local_shell'"),
+        ({"tools": [TOOL, TOOL]}, "two named 'weather'"),
+        ({"tools": [{"type": "namespace", "name": "a", "tools": [{}]}]}, "tools[0].tools[0].name"),
+        ({"input": [{"type": "compaction", "encrypted_content": "gAAAA"}]}, "another kind"),
+        ({"input": [{"type": "reasoning", "encrypted_content": "hearthgate.1.é"}]}, "damaged"),
+        ({"tool_choice": {"type": "allowed_tools", "mode": "required", "tools": [MCP]}}, "'mcp'"),
         ({"tool_choice": {"type": "file_search"}}, "'file_search'"),
         ({"tool_choice": {"type": "function", "name": "other"}, "tools": [TOOL]}, "'other'"),
         ({"background": True}, "background"),

@@ -13,6 +13,7 @@ import pytest
 from gateway.chat.formats.generic import GENERIC
 from tests.support.accounts import ADMIN, Holder, ledger, new_key
 from tests.support.batches import finished, line, said, submit
+from tests.support.patches import FORMAT, GRAMMAR, PATCH
 from tests.support.scripted import say
 from tests.support.server import events, on_one_backend, run, serving, wait_for
 from tests.support.wire import CHAT, chat_stream, error, joined, user
@@ -275,6 +276,21 @@ def test_a_call_whose_name_is_repeated_is_one_call(holder, monkeypatch):
         [("f", "{}")],
         True,
     )
+
+
+def test_a_custom_tool_goes_as_a_function_and_its_input_is_checked(holder, mock, monkeypatch):
+    def call(text):
+        function = {"name": "edit", "arguments": json.dumps({"input": text})}
+        delta = {"tool_calls": [{"index": 0, "function": function}]}
+        monkeypatch.setitem(WAYS, "edit", (200, sse(HELLO | {"delta": delta}, END)))
+        tool = {"type": "custom", "name": "edit", "format": {"type": "grammar", **FORMAT}}
+        return holder.client.responses.create(model="mock", input="edit", tools=[tool])
+
+    assert [(item.type, item.input) for item in call(PATCH).output] == [("custom_tool_call", PATCH)]
+    [offered] = mock.seen[-1][1]["tools"]
+    assert GRAMMAR in offered["function"]["parameters"]["properties"]["input"]["description"]
+    with pytest.raises(openai.APIStatusError, match="breaks its grammar"):
+        call(PATCH.replace("New", "Old"))
 
 
 def test_a_budget_cuts_the_reply_that_is_asked_for(front, mock):

@@ -14,6 +14,8 @@ CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/
 # For the six tokens after this prompt, SmolLM2's best logit leads by more than 2.
 COUNTING = "1, 2, 3, 4, 5,"
 _OUR_FIELDS = {"timings", "dropped", "reasoning_content", "reasoning_cut", "store"}
+# Open Responses has these, and OpenAI's SDK does not.
+_OUR_FIELDS |= {"presence_penalty", "frequency_penalty"}
 
 
 def user(content):
