@@ -20,6 +20,8 @@ class Embeddings(NamedTuple):
     # Little-endian float32, one for each input.
     vectors: list[bytes]
     tokens: int
+    # The positions of the inputs that fill the context, where longer ones are cut to that.
+    cut: list[int]
 
 
 class Relevance(NamedTuple):
@@ -29,9 +31,15 @@ class Relevance(NamedTuple):
 
 
 async def embed(
-    attempt: Attempt, name: str, inputs: list[Any], dimensions: int | None, user: str = ""
+    attempt: Attempt,
+    name: str,
+    inputs: list[Any],
+    dimensions: int | None,
+    user: str = "",
+    *,
+    truncate: bool | None = None,
 ) -> Embeddings:
-    """`inputs` are all strings, or all lists of token ids."""
+    """`inputs` are all strings, or all lists of token ids. `truncate` overrides `overflow`."""
     executor = await LocalExecutor.admit(attempt, name, "embed", user)
     info = executor.model.info
     if len(inputs) > MAX_INPUTS:
@@ -40,9 +48,13 @@ async def embed(
     if dimensions and dimensions > (info.dimensions or 0):
         message = f"`dimensions` is {dimensions}, but this model has {info.dimensions}."
         raise GatewayError(message, param="dimensions")
-    check_prompts(info, tokens := await _to_tokens(executor, inputs), "input", reply=0)
+    if truncate is None:
+        truncate = executor.model.settings.overflow == "truncate"
+    limit = info.context if truncate else None
+    check_prompts(info, tokens := await _to_tokens(executor, inputs, limit), "input", reply=0)
     event = await executor.run("embed", Embed(tokens, dimensions))
-    return Embeddings(event.vectors, event.usage.prompt_tokens)
+    cut = [at for at, each in enumerate(tokens) if len(each) == limit]
+    return Embeddings(event.vectors, event.usage.prompt_tokens, cut)
 
 
 async def rerank(
@@ -68,9 +80,10 @@ async def rerank(
     return Relevance(model.name, scores, event.usage.prompt_tokens)
 
 
-async def _to_tokens(executor: LocalExecutor, given: list[Any]) -> list[list[int]]:
+async def _to_tokens(
+    executor: LocalExecutor, given: list[Any], limit: int | None
+) -> list[list[int]]:
     model = executor.model
-    limit = model.info.context if model.settings.overflow == "truncate" else None
     if not isinstance(given[0], str):
         if model.settings.token_arrays == "native":
             return [tokens[:limit] for tokens in given]
