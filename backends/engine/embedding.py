@@ -1,6 +1,7 @@
 """The embedding loop: fills each pass with inputs from all waiting requests."""
 
 from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,13 +39,15 @@ class EmbeddingEngine:
         *,
         normalize: bool,
         squash: bool = False,
+        head: Callable[[Floats], Floats] = np.asarray,
     ) -> None:
-        """`squash` puts a reranker's scores through the logistic function."""
+        """`head` follows the pooling. `squash` puts scores through the logistic function."""
         self.info = info
         self.tokenizer = tokenizer
         self.runtime = encoder
         self._normalize = normalize
         self._squash = squash
+        self._head = head
         self._jobs: dict[int, _Job] = {}
         # For each owner: the last pass that it went first in, and how many it has.
         self._led: dict[str, tuple[int, int]] = {}
@@ -68,7 +71,7 @@ class EmbeddingEngine:
         batch = self._schedule()
         jobs = {job.progress.job: job for job, _ in batch}
         try:
-            vectors = self.runtime.encode([job.request.inputs[at] for job, at in batch])
+            vectors = self._head(self.runtime.encode([job.request.inputs[at] for job, at in batch]))
             if not np.isfinite(vectors).all():
                 raise BackendError("the model gave a vector that is not numbers")
         except BackendError as error:
