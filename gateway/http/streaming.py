@@ -8,7 +8,7 @@ import io
 from collections.abc import AsyncIterator, Sequence
 
 from pydantic import BaseModel
-from starlette.responses import StreamingResponse
+from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from gateway.errors import GatewayError, as_gateway_error
@@ -22,8 +22,11 @@ MAX_UNSENT_CHARACTERS = 2**26
 _HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
-class StreamResponse:
+class StreamResponse(Response):
+    """A Response, so that one of FastAPI's routes can return it too."""
+
     def __init__(self, stream: Stream, heartbeat_seconds: float) -> None:
+        super().__init__()
         self._stream, self._heartbeat_seconds = stream, heartbeat_seconds
         self._unsent = io.StringIO()
         self._news = asyncio.Event()

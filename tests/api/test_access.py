@@ -30,6 +30,11 @@ def test_the_key_guards_every_route_but_health(guarded):
         elif path.startswith("/v1/messages"):
             assert response.status_code == 401
             assert response.json()["error"]["type"] == "authentication_error"
+        elif path == "/api/version":
+            assert set(response.json()) == {"version"}
+        elif path.startswith("/api/"):
+            assert response.status_code == 401
+            assert "Bearer KEY" in response.json()["error"]
         else:
             assert error(response, 401)["code"] == "invalid_api_key"
 
