@@ -9,7 +9,7 @@ from gateway.inference.local import LocalExecutor
 from gateway.inference.overflow import fit_chat
 from gateway.inference.prompts import check_characters, check_prompts
 from gateway.inference.thinking import thinking_for
-from gateway.inference.upstream.chat import chat_upstream
+from gateway.inference.upstream.chat import chat_upstream, count_upstream
 
 # In contexts. It is searched after each wrong guess.
 LONGEST_PREDICTION = 4
@@ -41,6 +41,8 @@ async def chat(
 
 async def count_tokens(attempt: Attempt, name: str, conversation: Conversation) -> int:
     """The length of the prompt that a conversation makes. It is not billed."""
+    if attempt.is_upstream(name):
+        return await count_upstream(attempt, name, conversation)
     executor = await LocalExecutor.admit(attempt, name, "generate")
     return len((await fit_chat(executor, conversation))[1])
 
