@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, Field
+from pydantic import AliasChoices, BaseModel, Field
 
 from schemas.common import RequestModel, TextsOrTokens, UserFields
 
@@ -12,6 +12,12 @@ class EmbeddingRequest(RequestModel, UserFields):
     input: TextsOrTokens
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1)
+    input_type: str | None = Field(
+        None,
+        max_length=256,
+        validation_alias=AliasChoices("input_type", "prompt_name"),
+        description='Not OpenAI\'s: "query", "document", or the name of another of its prompts.',
+    )
 
 
 class Embedding(BaseModel):
