@@ -40,6 +40,10 @@ class Context:
         self.memory = lib.llama_get_memory(handle)
         self._batch = lib.llama_batch_ext_init(handle)
 
+    def close(self) -> None:
+        lib.llama_batch_ext_free(self._batch)
+        lib.llama_free(self.handle)
+
     def use_threads(self, count: int) -> None:
         lib.llama_set_n_threads(self.handle, count, count)
 

@@ -12,11 +12,10 @@ from backends.engine.draws import draw_on_host
 from backends.engine.runtime import Chunk
 from backends.engine.sampler import Floats
 from backends.llamacpp.context import Context
-from backends.llamacpp.keys import POOLING_TYPES
 from backends.llamacpp.library import kernels, lib, llama_cpp
 from backends.llamacpp.memory import Memory
 from backends.llamacpp.model import GGUFModel
-from backends.llamacpp.sizing import sizing
+from backends.llamacpp.sizing import ENCODER_BATCH_TOKENS, encoder_settings, sizing
 from backends.spec import ModelSpec
 
 
@@ -114,20 +113,10 @@ def _cache_format(model: GGUFModel, spec: ModelSpec, context: Context) -> str:
 class LlamaEncoder:
     def __init__(self, model: GGUFModel, spec: ModelSpec, context: int, pooling: str) -> None:
         self.dimensions: int = 1 if pooling == "rank" else lib.llama_model_n_embd_out(model.handle)
-        self.batch_tokens = spec.batch_tokens or 256
-        self.batch_inputs = 4 if model.has_state else 64
-        # Pooling needs all of an input in one pass.
-        room = max(context, self.batch_tokens, self.batch_inputs)
-        self._context = Context(
-            model,
-            spec,
-            embeddings=True,
-            pooling_type=POOLING_TYPES[pooling],
-            n_ctx=room,
-            n_batch=room,
-            n_ubatch=room,
-            n_seq_max=self.batch_inputs,
-        )
+        settings = encoder_settings(model, spec, context, pooling)
+        self.batch_tokens = spec.batch_tokens or ENCODER_BATCH_TOKENS
+        self.batch_inputs: int = settings["n_seq_max"]
+        self._context = Context(model, spec, **settings)
         self.use_threads = self._context.use_threads
 
     def encode(self, inputs: Sequence[Sequence[int]]) -> Floats:

@@ -6,11 +6,13 @@ from typing import Any
 import psutil
 
 from backends.errors import LoadError
+from backends.llamacpp.keys import POOLING_TYPES
 from backends.llamacpp.library import lib
 from backends.llamacpp.model import GGUFModel
 from backends.spec import ModelSpec
 
 MOST_RUNNING = 64
+ENCODER_BATCH_TOKENS = 256
 # Forks and evictions need a few slots beyond those of the running sequences.
 FEWEST_SPARE_SLOTS = 3
 # More slots would park more prompts, but libllama's cost per step grows with their square.
@@ -65,6 +67,16 @@ def sizing(model: GGUFModel, spec: ModelSpec, context: int) -> Sizing:
     return Sizing(
         max_running, slots, capacity, batch_tokens, batch_rows, checkpoint_bytes, settings
     )
+
+
+def encoder_settings(
+    model: GGUFModel, spec: ModelSpec, context: int, pooling: str
+) -> dict[str, Any]:
+    """Fields of `llama_context_params`. Pooling needs all of an input in one pass."""
+    inputs = 4 if model.has_state else 64
+    room = max(context, spec.batch_tokens or ENCODER_BATCH_TOKENS, inputs)
+    sizes = {"n_ctx": room, "n_batch": room, "n_ubatch": room, "n_seq_max": inputs}
+    return {"embeddings": True, "pooling_type": POOLING_TYPES[pooling], **sizes}
 
 
 def _cheap_slots(window: int, capacity: int) -> int:

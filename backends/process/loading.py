@@ -28,8 +28,11 @@ def load_engines(spec: ModelSpec, home: Path) -> list[Engine]:
         raise LoadError("`draft_model` is for models that generate and can take tokens back")
     processes = [psutil.Process(), *psutil.Process().children()]
     memory = sum(each.memory_info().rss for each in processes)
+    # A plan also counts the pages that a full cache will touch.
+    memory = max(memory, sum(each.info.plan.host_bytes for each in engines if each.info.plan))
     memory += sum(each.info.memory_bytes for each in engines)
-    engine.info = replace(engine.info, memory_bytes=memory)
+    on_gpus = sum(each.info.gpu_bytes for each in engines)
+    engine.info = replace(engine.info, memory_bytes=memory, gpu_bytes=on_gpus)
     return engines
 
 
