@@ -181,6 +181,18 @@ batch_lines = Table(
     Index("batch_lines_by_name", "batch_id", "custom_id"),
 )
 
+# What admins have added while serving. `kind` is "model", "copy" or "adapter", and `base` is the
+# model that either of the last two belongs to. `id` is new each time that a name is added.
+additions = Table(
+    "additions",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("id", Text, nullable=False),
+    Column("kind", Text, nullable=False),
+    Column("base", Text),
+    Column("settings", JSON, nullable=False),
+)
+
 
 # The last two are used only where gateways share the store. A hold is a running request of a key
 # that has limits; a batch's line is not live. A tick is a tenth of a second.
