@@ -1,12 +1,13 @@
 """Puts the routes and the middleware together."""
 
 import asyncio
+from collections.abc import Awaitable
 from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from backends.errors import ConfigError
 from gateway.accounts.limits import RATE_HEADERS
@@ -20,11 +21,13 @@ from gateway.http.access import Guard, browser_check, key_check
 from gateway.http.api import APIFinder
 from gateway.http.bodies import WhileConnected
 from gateway.http.dispatch import Dispatcher
-from gateway.http.replies import UNENFORCED_HEADER
+from gateway.http.replies import OMITTED_TOOLS_HEADER, UNENFORCED_HEADER
 from gateway.http.tracking import Tracking
 from gateway.inference.context import Observer
 from gateway.inference.service import InferenceService
 from gateway.models.catalog import Catalog
+from gateway.models.manager import ModelManager
+from gateway.models.reloading import Reloader
 from gateway.settings import ServerSettings
 from gateway.store import files, responses
 from gateway.telemetry.metrics import Metrics
@@ -34,9 +37,11 @@ from schemas.openai.chat import ChatChunk
 _SWEEP_SECONDS = 60
 _EXPOSED_HEADERS = [
     "x-request-id",
+    "request-id",
     "retry-after",
     "x-should-retry",
     UNENFORCED_HEADER,
+    OMITTED_TOOLS_HEADER,
     *RATE_HEADERS,
 ]
 
@@ -57,17 +62,32 @@ class _API(FastAPI):
 
 class Gateway:
     def __init__(
-        self, settings: ServerSettings, catalog: Catalog, accounts: AccountRegistry
+        self,
+        settings: ServerSettings,
+        catalog: Catalog,
+        accounts: AccountRegistry,
+        reloader: Reloader | None = None,
     ) -> None:
         api, service = create_api(), InferenceService(settings, catalog, accounts)
         api.state.service, api.state.metrics = service, Metrics(catalog)
         observers = [api.state.metrics.observe, log_request, *_tracing(settings.otlp_endpoint)]
         api.state.batches = self.batches = Runner(LineRunner(service, answer_line, observers))
-        routes = _guarded(Dispatcher(APIS, api, service), service)
-        self.app: ASGIApp = Tracking(routes, APIFinder(APIS), observers)
+        api.state.models = self.models = ModelManager(catalog, accounts.store)
+        api.state.reloader = reloader = reloader or Reloader(catalog, lambda: catalog.configured)
+        self._service, self._dispatcher = service, Dispatcher(APIS, api, service)
+        self._guard_anew()
+        reloader.on_server_change = self._guard_anew
+        self.app: ASGIApp = Tracking(self._pass_on, APIFinder(APIS), observers)
         # For a request that is refused before its path has been read.
         self.word_error = APIS[0].word_error
         self._store = accounts.store
+
+    def _guard_anew(self) -> None:
+        """The middleware reads its settings when it is built, and a reload may change them."""
+        self._routes = _guarded(self._dispatcher, self._service)
+
+    def _pass_on(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        return self._routes(scope, receive, send)
 
     async def keep_sweeping(self) -> None:
         expired = responses.remove_some_expired, files.remove_some_expired

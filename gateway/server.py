@@ -9,6 +9,7 @@ import socket
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import uvicorn
@@ -16,12 +17,15 @@ import uvloop
 
 from backends.errors import ConfigError
 from backends.system.supervision import supervised
+from backends.system.terminal import Hangups
 from gateway.accounts.registry import AccountRegistry
 from gateway.http.access import is_loopback
 from gateway.http.connections import ConnectionMonitor
 from gateway.models.banner import banner
 from gateway.models.catalog import Catalog
-from gateway.settings import ServerSettings, Settings
+from gateway.models.reloading import Reloader
+from gateway.settings import ServerSettings, Settings, addresses
+from gateway.store import additions
 from gateway.store.database import connect
 
 if TYPE_CHECKING:
@@ -41,7 +45,10 @@ class _HTTPServer(uvicorn.Server):
         yield
 
 
-def serve(settings: Settings) -> None:
+def serve(
+    settings: Settings, read_again: Callable[[], Settings] | None = None, file: Path | None = None
+) -> None:
+    """A reload calls `read_again`. `file` is where the settings came from, if anywhere."""
     # A thread that prepares a large request hands the interpreter back this soon.
     sys.setswitchinterval(0.001)
     # By default, building a large request sets off full collections, which stop every thread.
@@ -53,9 +60,15 @@ def serve(settings: Settings) -> None:
         accounts = AccountRegistry(store, secret.get_secret_value() if secret else None)
         if settings.server.no_auth and not accounts.is_open:
             log.warning("`no_auth` is ignored, because this server has keys")
+        with store.reading() as connection:
+            catalog = Catalog(settings, additions.read(connection))
+        reloader = Reloader(catalog, read_again or (lambda: settings), file)
         # The port comes first, so that a busy one is not discovered after a long download.
-        with _listen(settings.server, accounts.is_open) as listener:
-            uvloop.run(_run(settings, listener, accounts))
+        with (
+            _listen(settings.server, accounts.is_open) as listener,
+            addresses.published(settings.server.home, _base_url(listener), file),
+        ):
+            uvloop.run(_run(catalog, reloader, listener, accounts))
 
 
 def _listen(settings: ServerSettings, is_open: bool) -> socket.socket:
@@ -77,25 +90,29 @@ def _listen(settings: ServerSettings, is_open: bool) -> socket.socket:
         raise ConfigError(f"cannot listen on {host} port {port}: {error}") from error
 
 
-async def _run(settings: Settings, listener: socket.socket, accounts: AccountRegistry) -> None:
+async def _run(
+    catalog: Catalog, reloader: Reloader, listener: socket.socket, accounts: AccountRegistry
+) -> None:
+    settings = catalog.machine.settings
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
-    catalog = Catalog(settings)
+    Hangups(on_request=reloader.begin, on_close=lambda: signals.put_nowait(None))
     recording = asyncio.create_task(accounts.ledger.run())
     loading, stop = asyncio.create_task(catalog.start()), asyncio.create_task(signals.get())
     try:
         # The first model loads meanwhile.
-        gateway = await asyncio.to_thread(_build, settings.server, catalog, accounts)
-        async with _serving(gateway, listener, settings.server, accounts) as (server, serving):
+        gateway = await asyncio.to_thread(build, catalog, accounts, reloader)
+        async with listening(gateway, listener, settings, accounts) as (server, serving):
             try:
                 await asyncio.wait([loading, stop], return_when=asyncio.FIRST_COMPLETED)
                 if loading.done():
                     loading.result()
                     _announce(_base_url(listener), catalog, accounts)
-                    await _work_until(stop, serving, gateway.batches.run, gateway.keep_sweeping)
+                    chores = gateway.batches.run, gateway.keep_sweeping, gateway.models.keep_in_step
+                    await _work_until(stop, serving, *chores)
                     server.should_exit = True
-                    await _drain(serving, signals, catalog, settings.server.shutdown_seconds)
+                    await _drain(serving, signals, catalog, settings.shutdown_seconds)
             finally:
                 # While clients are connected, so that their requests end with an error.
                 loading.cancel()
@@ -107,10 +124,12 @@ async def _run(settings: Settings, listener: socket.socket, accounts: AccountReg
         await recording
 
 
-def _build(settings: ServerSettings, catalog: Catalog, accounts: AccountRegistry) -> "Gateway":
+def build(
+    catalog: Catalog, accounts: AccountRegistry, reloader: Reloader | None = None
+) -> "Gateway":
     from gateway.app import Gateway
 
-    return Gateway(settings, catalog, accounts)
+    return Gateway(catalog.machine.settings, catalog, accounts, reloader)
 
 
 def _announce(base_url: str, catalog: Catalog, accounts: AccountRegistry) -> None:
@@ -120,7 +139,7 @@ def _announce(base_url: str, catalog: Catalog, accounts: AccountRegistry) -> Non
 
 
 @asynccontextmanager
-async def _serving(
+async def listening(
     gateway: "Gateway", listener: socket.socket, settings: ServerSettings, accounts: AccountRegistry
 ) -> AsyncIterator[tuple[uvicorn.Server, asyncio.Task[None]]]:
     monitor = ConnectionMonitor(settings.client_timeout_seconds, gateway.word_error)
@@ -169,7 +188,7 @@ async def _work_until(
 async def _drain(
     serving: asyncio.Task[None], signals: asyncio.Queue[None], catalog: Catalog, seconds: float
 ) -> None:
-    if running := sum(model.queue.total for model in catalog.models.values()):
+    if running := sum(model.queue.total for model in catalog.machine.models):
         log.warning("waiting for %d running requests; Ctrl-C again stops them", running)
     started = asyncio.get_running_loop().time()
 

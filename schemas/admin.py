@@ -1,10 +1,10 @@
-"""/admin/models, /v1/load_lora_adapter and /v1/unload_lora_adapter"""
+"""/admin/models, /admin/reload, /v1/load_lora_adapter and /v1/unload_lora_adapter"""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
-from schemas.common import RequestModel
+from schemas.common import Omitted, RequestModel
 from schemas.keys import ModelName
 from schemas.openai.models import Model
 
@@ -20,6 +20,39 @@ class LoadAdapter(UnloadAdapter):
     model: str | None = Field(None, description="Needed only if the base model cannot be told.")
     scale: AdapterScale = 1.0
     load_inplace: bool = Field(False, description="Replace an adapter of this name.")
+
+
+class NewModel(RequestModel):
+    """Any other field is one of the model's settings."""
+
+    model_config = ConfigDict(extra="allow")
+
+    id: str | None = Field(None, description="By default, the source's name without its owner.")
+    source: ModelName = Field(description="owner/name[:QUANT], or a path in `model_dir`.")
+    stream: bool = Field(False, description="Send its progress as server-sent events.")
+
+
+class RemovedModel(BaseModel):
+    id: str
+    object: Literal["model"] = "model"
+    deleted: bool = True
+    freed_bytes: int = Field(description="On this gateway's disk.")
+
+
+class Reloaded(BaseModel):
+    added: list[str] = []
+    changed: list[str] = []
+    removed: list[str] = []
+    failed: dict[str, str] = Field({}, description="Models and adapters, each with the reason.")
+    settings: list[str] = Field([], description="The server's settings that have changed.")
+    needs_restart: list[str] = Field([], description="Those that keep their old values until then.")
+
+    def lines(self) -> list[str]:
+        lists = {"added": self.added, "changed": self.changed, "removed": self.removed}
+        lists |= {"now in force": self.settings, "not until a restart": self.needs_restart}
+        lines = [f"{label}: {', '.join(names)}" for label, names in lists.items() if names]
+        lines += [f"failed: {name}: {reason}" for name, reason in self.failed.items()]
+        return lines or ["nothing has changed"]
 
 
 class CacheStatus(BaseModel):
@@ -45,6 +78,18 @@ class ModelStatus(Model):
     cache: CacheStatus | None
     adapters: list[AdapterStatus]
     replicas: list[str] = Field([], description="The state of each, if it has several.")
+    aliases: list[str] = Field([], description="Its copies too.")
+    is_added: bool = Field(False, description="False if it comes from the server's settings.")
+    settings: dict[str, Any] = Field({}, description="Those that differ from the defaults.")
+
+
+class AddingStatus(BaseModel):
+    id: str
+    status: Literal["downloading", "converting", "loading", "ready"]
+    file: Omitted[str] = None
+    completed: Omitted[int] = Field(None, description="Bytes.")
+    total: Omitted[int] = None
+    model: Omitted[ModelStatus] = None
 
 
 class ModelStatusList(BaseModel):
@@ -52,6 +97,8 @@ class ModelStatusList(BaseModel):
     data: list[ModelStatus]
     memory_bytes: int
     memory_budget: int | None
+    adding: list[AddingStatus] = []
+    not_served: dict[str, str] = Field({}, description="Added names that are left out, and why.")
 
 
 class Tensor(BaseModel):

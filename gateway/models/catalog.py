@@ -2,20 +2,24 @@
 
 import asyncio
 import logging
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Collection, Coroutine, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from backends.base import Task
-from backends.errors import BackendError, LoadError
+from backends.errors import LoadError
 from gateway.errors import GatewayError, quoted, unavailable
 from gateway.models.adapters import NamedAdapter
 from gateway.models.machine import Machine
-from gateway.models.managed import ManagedModel
-from gateway.settings import Settings
+from gateway.models.managed import ManagedModel, are_alike
+from gateway.models.merging import merged
+from gateway.settings import ModelSettings, Settings
+from gateway.store.additions import Addition
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 MAX_ADAPTERS = 1024
+_POLL_SECONDS = 0.05
 _ROUTES = {
     "generate": "/v1/chat/completions or /v1/completions",
     "embed": "/v1/embeddings",
@@ -32,7 +36,7 @@ class Target(NamedTuple):
 
     @property
     def names(self) -> list[str]:
-        return [self.id, *([] if self.adapter else self.model.settings.aliases)]
+        return [self.id, *([] if self.adapter else self.model.aliases)]
 
     def may_serve(self, task: Task) -> bool:
         """Nothing is known of a model until it has been loaded, nor ever of an upstream."""
@@ -44,33 +48,93 @@ def _unfitness(target: Target, task: Task) -> tuple[bool, ...]:
 
 
 class Catalog:
-    def __init__(self, settings: Settings) -> None:
-        self.machine = machine = Machine(settings.server, settings.cluster.address)
-        self.models = {
-            id_: ManagedModel(id_, each, machine) for id_, each in settings.models.items()
+    def __init__(self, settings: Settings, additions: Sequence[Addition] = ()) -> None:
+        self.machine = Machine(settings.server, settings.cluster.address)
+        # `arrange` replaces these and never changes them, so a loop over one may wait.
+        self.models: dict[str, ManagedModel] = {}
+        self.adapters: dict[str, NamedAdapter] = {}
+        # Why each of these additions is left out.
+        self.not_served: dict[str, str] = {}
+        # Models that are no longer listed, until their last requests have ended.
+        self.leaving: dict[ManagedModel, asyncio.Task[None]] = {}
+        self._errands: set[asyncio.Task[Any]] = set()
+        self.arrange(settings, additions)
+
+    def arrange(
+        self,
+        configured: Settings,
+        additions: Sequence[Addition],
+        tried: ManagedModel | NamedAdapter | None = None,
+    ) -> list[ManagedModel]:
+        """Lists these from now on, and returns the models that are new. What is unchanged stays.
+
+        So does a configured local model whose settings differ: see `ManagedModel.change`.
+        `tried` is one of the additions, which has been loaded already.
+        """
+        settings, not_served = merged(configured, additions)
+        models = {
+            id_: self._model_for(id_, each, id_ in configured.models, tried)
+            for id_, each in settings.models.items()
         }
-        machine.models += self.models.values()
-        self.adapters = {
-            name: NamedAdapter(name, managed, settings.server.adapter_folder, each.path, each.scale)
-            for managed in self.models.values()
-            for name, each in managed.settings.adapters.items()
+        adapters = {
+            name: self._adapter_for(
+                NamedAdapter(name, models[id_], self.machine.settings.adapter_folder, each), tried
+            )
+            for id_, model in settings.models.items()
+            for name, each in model.adapters.items()
         }
-        self._ids = settings.ids_by_name
+        for adapter in set(self.adapters.values()) - set(adapters.values()):
+            adapter.release()
+        for managed in set(self.models.values()) - set(models.values()):
+            self.retire(managed)
+        for name, reason in not_served.items() - self.not_served.items():
+            log.warning("%r was added while serving, but is left out: %s", name, reason)
+        for id_, managed in models.items():
+            managed.aliases = settings.models[id_].aliases
+        newcomers = [each for each in models.values() if each not in self.machine.models]
+        self.machine.models += newcomers
+        self.configured, self.additions, self.not_served = configured, additions, not_served
+        self.models, self.adapters, self._ids = models, adapters, settings.ids_by_name
+        return newcomers
+
+    def retire(self, managed: ManagedModel) -> asyncio.Task[None]:
+        """Closes a model that is not listed, once its requests have ended."""
+
+        async def close_when_idle() -> None:
+            while managed.queue.total or managed.requests:
+                await asyncio.sleep(_POLL_SECONDS)
+            await managed.close("it was removed")
+            self.machine.models.remove(managed)
+            del self.leaving[managed]
+
+        self.leaving[managed] = self.in_background(close_when_idle())
+        return self.leaving[managed]
+
+    def in_background(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """It is cancelled when the server stops."""
+        self._errands.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._errands.discard)
+        return task
 
     async def start(self) -> None:
-        """One at a time, so that progress bars do not overwrite each other."""
-        for managed in self.models.values():
-            if managed.settings.preload and not managed.upstream:
-                await self._preload(managed)
-        failures = [f"model {n!r}: {r.failure}" for n, r in self.models.items() if r.failure]
-        if len(failures) == len(self.models):
-            raise LoadError("; ".join(failures))
-        for failure in failures:
+        await self.preload(self.models.values())
+        failures = {n: f"model {n!r}: {r.failure}" for n, r in self.models.items() if r.failure}
+        if failures.keys() >= self.configured.models.keys():
+            raise LoadError("; ".join(failures.values()))
+        for failure in failures.values():
             log.error("cannot load %s", failure)
         self.machine.is_starting = False
 
+    async def preload(self, models: Collection[ManagedModel]) -> None:
+        """One at a time, so that progress bars do not overwrite each other."""
+        for managed in models:
+            if managed.settings.preload and not managed.upstream:
+                await self._preload(managed)
+
     async def close(self) -> None:
-        await asyncio.gather(*(managed.close() for managed in self.models.values()))
+        for errand in self._errands:
+            errand.cancel()
+        await asyncio.gather(*(managed.close() for managed in self.machine.models))
 
     def check_health(self) -> None:
         """The health check is public, so it names no model."""
@@ -115,7 +179,7 @@ class Catalog:
         return bool((target := self._lookup(name, allowed)) and target.model.upstream)
 
     def serves_other_than(self, key_id: str) -> bool:
-        return any(model.queue.holds_other_than(key_id) for model in self.models.values())
+        return any(model.queue.holds_other_than(key_id) for model in self.machine.models)
 
     def check_capable(
         self, target: Target, task: Task | None, allowed: Collection[str] | None
@@ -133,13 +197,35 @@ class Catalog:
         if name in self.adapters and not may_replace:
             message = f"The adapter {quoted(name)} is loaded. Unload it, or send `load_inplace`."
             raise GatewayError(message, param="lora_name", code="name_in_use")
-        if name in self._ids:
+        if name in self._ids and name not in self.adapters:
             message = f"The name {quoted(name)} is a model's. Choose another."
             raise GatewayError(message, param="lora_name", code="name_in_use")
         if name not in self.adapters and len(self.adapters) >= MAX_ADAPTERS:
             raise GatewayError(
                 f"{MAX_ADAPTERS} adapters are loaded, which is the most. Unload one."
             )
+
+    def has_name(self, name: str) -> bool:
+        return self._lookup(name, None) is not None
+
+    def _model_for(
+        self, id_: str, settings: ModelSettings, is_configured: bool, tried: object
+    ) -> ManagedModel:
+        current = self.models.get(id_)
+        if current and is_configured and not (current.upstream or settings.is_upstream):
+            return current
+        for each in (current, tried):
+            if (
+                isinstance(each, ManagedModel)
+                and each.name == id_
+                and are_alike(each.settings, settings)
+            ):
+                return each
+        return ManagedModel(id_, settings, self.machine)
+
+    def _adapter_for(self, new: NamedAdapter, tried: object) -> NamedAdapter:
+        known = (self.adapters.get(new.name), tried)
+        return next((a for a in known if isinstance(a, NamedAdapter) and a.is_like(new)), new)
 
     def _lookup(self, name: str, allowed: Collection[str] | None) -> Target | None:
         if not self._allows(allowed, id_ := self._id_of(name)):
@@ -156,12 +242,10 @@ class Catalog:
 
     async def _preload(self, managed: ManagedModel) -> None:
         try:
-            served = await managed.acquire()
+            await managed.acquire()
         except LoadError:
             return
-        for adapter in [each for each in self.adapters.values() if each.base is managed]:
-            try:
-                await served.load_adapter(adapter.spec)
-            except BackendError as error:
-                log.error("cannot load the adapter %r: %s", adapter.name, error)
+        for adapter in self.adapters.values():
+            if adapter.base is managed and (problem := await adapter.try_out()):
+                log.error("cannot load the adapter %r: %s", adapter.name, problem)
         managed.release()

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -26,16 +26,30 @@ log = logging.getLogger(__name__)
 # each try may unload other models.
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 5.0, 600.0
 _USUAL_MAX_RUNNING = 64
+# The catalog keeps these, since they do not change what a model does.
+_NAMES = {"aliases", "adapters"}
 
 
 class NoRoomError(LoadError):
     """Nothing is wrong with the model: others were busy in the memory that it needs."""
 
 
+def are_alike(one: ModelSettings, other: ModelSettings) -> bool:
+    return one.model_dump(exclude=_NAMES) == other.model_dump(exclude=_NAMES)
+
+
+def need_one_worker(one: ModelSettings, other: ModelSettings) -> bool:
+    """True if they differ only in what the gateway does."""
+    placements = [(each.replicas, each.routing, each.gpus) for each in (one, other)]
+    return one.for_backend() == other.for_backend() and placements[0] == placements[1]
+
+
 class ManagedModel:
     def __init__(self, name: str, settings: ModelSettings, machine: "Machine") -> None:
         self.name = name
         self.settings = settings
+        # Those of its settings, and its copies.
+        self.aliases = settings.aliases
         self.created = int(time.time())
         self.queue = Queue((settings.max_running or _USUAL_MAX_RUNNING) + settings.max_queue)
         self.served: ServedModel | None = None
@@ -52,6 +66,7 @@ class ManagedModel:
         self._unloading: asyncio.Task[None] | None = None
         self._idle_timer: asyncio.TimerHandle | None = None
         self._holds = 0
+        self._is_closed = False
         self.upstream: Upstream | None = None
         if settings.is_upstream:
             # Only a server that has one pays for importing an HTTP client.
@@ -81,6 +96,11 @@ class ManagedModel:
         return self.queue.capacity - self.settings.max_queue
 
     @property
+    def requests(self) -> int:
+        """Its users, without the load that counts as one."""
+        return self.users - bool(self._loading)
+
+    @property
     def memory_bytes(self) -> int:
         return self.info.memory_bytes if self.info and (self.served or self._unloading) else 0
 
@@ -90,6 +110,9 @@ class ManagedModel:
             raise LoadError("another server runs it")
         while self._holds or self._unloading:
             await self._machine.next_change()
+        return await self._acquire_now(at_once)
+
+    async def _acquire_now(self, at_once: bool) -> ServedModel:
         self.users += 1
         if self._idle_timer:
             self._idle_timer.cancel()
@@ -127,8 +150,49 @@ class ManagedModel:
             self._unloading = asyncio.create_task(self._unload(served))
         return asyncio.shield(self._unloading)
 
-    async def close(self) -> None:
-        self.failure, self._retry_at = LoadError("the server is shutting down"), float("inf")
+    async def change(self, settings: ModelSettings) -> None:
+        """If it needs a new worker, its running requests finish first and new ones wait.
+
+        Raises LoadError or, if it stays busy, TimeoutError. It then goes on as it was.
+        """
+        if need_one_worker(self.settings, settings):
+            while self._loading:
+                await asyncio.wait([self._loading])
+            self._keep_worker(settings)
+            return
+        with self.held_back():
+            await self._machine.wait_until_idle(self)
+            old, was_sound, was_loaded = self.settings, not self.failure, bool(self.served)
+            await self.unload()
+            try:
+                await self._begin_with(settings, load=was_loaded or settings.preload)
+            except LoadError:
+                if was_sound:
+                    with suppress(LoadError):
+                        await self._begin_with(old, load=was_loaded)
+                raise
+
+    async def _begin_with(self, settings: ModelSettings, *, load: bool) -> None:
+        if self._is_closed:
+            raise self.failure or LoadError("it was removed")
+        self.settings, self.info, self.failure = settings, None, None
+        self._retry_at = self._retry_seconds = 0.0
+        if load:
+            await self._acquire_now(at_once=True)
+            self.release()
+
+    def _keep_worker(self, settings: ModelSettings) -> None:
+        """Running requests keep the ServedModel that they have, and so the old reply format."""
+        if old := self.served:
+            self.served = served = ServedModel(self.name, settings, old.backend, old.info)
+            old.backend.on_restart = partial(self._after_restart, served)
+        self.queue.capacity = self.places + settings.max_queue
+        self.settings = settings
+        if not self.users:
+            self._start_idling()
+
+    async def close(self, reason: str = "the server is shutting down") -> None:
+        self.failure, self._is_closed = LoadError(reason), True
         if self._loading:
             self._loading.cancel()
             await asyncio.wait([self._loading])
@@ -137,7 +201,8 @@ class ManagedModel:
             await self.upstream.close()
 
     async def _wait_for_load(self, at_once: bool) -> None:
-        if self._loading is None and (at_once or time.monotonic() >= self._retry_at):
+        is_due = at_once or time.monotonic() >= self._retry_at
+        if self._loading is None and is_due and not self._is_closed:
             # An admin may have replaced the files, and with them its size.
             self.info = None if at_once and self.failure else self.info
             self._loading = asyncio.create_task(self._load())
@@ -202,6 +267,8 @@ class ManagedModel:
             self._machine.announce_change()
 
     def _start_idling(self) -> None:
+        if self._idle_timer:
+            self._idle_timer.cancel()
         if self.served and self.settings.idle_timeout is not None:
             loop = asyncio.get_running_loop()
             self._idle_timer = loop.call_later(self.settings.idle_timeout, self.unload)

@@ -72,8 +72,9 @@ class Upstream:
                     yield self._parse(text)
 
     async def close(self) -> None:
-        if "_client" in vars(self):
-            await self._client.close()
+        """A request that found its model just before a reload replaced it can still connect."""
+        if client := vars(self).pop("_client", None):
+            await client.close()
 
     @cached_property
     def _client(self) -> aiohttp.ClientSession:

@@ -69,6 +69,14 @@ def load_settings(file: Path | None = None, models: Sequence[str] = (), **flags:
     return Settings(server=server, models=chosen, cluster=cluster)
 
 
+def settings_file(file: Path | None) -> Path | None:
+    """The file that the settings come from, unless there is none or it sets nothing."""
+    named = file or os.environ.get("HEARTHGATE_CONFIG")
+    path = Path(named or "config.toml").expanduser().absolute()
+    document = _parse(path, read_text(path)) if named or path.is_file() else {}
+    return path if any(key.lower() in _SECTIONS for key in document) else None
+
+
 def _read_document(file: Path | None) -> tuple[Path, Table]:
     named = file or os.environ.get("HEARTHGATE_CONFIG")
     path = Path(named or "config.toml").expanduser()
@@ -112,7 +120,7 @@ def _overridden(name: str, flags: Table) -> str | None:
 def _server_settings(path: Path, table: Table, flags: Table) -> ServerSettings:
     for key in table.keys() - ServerSettings.model_fields.keys():
         raise ConfigError(f"{path}: [server] {_unknown(key, ServerSettings.model_fields)}")
-    for key in ("home", "adapter_dir", "preset_dir"):
+    for key in ("home", "adapter_dir", "preset_dir", "model_dir"):
         if isinstance(table.get(key), str):
             table = table | {key: path.parent / Path(table[key]).expanduser()}
     given = {name: value for name, value in flags.items() if value is not None}

@@ -6,13 +6,16 @@ from pathlib import Path
 from backends.artifacts.adapters import PEFT_CONFIG, locate_adapter
 from backends.errors import LoadError, RequestError
 from backends.system.files import read_json
+from gateway.apis.admin.current import CurrentManager
 from gateway.apis.admin.models import loaded
 from gateway.apis.openai.models import card
 from gateway.errors import GatewayError, quoted
-from gateway.http.routing import CurrentCatalog, Router
+from gateway.http.routing import Router
 from gateway.models.adapters import NamedAdapter
 from gateway.models.catalog import Catalog, Target
 from gateway.models.managed import ManagedModel
+from gateway.models.merging import adapter_settings
+from gateway.store import additions
 from schemas.admin import LoadAdapter, UnloadAdapter
 from schemas.openai.models import Model
 
@@ -20,8 +23,9 @@ router = Router()
 
 
 @router.post("/v1/load_lora_adapter")
-async def load_lora_adapter(body: LoadAdapter, catalog: CurrentCatalog) -> Model:
-    """It is then a model named `lora_name`, until it is unloaded or the server stops."""
+async def load_lora_adapter(body: LoadAdapter, manager: CurrentManager) -> Model:
+    """It is then a model named `lora_name` until it is unloaded, through any restart."""
+    catalog = manager.catalog
     name, folder = body.lora_name, catalog.machine.settings.adapter_folder
     catalog.check_adapter_name(name, may_replace=body.load_inplace)
     try:
@@ -29,30 +33,29 @@ async def load_lora_adapter(body: LoadAdapter, catalog: CurrentCatalog) -> Model
     except LoadError as error:
         raise _refusal(body, error) from error
     base = catalog.find(body.model).model if body.model else _likely_base(catalog, trained_on)
-    adapter = NamedAdapter(name, base, folder, body.lora_path, body.scale)
-    # Whichever adapter this leaves unlisted is dropped.
-    unlisted: NamedAdapter | None = adapter
+    row = additions.new(name, "adapter", {"path": body.lora_path, "scale": body.scale}, base.name)
+    adapter = NamedAdapter(name, base, folder, adapter_settings(row))
     async with loaded(base) as served:
         try:
             await served.load_adapter(adapter.spec)
             # Another call may have taken the name meanwhile.
             catalog.check_adapter_name(name, may_replace=body.load_inplace)
-            unlisted, catalog.adapters[name] = catalog.adapters.get(name), adapter
+            await manager.add_adapter(row, adapter, body.load_inplace)
         except RequestError as error:
             raise _refusal(body, error) from error
         finally:
-            if unlisted:
-                unlisted.release()
+            if catalog.adapters.get(name) is not adapter:
+                adapter.release()
     return await card(Target(name, base, adapter), name)
 
 
 @router.post("/v1/unload_lora_adapter")
-async def unload_lora_adapter(body: UnloadAdapter, catalog: CurrentCatalog) -> Model:
+async def unload_lora_adapter(body: UnloadAdapter, manager: CurrentManager) -> Model:
     """Its running requests finish."""
-    if (adapter := catalog.adapters.pop(body.lora_name, None)) is None:
+    if (adapter := manager.catalog.adapters.get(body.lora_name)) is None:
         message = f"There is no adapter {quoted(body.lora_name)}."
         raise GatewayError(message, kind="not_found", param="lora_name", code="model_not_found")
-    adapter.release()
+    await manager.remove_adapter(adapter.name)
     unloaded = await card(Target(adapter.name, adapter.base, adapter), adapter.name)
     return unloaded.model_copy(update={"state": "unloaded"})
 

@@ -6,14 +6,17 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from backends.errors import LoadError
+from gateway.apis.admin.current import CurrentManager
 from gateway.apis.openai.models import card
 from gateway.errors import GatewayError, quoted, unavailable
 from gateway.http.routing import CurrentCatalog, Router
 from gateway.models.catalog import Catalog, Target
+from gateway.models.files import Progress
 from gateway.models.managed import ManagedModel
 from gateway.models.served import ServedModel
 from schemas.admin import (
     AdapterStatus,
+    AddingStatus,
     CacheStatus,
     ModelStatus,
     ModelStatusList,
@@ -21,14 +24,23 @@ from schemas.admin import (
     TensorList,
 )
 
+# The others have fields of their own, and `api_key_env` may hold a key by mistake.
+_NOT_SHOWN = {"source", "aliases", "adapters", "api_key_env"}
+
 router = Router()
 
 
 @router.get("/admin/models")
-async def list_model_states(catalog: CurrentCatalog) -> ModelStatusList:
-    states = await asyncio.gather(*(_status(catalog, each) for each in catalog.models.values()))
-    used, budget = catalog.machine.memory_bytes, catalog.machine.settings.memory_budget
-    return ModelStatusList(data=states, memory_bytes=used, memory_budget=budget)
+async def list_model_states(manager: CurrentManager) -> ModelStatusList:
+    catalog = manager.catalog
+    states = await asyncio.gather(*(status_of(catalog, each) for each in catalog.models.values()))
+    return ModelStatusList(
+        data=states,
+        memory_bytes=catalog.machine.memory_bytes,
+        memory_budget=catalog.machine.settings.memory_budget,
+        adding=[worded(id_, progress) for id_, progress in manager.adding.items()],
+        not_served=catalog.not_served,
+    )
 
 
 @router.get("/admin/models/{model:path}/tensors")
@@ -45,14 +57,14 @@ async def list_tensors(model: str, catalog: CurrentCatalog) -> TensorList:
 
 @router.get("/admin/models/{model:path}")
 async def retrieve_model_state(model: str, catalog: CurrentCatalog) -> ModelStatus:
-    return await _status(catalog, _find(catalog, model))
+    return await status_of(catalog, _find(catalog, model))
 
 
 @router.post("/admin/models/{model:path}/load")
 async def load_model(model: str, catalog: CurrentCatalog) -> ModelStatus:
     """Answers when it is loaded."""
     async with loaded(managed := _find(catalog, model)):
-        return await _status(catalog, managed)
+        return await status_of(catalog, managed)
 
 
 @router.post("/admin/models/{model:path}/unload")
@@ -63,7 +75,7 @@ async def unload_model(model: str, catalog: CurrentCatalog) -> ModelStatus:
     except TimeoutError:
         message = f"The model {quoted(model)} still has running requests, and stays loaded."
         raise GatewayError(message, kind="conflict", code="model_busy") from None
-    return await _status(catalog, managed)
+    return await status_of(catalog, managed)
 
 
 @asynccontextmanager
@@ -78,6 +90,11 @@ async def loaded(managed: ManagedModel) -> AsyncIterator[ServedModel]:
         managed.release()
 
 
+def worded(id_: str, progress: Progress) -> AddingStatus:
+    status, file, completed, total = progress
+    return AddingStatus(id=id_, status=status, file=file, completed=completed, total=total)
+
+
 def _find(catalog: Catalog, name: str) -> ManagedModel:
     if (target := catalog.find(name)).adapter:
         message = f"{quoted(name)} is an adapter of the model {target.model.name!r}."
@@ -85,7 +102,7 @@ def _find(catalog: Catalog, name: str) -> ManagedModel:
     return target.model
 
 
-async def _status(catalog: Catalog, managed: ManagedModel) -> ModelStatus:
+async def status_of(catalog: Catalog, managed: ManagedModel) -> ModelStatus:
     cache, active = None, 0
     if served := managed.served:
         await served.inspect()
@@ -107,6 +124,11 @@ async def _status(catalog: Catalog, managed: ManagedModel) -> ModelStatus:
         idle_seconds=round(time.monotonic() - managed.last_used, 1) if is_idle else None,
         cache=cache if cache and cache.capacity_tokens else None,
         replicas=managed.replicas,
+        aliases=managed.aliases,
+        is_added=managed.name not in catalog.configured.models,
+        settings=managed.settings.model_dump(
+            mode="json", exclude_defaults=True, exclude=_NOT_SHOWN
+        ),
         adapters=[
             AdapterStatus(name=name, path=each.spec.path, scale=each.spec.scale)
             for name, each in catalog.adapters.items()
