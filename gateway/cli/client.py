@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 from urllib.parse import urlsplit
 
@@ -114,15 +115,27 @@ class Client:
         raise ConfigError(f"what answers at {self.url} is not Hearthgate; give the server's --url")
 
 
-def find_server(settings: "Settings", url: str | None = None, key: str | None = None) -> Client:
-    """Flags come first, then the environment, then the settings. Nothing is sent yet."""
+def find_server(
+    settings: "Settings", url: str | None = None, key: str | None = None, config: Path | None = None
+) -> Client:
+    """Flags come first, then the environment, then the settings. Nothing is sent yet.
+
+    A server that was started with the same settings file is found on whatever port it has.
+    """
+    from gateway.settings import addresses
+    from gateway.settings.loading import settings_file
+
     server = settings.server
     key = key or (server.api_key.get_secret_value() if server.api_key else None)
     if named := url or os.environ.get("HEARTHGATE_URL"):
         return Client(named, key)
     host = _LOOPBACK.get(host := server.host.strip("[]"), host)
     host = f"[{host}]" if ":" in host else host
-    return Client(f"http://{host}:{server.port}", key, is_named=False)
+    running = addresses.running(server.home, settings_file(config))
+    on_its_port = [each for each in running if urlsplit(each).port == server.port]
+    if len(found := on_its_port or running) > 1:
+        raise ConfigError(f"several servers are running; give the --url of one: {', '.join(found)}")
+    return Client(found[0] if found else f"http://{host}:{server.port}", key, is_named=False)
 
 
 def _origin(url: str) -> str:

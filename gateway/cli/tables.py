@@ -43,10 +43,10 @@ def _for_spreadsheet(value: Any) -> Any:
     # Some spreadsheets skip leading spaces, and take full-width signs for the plain ones.
     visible = (each for each in value if each.isprintable() and not each.isspace())
     sign = unicodedata.normalize("NFKC", next(visible, "a"))[0]
-    return "'" * (sign in _FORMULA_SIGNS) + _INNER_FORMULA.sub("'", _printable(value))
+    return "'" * (sign in _FORMULA_SIGNS) + _INNER_FORMULA.sub("'", printable(value))
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """CSV is often read in a terminal too, which would obey control characters."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
@@ -66,7 +66,7 @@ def _print_table(columns: Sequence[str], rows: Sequence[Row]) -> None:
 
 def _for_terminal(value: Any) -> str:
     if isinstance(value, str):
-        return _printable(value)
+        return printable(value)
     if isinstance(value, bool):
         return "yes" if value else "no"
     if value is None:

@@ -1,0 +1,128 @@
+"""What the settings, the store and the disk say of models, for commands that have no server."""
+
+import asyncio
+from collections.abc import Iterable
+
+from backends.artifacts import storage
+from backends.artifacts.sources import Source
+from backends.errors import ConfigError
+from gateway.cli.common import open_store
+from gateway.cli.tables import Row
+from gateway.models import files
+from gateway.models.merging import merged
+from gateway.settings import ModelSettings, Settings
+from gateway.store import additions
+from gateway.store.additions import Addition
+from gateway.store.database import FILE_NAME
+
+
+def read_additions(settings: Settings) -> list[Addition]:
+    if not (settings.server.database or (settings.server.home / FILE_NAME).exists()):
+        return []
+    with open_store(settings, create=True) as store, store.reading() as connection:
+        return additions.read(connection)
+
+
+def with_additions(settings: Settings) -> Settings:
+    return merged(settings, read_additions(settings))[0]
+
+
+def status(settings: Settings) -> Row:
+    """As GET /admin/models would give it."""
+    from gateway.apis.admin.models import status_of
+    from gateway.models.catalog import Catalog
+
+    async def describe() -> list[Row]:
+        states = await asyncio.gather(*(status_of(catalog, m) for m in catalog.models.values()))
+        return [each.model_dump(mode="json") for each in states]
+
+    # An upstream's key may be only in the server's environment.
+    models = {k: m.model_copy(update={"api_key_env": None}) for k, m in settings.models.items()}
+    catalog = Catalog(Settings(server=settings.server, models=models), read_additions(settings))
+    return {"data": asyncio.run(describe()), "adding": [], "not_served": catalog.not_served}
+
+
+def model_status(settings: Settings, name: str) -> Row:
+    """`name` may also be a source that is on this disk."""
+    offered = with_additions(settings)
+    if (id_ := offered.ids_by_name.get(name)) is None:
+        source = _stored_as(settings, name) or Source.parse(name)
+        if not (source.path.exists() or storage.stored_files(source, settings.server.home)):
+            raise _unknown(name)
+        id_, models = source.name, {source.name: ModelSettings(source=str(source))}
+        settings = Settings(server=settings.server, models=models)
+    return next(each for each in status(settings)["data"] if each["id"] == id_)
+
+
+def unused_sources(settings: Settings, served: list[Row]) -> dict[str, int]:
+    """Each that takes room on this disk and that no model names, with its size."""
+    home, used = settings.server.home, set(map(str, files.sources_of(_settings_of(served))))
+    return {
+        str(source): sum(file.size_bytes for file in storage.stored_files(source, home))
+        for source in storage.stored_sources(home)
+        if str(source) not in used
+    }
+
+
+def unused_source(settings: Settings, name: str, served: list[Row]) -> Source | None:
+    source = _stored_as(settings, name)
+    return source if source and str(source) in unused_sources(settings, served) else None
+
+
+def free(settings: Settings, source: Source, served: list[Row], with_files: bool) -> int:
+    return _free(settings, [source], _settings_of(served), with_files)
+
+
+def remove(settings: Settings, name: str, with_files: bool) -> tuple[int, str]:
+    """The bytes freed, and what became of it."""
+    rows = read_additions(settings)
+    added, before = {each.name for each in rows}, merged(settings, rows)[0]
+    is_explicit = name in added or any(name in (i, *m.aliases) for i, m in before.models.items())
+    source = None if is_explicit else _stored_as(settings, name)
+    if source and str(source) not in map(str, files.sources_of(before.models.values())):
+        return _free(settings, [source], before.models.values(), with_files), "deleted"
+    id_ = name if name in added else before.ids_by_name.get(name)
+    if id_ is None:
+        raise _unknown(name)
+    gone = [before.models[id_]] if id_ in before.models else []
+    if id_ not in added:
+        others = [model for each, model in before.models.items() if each != id_]
+        freed = _free(settings, files.sources_of(gone), others, with_files)
+        return freed, "stays in the settings, and is fetched again when it is next served"
+    with open_store(settings) as store, store.writing() as connection:
+        additions.remove(connection, id_, id_ not in settings.models)
+    remaining = with_additions(settings).models.values()
+    return _free(settings, files.sources_of(gone), remaining, with_files), "removed"
+
+
+def _free(
+    settings: Settings, sources: list[Source], others: Iterable[ModelSettings], with_files: bool
+) -> int:
+    return files.free(sources, others, settings.server.home) if with_files else 0
+
+
+def _stored_as(settings: Settings, name: str) -> Source | None:
+    """The one stored source that `name` is, whole or without its quantisation."""
+    stored, wanted = storage.stored_sources(settings.server.home), Source.parse(name)
+    places = (wanted.location, str(wanted.path.resolve()))
+    alike = [each for each in stored if each.location in places]
+    found = [each for each in alike if each.quant == wanted.quant] or alike * (not wanted.quant)
+    if len(choices := sorted(set(map(str, found)))) > 1:
+        raise ConfigError(f"{name!r} could be any of {', '.join(choices)}; name one")
+    return found[0] if found else None
+
+
+def _settings_of(served: list[Row]) -> list[ModelSettings]:
+    """Enough of them to tell which files they use."""
+    return [
+        ModelSettings(
+            source=each["source"],
+            quantize=each["settings"].get("quantize"),
+            draft_model=each["settings"].get("draft_model"),
+        )
+        for each in served
+    ]
+
+
+def _unknown(name: str) -> ConfigError:
+    return ConfigError(f"there is no model {name!r} here; `hearthgate list` shows those that are")
