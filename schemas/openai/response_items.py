@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, field_validator, model_validator
 
-from schemas.common import Items, Omitted, RequestModel, refusal
+from schemas.common import Items, Omitted, Page, RequestModel, refusal
 from schemas.openai.chat import MAX_PARTS, TokenLogprob
 from schemas.openai.response_tools import AnyTools
 
@@ -191,3 +191,7 @@ Item = Annotated[
     MessageItem | ReasoningItem | Call | Output | ToolsItem | CompactionItem,
     Field(discriminator="type"),
 ]
+
+
+class ItemPage(Page[Item]):
+    pass

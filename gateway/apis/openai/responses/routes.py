@@ -24,8 +24,8 @@ from gateway.inference.chat import chat, count_tokens
 from gateway.inference.generation import Generation
 from gateway.store import pieces, quota, responses
 from gateway.store.ids import new_id
-from schemas.common import Deleted, Page, PageQuery
-from schemas.openai.response_items import CompactionItem, Item
+from schemas.common import Deleted, PageQuery
+from schemas.openai.response_items import CompactionItem, Item, ItemPage
 from schemas.openai.response_tools import HostedTool
 from schemas.openai.responses import (
     ENCRYPTED_REASONING,
@@ -119,7 +119,7 @@ async def delete_response(
     return Deleted(id=response_id, object="response.deleted")
 
 
-@router.get("/v1/responses/{response_id}/input_items", response_model=Page[Item])
+@router.get("/v1/responses/{response_id}/input_items", response_model=ItemPage)
 async def list_input_items(
     response_id: str,
     page: Annotated[PageQuery, Query()],

@@ -13,8 +13,8 @@ from gateway.errors import GatewayError, quoted
 from gateway.store import pieces, responses
 from gateway.store.database import Store
 from gateway.store.responses import Packed, Roots
-from schemas.common import Page, PageQuery
-from schemas.openai.response_items import Item
+from schemas.common import PageQuery
+from schemas.openai.response_items import Item, ItemPage
 from schemas.openai.responses import ModelResponse
 
 _item = TypeAdapter[Item](Item)
@@ -48,7 +48,7 @@ def page_of_input(store: Store, key_id: str, id_: str, page: PageQuery) -> bytes
         raise GatewayError("`after` is not one of this response's input items.", param="after")
     end = start + page.limit
     shown = ids[start:end] or [""]
-    envelope = Page[Item](data=[], first_id=shown[0], last_id=shown[-1], has_more=end < len(ids))
+    envelope = ItemPage(data=[], first_id=shown[0], last_id=shown[-1], has_more=end < len(ids))
     data = b'"data":[%b]' % b",".join(lines[start:end])
     return envelope.model_dump_json().encode().replace(b'"data":[]', data, 1)
 
