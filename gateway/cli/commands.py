@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +10,7 @@ import typer
 
 from backends.errors import BackendError, ConfigError
 from backends.system.logs import configure_logging, one_line
-from gateway.cli import batch, keys, usage
+from gateway.cli import batch, keys, managing, run, usage
 from gateway.cli.common import Assignments, Config, Context, open_store, read_settings
 
 app = typer.Typer(
@@ -58,7 +59,8 @@ def serve(
 ) -> None:
     """Serve models: those named, else the settings' own, else a chat and an embedding model."""
     flags = {"host": host, "port": port, "backend": backend, "api_key": api_key, "no_auth": no_auth}
-    settings = read_settings(config, models, context, assignments, **flags)
+    read = partial(read_settings, config, models, context, assignments, **flags)
+    settings = read()
 
     from backends.pytorch import ranks
 
@@ -70,8 +72,9 @@ def serve(
             ranks.keep_following(sharded[0], settings.server.home)
 
     from gateway import server
+    from gateway.settings.loading import settings_file
 
-    server.serve(settings)
+    server.serve(settings, read, settings_file(config))
 
 
 @app.command()
@@ -146,6 +149,10 @@ def doctor(config: Config = None) -> None:
     raise typer.Exit(int(any(finding.level == "FAIL" for finding in findings)))
 
 
+app.command()(run.run)
+app.command("list")(managing.list_models)
+for command in (managing.ps, managing.show, managing.rm, managing.reload):
+    app.command()(command)
 app.add_typer(keys.app, name="keys")
 app.command()(usage.usage)
 app.command()(batch.batch)
