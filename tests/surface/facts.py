@@ -46,7 +46,8 @@ def facts(server):
         yield f"route {method} {path} answers {server.http.request(method, path).status_code}"
     for family in text_string_to_metric_families(server.http.get("/metrics").text):
         if family.name.startswith("hearthgate_") and not family.name.endswith("_created"):
-            yield f"metric {family.name} {family.type} {sorted(family.samples[0].labels)}"
+            for sample in family.samples[:1]:
+                yield f"metric {family.name} {family.type} {sorted(sample.labels)}"
     with connect(server.folder) as store:
         columns = "SELECT t.name, c.name, c.type FROM sqlite_master t, pragma_table_info(t.name) c"
         yield from (f"column {' '.join(row)}" for row in store.execute(columns))
