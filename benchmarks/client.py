@@ -10,17 +10,21 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from openai import AsyncOpenAI
+from openai.types.chat.chat_completion_chunk import ChoiceDelta
 
+from benchmarks.agent_traffic import RESTART
 from benchmarks.servers import Server, running
-from benchmarks.workloads import Body, Workload
+from benchmarks.texts import Body
+from benchmarks.workloads import Workload
 
 
 @dataclass(frozen=True)
 class Result:
     seconds: float
     # The median over requests. For a reply that is not streamed, its whole time.
+    # For an agent, that of the first request after the restart.
     first_token_seconds: float
-    # Written tokens, or for embeddings read ones, as the server counts them.
+    # Written tokens, or for embeddings and an agent read ones, as the server counts them.
     tokens: int
 
 
@@ -28,6 +32,8 @@ class _Reply(NamedTuple):
     wait: float
     tokens: int
     text: str = ""
+    # Those of the prompt's tokens that were not cached.
+    read: int = 0
 
 
 async def measure(server: Server, workload: Workload, bodies: list[Body], stream: bool) -> Result:
@@ -37,6 +43,8 @@ async def measure(server: Server, workload: Workload, bodies: list[Body], stream
             return await _interrupt(api, *bodies)
         if workload.kind == "start":
             return await _start(server, api, bodies[0])
+        if workload.kind == "agent":
+            return await _sit(server, api, bodies)
         return await _work(api, workload, bodies, stream)
 
 
@@ -96,6 +104,22 @@ async def _start(server: Server, api: AsyncOpenAI, body: Body) -> Result:
         return Result(time.perf_counter() - start, reply.wait, reply.tokens)
 
 
+async def _sit(server: Server, api: AsyncOpenAI, bodies: list[Body]) -> Result:
+    """On a second copy of the server. Its stop and its second start are part of the time."""
+    restart = next(at for at, body in enumerate(bodies) if RESTART.keys() <= body.keys())
+    with running(server.name, server.peer, server.model) as first:
+        start, api = time.perf_counter(), api.with_options(base_url=first.base_url, timeout=3600)
+        before = [await _stream(api, body) for body in bodies[:restart]]
+        first.move_slots("save")
+    with running(server.name, server.peer, server.model) as second:
+        ready, api = time.perf_counter(), api.with_options(base_url=second.base_url)
+        second.move_slots("restore")
+        restoring = time.perf_counter() - ready
+        after = [await _stream(api, body) for body in bodies[restart + 1 :]]
+        read = sum(each.read for each in before + after)
+        return Result(time.perf_counter() - start, restoring + after[0].wait, read)
+
+
 async def _embed(api: AsyncOpenAI, request: Body) -> _Reply:
     start = time.perf_counter()
     reply = await api.embeddings.create(**request)
@@ -112,12 +136,18 @@ async def _chat(api: AsyncOpenAI, request: Body) -> _Reply:
 async def _stream(
     api: AsyncOpenAI, request: Body, on_text: Callable[[float], None] = lambda _: None
 ) -> _Reply:
-    start, first, tokens, text = time.perf_counter(), None, 0, ""
+    start, first, text, tokens, read = time.perf_counter(), None, "", 0, 0
     request = request | {"stream_options": {"include_usage": True}}
     async with await api.chat.completions.create(**request, stream=True) as chunks:
         async for chunk in chunks:
-            if piece := "".join(choice.delta.content or "" for choice in chunk.choices):
+            if piece := "".join(_text_of(choice.delta) for choice in chunk.choices):
                 on_text(now := time.perf_counter())
                 first, text = first or now, text + piece
-            tokens = chunk.usage.completion_tokens if chunk.usage else tokens
-    return _Reply((first or time.perf_counter()) - start, tokens, text)
+            if usage := chunk.usage:
+                cached = getattr(usage.prompt_tokens_details, "cached_tokens", 0)
+                tokens, read = usage.completion_tokens, usage.prompt_tokens - cached
+    return _Reply((first or time.perf_counter()) - start, tokens, text, read)
+
+
+def _text_of(delta: ChoiceDelta) -> str:
+    return delta.content or getattr(delta, "reasoning_content", None) or ""

@@ -17,6 +17,7 @@ from tempfile import TemporaryDirectory
 from openai import APIStatusError
 
 from benchmarks import peers
+from benchmarks.agent_models import for_agents
 from benchmarks.chart import draw_chart
 from benchmarks.client import Result, measure
 from benchmarks.in_process import InProcessEmbedder
@@ -33,6 +34,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("workloads", nargs="*", help=f"default: {' '.join(WORKLOADS)}")
     parser.add_argument("--chat-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--embedding-model", default="sentence-transformers/all-MiniLM-L6-v2")
+    parser.add_argument(
+        "--chat-template", type=Path, metavar="FILE", help="for `agent`, one that shows tools"
+    )
     parser.add_argument("--llama-server", metavar="PATH", help="adds it as a peer, in two settings")
     parser.add_argument(
         "--peer",
@@ -64,7 +68,11 @@ def start_all(name: str, arguments: argparse.Namespace, stack: ExitStack) -> lis
         # Every server loads the very same file.
         pull = [peers.program(OURS), "pull", model]
         model = subprocess.check_output(pull, text=True, env=os.environ | _GGUF).strip()
-        chosen = peers.for_gguf(arguments.llama_server, embeds, home)
+        if WORKLOADS[name].kind == "agent":
+            model = str(for_agents(Path(model), arguments.chat_template, home))
+            chosen = peers.for_an_agent(arguments.llama_server, home)
+        else:
+            chosen = peers.for_gguf(arguments.llama_server, embeds, home)
     if WORKLOADS[name].kind == "interruption":
         # With its default of four slots, it cannot hold the streams.
         chosen.pop("llama-server", None)

@@ -3,7 +3,7 @@
 import time
 
 from benchmarks.client import Result
-from benchmarks.workloads import Body
+from benchmarks.texts import Body
 
 
 class InProcessEmbedder:

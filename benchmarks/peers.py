@@ -23,10 +23,13 @@ class Peer:
     # What makes it write exactly `max_tokens`, so that every server does the same work.
     full_length: dict[str, Any] = field(default_factory=lambda: {"ignore_eos": True})
     key: str = "any"
+    # How many of llama-server's slots are saved before a restart and restored after it.
+    saved_slots: int = 0
 
 
 def ours_with(folder: Path, **models: dict[str, Any]) -> Peer:
-    lines = []
+    # The home is the user's own, where a second run would find the first one's prompts.
+    lines = ["[server]", "disk_cache = false"]
     for name, settings in models.items():
         lines += [f"[models.{name}]", *(f"{k} = {json.dumps(v)}" for k, v in settings.items())]
     (config := folder / "config.toml").write_text("\n".join(lines))
@@ -52,6 +55,18 @@ def for_gguf(llama_server: str | None, embeds: bool, home: Path) -> dict[str, Pe
         slots = 32 if embeds else 16
         peers["llama-server"] = Peer(command)
         peers[f"llama-server -np {slots}"] = Peer(f"{command} -np {slots}")
+    return peers
+
+
+def for_an_agent(llama_server: str | None, home: Path) -> dict[str, Peer]:
+    """llama-server's defaults already keep idle prompts in host memory, and make checkpoints."""
+    peers = for_gguf(llama_server, False, home)
+    if llama_server:
+        del peers["llama-server -np 16"]
+        # With one slot, the conversation that was served last would replace the other on disk.
+        by_hand = f"-np 4 -kvu --no-cache-idle-slots --slot-save-path {shlex.quote(str(home))}"
+        command = peers["llama-server"].command
+        peers["llama-server, saved by hand"] = Peer(f"{command} {by_hand}", saved_slots=4)
     return peers
 
 

@@ -24,7 +24,8 @@ from benchmarks.client import measure
 from benchmarks.gateway import ROOT, latencies
 from benchmarks.peers import OURS, Peer, ours_with, program
 from benchmarks.servers import Server, running
-from benchmarks.workloads import WORKLOADS, Body, Workload, chat, words
+from benchmarks.texts import Body, words
+from benchmarks.workloads import WORKLOADS, Workload, chat
 
 
 def start(stack: ExitStack, name: str = "model", **settings: Any) -> Server:

@@ -1,5 +1,6 @@
 """Starts the servers under test on loopback, and watches their memory."""
 
+import json
 import os
 import shlex
 import socket
@@ -11,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import psutil
 from openai import OpenAI
@@ -28,6 +29,12 @@ class Server:
     model: str
     process: psutil.Process
     peer: Peer
+
+    def move_slots(self, action: Literal["save", "restore"]) -> None:
+        """What llama-server's operator can do by hand around a restart."""
+        for slot in range(self.peer.saved_slots):
+            url = f"{self.base_url.removesuffix('/v1')}/slots/{slot}?action={action}"
+            urllib.request.urlopen(url, json.dumps({"filename": f"{slot}.bin"}).encode()).close()
 
     def peak_megabytes(self) -> list[float]:
         """The most resident memory of each of its processes so far, the first one first."""

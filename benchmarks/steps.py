@@ -20,7 +20,7 @@ from backends.process import wire
 from backends.process.loading import load_engines
 from backends.spec import ModelSpec
 from backends.system.hardware import usable_cores
-from benchmarks.workloads import words
+from benchmarks.texts import words
 from gateway.settings import ServerSettings
 
 _BUFFER_BYTES = 2**29

@@ -3,17 +3,10 @@
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
-Body = dict[str, Any]
-
-_WORDS = """
-river garden window market winter letter bridge forest engine harbor teacher village morning
-kitchen mountain library station doctor island summer machine painter valley evening farmer
-school ocean castle ticket music paper stone light water story money table horse cloud street
-small quiet early bright heavy simple green ancient careful distant warm narrow busy fresh
-builds carries follows opens finds watches brings keeps crosses needs holds makes shows leaves
-""".split()  # noqa: SIM905 (easier to read than a list)
+from benchmarks.agent_traffic import sitting
+from benchmarks.texts import Body, words
 
 TICKET_SCHEMA = {
     "type": "object",
@@ -35,16 +28,13 @@ class Workload:
     clients: int
     requests: Callable[[random.Random], list[Body]]
     # How the requests are sent and what is timed: see `benchmarks.client`.
-    kind: Literal["chats", "embeddings", "conversations", "interruption", "start"] = "chats"
+    kind: Literal["chats", "embeddings", "conversations", "interruption", "start", "agent"] = (
+        "chats"
+    )
 
     @property
     def embeds(self) -> bool:
         return self.kind == "embeddings"
-
-
-def words(rng: random.Random, count: int) -> str:
-    """Each of these words is one token in common vocabularies."""
-    return " ".join(rng.choices(_WORDS, k=count))
 
 
 def chat(rng: random.Random, tokens: int, system: str | None = None) -> Body:
@@ -100,4 +90,5 @@ WORKLOADS = {
     ),
     "long-prompt": Workload(9, _interruption, "interruption"),
     "start": Workload(1, lambda rng: [chat(rng, 1)], "start"),
+    "agent": Workload(1, sitting, "agent"),
 }
