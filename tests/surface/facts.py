@@ -1,6 +1,7 @@
 """Lists what users and plug-ins can reach, one fact to a line.
 
-After a release, `python -m tests.surface.facts > tests/surface/released.txt` records it.
+After a release, `python -m tests.surface.facts > tests/surface/released.txt` records it,
+and widened.txt is emptied.
 """
 
 import inspect
