@@ -103,6 +103,7 @@ def _generator(spec: ModelSpec, checkpoint: Checkpoint, model: Any) -> Engine:
     token_bytes = bytes_per_token(layers, model.dtype, spec.kv_cache)
     limits = _limits(spec, model.device, spec.context_for(most, exact), token_bytes)
     runtime = TorchRuntime(model, layers, limits)
+    runtime.cache_format += _cache_format(model, spec.context_for(most, exact))
     if model.device.type == "cuda" and spec.fast_path and limits.context >= 16:
         length = min(_CHECK_TOKENS, limits.context // 2)
         preparation.choose_path(runtime, model, length, graphs=is_whole)
@@ -118,6 +119,13 @@ def _generator(spec: ModelSpec, checkpoint: Checkpoint, model: Any) -> Engine:
         memory_bytes=info.memory_bytes + limits.cache_tokens * token_bytes,
     )
     return GenerationEngine(info, runtime, tokenizer)
+
+
+def _cache_format(model: Any, context: int) -> str:
+    """Two kinds of RoPE rotate keys by the context that the model is prepared for."""
+    rope = str(getattr(model.config.get_text_config(), "rope_parameters", ""))
+    follows_context = "dynamic" in rope or "longrope" in rope
+    return f" transformers {transformers.__version__} {context if follows_context else ''}"
 
 
 def _limits(spec: ModelSpec, device: torch.device, context: int, token_bytes: int) -> Limits:

@@ -80,6 +80,12 @@ class Pool:
     def size_bytes(self) -> int:
         return sum(each.nbytes for each in (*self.keys, *self.values) if each is not None)
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        """All that it stores, each with a row for every cell."""
+        parts = (self.keys, self.values) if self.both is None else (self.both,)
+        return [each for part in parts for each in part if each is not None]
+
     def split(self, keys_and_values: Tensor) -> list[tuple[Part, Tensor]]:
         """[tokens, key heads then value heads, size], paired with where it is stored."""
         if self.both is not None:

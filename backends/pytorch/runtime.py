@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from backends.engine.draws import Draw, Drawn, draw_on_host
-from backends.engine.runtime import CacheFullError, Chunk, OutOfMemoryError
+from backends.engine.runtime import CacheFullError, Chunk, OutOfMemoryError, Saved
 from backends.errors import BackendError
 from backends.pytorch.attention import Layer, Method, Step
 from backends.pytorch.cells import CellTable
@@ -23,6 +23,7 @@ from backends.pytorch.graphs import DecodeGraphs
 from backends.pytorch.layer_ops import LayerOps
 from backends.pytorch.lora import AdaptedOps, Adapters
 from backends.pytorch.pool import Pool
+from backends.pytorch.saving import CellCopier
 from backends.pytorch.sdpa import SDPAMethod, Span
 
 if TYPE_CHECKING:
@@ -70,6 +71,8 @@ class TorchRuntime:
         # One more cell than the table knows of, for a graph's padding to write to.
         shapes = [(limits.cache_tokens + 1, each.kv_heads, each.head_size) for each in layers]
         self._pools = [Pool(shape, model.dtype, model.device, limits.kv_cache) for shape in shapes]
+        self._copier = CellCopier(self._pools, self._device)
+        self.cache_format = f"torch {torch.__version__} {model.dtype} {limits.kv_cache}"
         self._adapters = Adapters(model)
         self.load_adapter, self.drop_adapter = self._adapters.load, self._adapters.drop
         self._frequencies = rope_frequencies(model)
@@ -138,6 +141,23 @@ class TorchRuntime:
             pool.rotate_keys(moved, -count * self._frequencies.float())
         if self._table is not None:
             self._table[slot, start : start + len(moved)] = moved
+
+    @torch.inference_mode()
+    def save_tokens(self, slot: int, start: int, end: int) -> Saved:
+        with self._undone_if_memory_runs_out([]):
+            return self._copier.save(self.cells.cells(slot)[start:end], start)
+
+    @torch.inference_mode()
+    def restore_tokens(self, slot: int, start: int, end: int, saved: Saved) -> None:
+        if end - start > self.cells.free:
+            raise CacheFullError
+        with self._undone_if_memory_runs_out([Chunk(slot, start, [], 0)]):
+            rows = self._copier.unpack(saved, start, end)
+            self.cells.append(slot, cells := self.cells.allocate(end - start))
+            places = upload(cells, np.int64, self._device)
+            self._copier.write(places, rows)
+            if self._table is not None:
+                self._table[slot, start:end] = places
 
     def _allocate(self, chunks: Sequence[Chunk], counts: list[int]) -> NDArray[np.int64]:
         inputs = np.empty((4, sum(counts)), np.int64)

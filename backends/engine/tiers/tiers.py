@@ -1,0 +1,112 @@
+"""What the engine and the worker call: when to save, when to restore, and for how long."""
+
+import time
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+from backends.engine.prefix_cache import Match
+from backends.engine.scheduler import Scheduler
+from backends.engine.sequence import Sequence
+from backends.engine.tiers.identity import Roots
+from backends.engine.tiers.limits import TierLimits
+from backends.engine.tiers.restoring import Restorer
+from backends.engine.tiers.saving import Saver
+from backends.engine.tiers.store import Store
+
+# While the model is busy, saving gets this share of the time. What it does not use is put by, up
+# to the longest pause, for a prompt that is evicted before it has been saved.
+_SAVING_SHARE, _LONGEST_PAUSE_SECONDS = 0.05, 0.25
+# With nothing to step, how long a restore may keep new commands waiting.
+_POLL_SECONDS = 0.02
+
+
+class Tiers:
+    def __init__(
+        self, runtime: Any, scheduler: Scheduler, store: Store, roots: Roots, limits: TierLimits
+    ) -> None:
+        self.store, self.roots = store, roots
+        self._scheduler, self._cache, self._limits = scheduler, scheduler.cache, limits
+        self._saver = Saver(runtime, scheduler.cache, store, roots, limits)
+        self._restorer = Restorer(runtime, scheduler, store)
+        self._allowance, self._allowed_at = _LONGEST_PAUSE_SECONDS, time.perf_counter()
+        # One prompt is restored at a time. These wait for their turn.
+        self._queued: WeakSet[Sequence] = WeakSet()
+        # These have had it, when the live cache had so many of their tokens.
+        self._served: WeakKeyDictionary[Sequence, int] = WeakKeyDictionary()
+
+    def is_restoring(self, sequence: Sequence, match: Match) -> bool:
+        """Asked before a sequence starts from `match`. True if it should wait for a longer one."""
+        current = self._restorer.sequence
+        if sequence is current or (current and sequence in self._queued):
+            return True
+        if (before := self._served.pop(sequence, None)) is not None:
+            sequence.tier = sequence.tier if match.length > before else "live"
+            return False
+        usable, least = sequence.exact(sequence.next_row), self._limits.least_gain
+        if len(sequence.tokens) < self._limits.min_tokens or usable - match.length < least:
+            return False
+        root, tokens = self.roots.of(sequence), sequence.tokens[:usable].tobytes()
+        needed = self._cache.checkpoints.needed
+        entries, length = self.store.index.longest(root, tokens, needs_checkpoint=needed)
+        entries = [each for each in entries if each.piece.end > match.length]
+        if length - match.length < least or not self._restorer.pays(entries, length - match.length):
+            return False
+        if current:
+            self._queued.add(sequence)
+        else:
+            self._served[sequence] = match.length
+            self._restorer.begin(sequence, match, entries, length)
+        return True
+
+    def before_step(self) -> None:
+        """Takes about as long as the last step did, at most."""
+        last_step_seconds = self._scheduler.pace.last_step_seconds
+        self._look_around()
+        if self.store.disk:
+            self.store.disk.scan_if_due()
+        if self._restorer.sequence:
+            is_alone = not self._scheduler.running
+            seconds = _POLL_SECONDS if is_alone else last_step_seconds
+            self._restorer.advance(seconds, may_wait=is_alone)
+        elif self._saver.unsaved and not self.store.is_backed_up:
+            self._save(next(iter(self._saver.unsaved)), last_step_seconds)
+
+    def before_eviction(self, slot: int) -> None:
+        self._saver.notice_parked(slot)
+        self._save(slot, _LONGEST_PAUSE_SECONDS)
+
+    def abandon_restore(self) -> bool:
+        """For a cache that is full. False if that frees nothing."""
+        return self._restorer.abandon()
+
+    def while_idle(self) -> float | None:
+        """Does a little work. Says how soon to call again, or None if all is done."""
+        self._look_around()
+        if self._restorer.sequence:
+            self._restorer.advance(_POLL_SECONDS, may_wait=True)
+        elif self._saver.unsaved and not self.store.is_backed_up:
+            self._saver.save_piece(next(iter(self._saver.unsaved)))
+        else:
+            return _POLL_SECONDS if self.store.is_writing else None
+        return 0
+
+    def close(self) -> None:
+        """Returns when all that is worth keeping is on the disk."""
+        self._restorer.abandon()
+        if self.store.disk:
+            while (seconds := self.while_idle()) is not None:
+                time.sleep(seconds)
+            self.store.disk.close()
+
+    def _look_around(self) -> None:
+        self.store.collect()
+        self._saver.notice(self._scheduler.running)
+
+    def _save(self, slot: int, most_seconds: float) -> None:
+        began = now = time.perf_counter()
+        earned = (began - self._allowed_at) * _SAVING_SHARE
+        allowance = min(_LONGEST_PAUSE_SECONDS, self._allowance + earned)
+        while slot in self._saver.unsaved and now - began < min(allowance, most_seconds):
+            self._saver.save_piece(slot)
+            now = time.perf_counter()
+        self._allowance, self._allowed_at = allowance - (now - began), now
