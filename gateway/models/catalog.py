@@ -235,6 +235,9 @@ class Catalog:
         return Target(id_, self.models[id_]) if id_ in self.models else None
 
     def _id_of(self, name: str) -> str:
+        """Ollama's clients add a tag to a name, and take it to other APIs' routes too."""
+        forms = name, name.removesuffix(":latest"), f"{name}:latest"
+        name = next((each for each in forms if each in self.adapters or each in self._ids), name)
         return name if name in self.adapters else self._ids.get(name, name)
 
     def _allows(self, allowed: Collection[str] | None, id_: str) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -66,6 +67,8 @@ class ManagedModel:
         self._unloading: asyncio.Task[None] | None = None
         self._idle_timer: asyncio.TimerHandle | None = None
         self._holds = 0
+        # Stands in for `idle_timeout` until the next request.
+        self._kept_for: float | None = None
         self._is_closed = False
         self.upstream: Upstream | None = None
         if settings.is_upstream:
@@ -104,6 +107,13 @@ class ManagedModel:
     def memory_bytes(self) -> int:
         return self.info.memory_bytes if self.info and (self.served or self._unloading) else 0
 
+    @property
+    def seconds_left(self) -> float:
+        """Until it is unloaded, if no new request comes. It may be infinite."""
+        usual = self.settings.idle_timeout or math.inf
+        idled = 0 if self.users else time.monotonic() - self.last_used
+        return (usual if self._kept_for is None else self._kept_for) - idled
+
     async def acquire(self, *, at_once: bool = False) -> ServedModel:
         """Loads it if need be, or raises LoadError. `at_once` does not let a failure cool."""
         if self.upstream:
@@ -113,7 +123,7 @@ class ManagedModel:
         return await self._acquire_now(at_once)
 
     async def _acquire_now(self, at_once: bool) -> ServedModel:
-        self.users += 1
+        self.users, self._kept_for = self.users + 1, None
         if self._idle_timer:
             self._idle_timer.cancel()
         try:
@@ -131,6 +141,11 @@ class ManagedModel:
         self.last_used = time.monotonic()
         if not self.users:
             self._machine.announce_change()
+            self._start_idling()
+
+    def keep_for(self, seconds: float) -> None:
+        self._kept_for = seconds
+        if not self.users:
             self._start_idling()
 
     @contextmanager
@@ -269,6 +284,6 @@ class ManagedModel:
     def _start_idling(self) -> None:
         if self._idle_timer:
             self._idle_timer.cancel()
-        if self.served and self.settings.idle_timeout is not None:
+        if self.served and (seconds := self.seconds_left) < math.inf:
             loop = asyncio.get_running_loop()
-            self._idle_timer = loop.call_later(self.settings.idle_timeout, self.unload)
+            self._idle_timer = loop.call_later(seconds, self.unload)

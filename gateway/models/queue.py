@@ -1,5 +1,6 @@
 """How many requests a model has taken on, and whose they are."""
 
+import time
 from collections import Counter
 
 
@@ -8,6 +9,8 @@ class Queue:
         self.total = 0
         self.capacity = capacity
         self._held: Counter[str] = Counter()
+        # When each owner's last request ended.
+        self._left_at: dict[str, float] = {}
 
     def enter(self, owner: str) -> bool:
         """A full queue still takes an owner who has less than an equal share of it.
@@ -25,7 +28,14 @@ class Queue:
     def holds_other_than(self, owner: str) -> bool:
         return self.total > self._held[owner]
 
+    def has_served_other_than(self, owner: str, seconds: float) -> bool:
+        """Now, or within the last `seconds`."""
+        since = time.monotonic() - seconds
+        lately = (at > since for other, at in self._left_at.items() if other != owner)
+        return self.holds_other_than(owner) or any(lately)
+
     def leave(self, owner: str) -> None:
+        self._left_at[owner] = time.monotonic()
         self.total -= 1
         self._held[owner] -= 1
         if not self._held[owner]:
