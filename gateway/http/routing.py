@@ -18,6 +18,7 @@ from gateway.http.endpoint import Endpoint, Handler
 from gateway.inference.attempt import Attempt
 from gateway.inference.parsing import parse_json
 from gateway.models.catalog import Catalog
+from gateway.models.manager import ModelManager
 from gateway.settings import ServerSettings
 from gateway.store.threaded import ThreadedStore
 from schemas.common import ErrorReply
@@ -127,6 +128,7 @@ def _provided(read: Callable[[Request], Any]) -> Any:
 CurrentAccount = Annotated[Account, _provided(lambda r: context_of(r.scope).account)]
 CurrentAttempt = Annotated[Attempt, _provided(_attempt_of)]
 CurrentCatalog = Annotated[Catalog, _provided(lambda r: r.app.state.service.catalog)]
+CurrentManager = Annotated[ModelManager, _provided(lambda r: r.app.state.models)]
 CurrentAccounts = Annotated[AccountRegistry, _provided(lambda r: r.app.state.service.accounts)]
 CurrentStore = Annotated[ThreadedStore, _provided(lambda r: r.app.state.service.accounts.store)]
 CurrentSettings = Annotated[ServerSettings, _provided(lambda r: r.app.state.service.settings)]
