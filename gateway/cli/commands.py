@@ -10,7 +10,7 @@ import typer
 
 from backends.errors import BackendError, ConfigError
 from backends.system.logs import configure_logging, one_line
-from gateway.cli import batch, keys, managing, run, usage
+from gateway.cli import batch, cache, keys, managing, run, usage
 from gateway.cli.common import Assignments, Config, Context, open_store, read_settings
 
 app = typer.Typer(
@@ -154,6 +154,7 @@ app.command("list")(managing.list_models)
 for command in (managing.ps, managing.show, managing.rm, managing.reload):
     app.command()(command)
 app.add_typer(keys.app, name="keys")
+app.add_typer(cache.app, name="cache")
 app.command()(usage.usage)
 app.command()(batch.batch)
 
