@@ -10,7 +10,7 @@ import typer
 
 from backends.errors import BackendError, ConfigError
 from backends.system.logs import configure_logging, one_line
-from gateway.cli import batch, cache, keys, managing, run, usage
+from gateway.cli import batch, cache, keys, launch, managing, run, usage
 from gateway.cli.common import Assignments, Config, Context, open_store, read_settings
 
 app = typer.Typer(
@@ -157,6 +157,7 @@ app.add_typer(keys.app, name="keys")
 app.add_typer(cache.app, name="cache")
 app.command()(usage.usage)
 app.command()(batch.batch)
+app.command()(launch.launch)
 
 
 def main() -> None:
