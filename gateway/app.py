@@ -10,6 +10,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from backends.errors import ConfigError
+from gateway.accounts.cached_prompts import CachedPrompts
 from gateway.accounts.limits import RATE_HEADERS
 from gateway.accounts.registry import AccountRegistry
 from gateway.apis.openai.batch_lines import answer_line
@@ -80,7 +81,7 @@ class Gateway:
         self.app: ASGIApp = Tracking(self._pass_on, APIFinder(APIS), observers)
         # For a request that is refused before its path has been read.
         self.word_error = APIS[0].word_error
-        self._store = accounts.store
+        self._store, self._prompts = accounts.store, CachedPrompts(settings, accounts)
 
     def _guard_anew(self) -> None:
         """The middleware reads its settings when it is built, and a reload may change them."""
@@ -93,6 +94,7 @@ class Gateway:
         expired = responses.remove_some_expired, files.remove_some_expired
         while True:
             await self._store.sweep(*expired, lines.remove_some_finished)
+            await self._prompts.sweep()
             await asyncio.sleep(_SWEEP_SECONDS)
 
 

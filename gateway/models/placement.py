@@ -12,6 +12,7 @@ from backends.process.link import LocalLink
 from backends.process.replicas.group import Replicas
 from backends.process.worker import Worker
 from backends.system.hardware import usable_cores, visible_gpus
+from gateway.models.tiers import tier_limits
 from gateway.settings import ModelSettings, ServerSettings
 
 # Of a GPU's free memory, for the KV pools of all the replicas on it.
@@ -28,7 +29,8 @@ async def new_backend(
     elif model.replicas > 1:
         members = await asyncio.to_thread(_on_this_machine, name, model, server)
     else:
-        return Worker(name, model, server.home, server.log_level, server.log_format)
+        logging = server.log_level, server.log_format
+        return Worker(name, model, server.home, *logging, tiers=tier_limits(server))
     return Replicas(name, members, by_prefix=model.routing == "prefix")
 
 
@@ -43,7 +45,8 @@ def _on_this_machine(name: str, model: ModelSettings, server: ServerSettings) ->
         environment = os.environ | ({"CUDA_VISIBLE_DEVICES": ",".join(own)} if own else {})
         spawn = partial(LocalLink.spawn, environment=environment)
         logging = server.log_level, server.log_format
-        workers.append(Worker(f"{name} #{at + 1}", spec, server.home, *logging, spawn))
+        tiers = tier_limits(server)
+        workers.append(Worker(f"{name} #{at + 1}", spec, server.home, *logging, spawn, tiers))
     return workers
 
 
@@ -56,4 +59,6 @@ def _on_ray(name: str, model: ModelSettings, server: ServerSettings, address: st
     with _joining:
         connect(address)
     shared = model, model.gpus, server.home, server.log_level, server.log_format
-    return [RayWorker(f"{name} #{at + 1}", *shared) for at in range(model.replicas)]
+    # Revoking a key could not reach another node's disk.
+    tiers = tier_limits(server, on_disk=False)
+    return [RayWorker(f"{name} #{at + 1}", *shared, tiers) for at in range(model.replicas)]
