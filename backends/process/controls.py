@@ -14,6 +14,8 @@ from backends.base import (
     ShareCores,
 )
 from backends.engine.runtime import Adapts, Engine, Threaded
+from backends.engine.tiers.identity import adapter_stamp
+from backends.engine.tiers.tiers import Tiers
 from backends.errors import Fault, LoadError
 from backends.process import wire
 from backends.system.logs import explain
@@ -22,7 +24,8 @@ log = logging.getLogger(__name__)
 
 
 class Controls:
-    def __init__(self, engines: list[Engine]) -> None:
+    def __init__(self, engines: list[Engine], tiers: Tiers | None = None) -> None:
+        self._tiers = tiers
         self._engines = engines
         self._engine = engines[0]
         self._adapters: set[str] = set()
@@ -59,11 +62,14 @@ class Controls:
         try:
             if not isinstance(self._engine.runtime, Adapts):
                 raise LoadError("this model takes no adapters")
+            stamp = adapter_stamp(adapter)
             self._engine.runtime.load_adapter(adapter)
         except Exception as error:  # A file's readers fail in every way on a bad one.
             log.debug("loading an adapter failed", exc_info=True)
             return explain(error)
         self._adapters.add(adapter.key)
+        if self._tiers and adapter_stamp(adapter) == stamp:
+            self._tiers.roots.adapters[adapter.key] = stamp
         return None
 
     def _drop(self, key: str) -> None:

@@ -11,14 +11,20 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import NoReturn
+
+import msgspec
 
 from backends.artifacts.progress import reporting
 from backends.base import Event
 from backends.engine.runtime import Engine
+from backends.engine.tiers.limits import TierLimits
+from backends.engine.tiers.tiers import Tiers
 from backends.process import wire
 from backends.process.controls import Controls
 from backends.process.loading import fetched_bytes, load_engines
 from backends.process.preparation import Preparer
+from backends.process.tiering import Tiering
 from backends.spec import ModelSpec
 from backends.system import ipc
 from backends.system.logs import configure_logging, explain
@@ -33,21 +39,25 @@ class Host:
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
         self._send_lock = threading.Lock()
-        self._inbox: queue.SimpleQueue[tuple[wire.Command, float]] = queue.SimpleQueue()
+        # None says that the gateway has gone.
+        self._inbox: queue.SimpleQueue[tuple[wire.Command, float] | None] = queue.SimpleQueue()
         self._step_began: float | None = None
+        self._tiers: Tiers | None = None
         self._engine: Engine
         self._preparer: Preparer
         self._controls: Controls
 
-    def run(self, spec: ModelSpec, home: Path, only_fetch: bool) -> None:
+    def run(self, spec: ModelSpec, home: Path, limits: TierLimits | None, only_fetch: bool) -> None:
         threading.Thread(target=self._listen, daemon=True).start()
         try:
             if only_fetch:
                 with reporting(lambda progress: self._send(wire.Fetching(progress))):
                     self._send(wire.Fetched(fetched_bytes(spec, home)))
                 return
+            tiering = Tiering(spec, home, limits) if limits else None
             engines = load_engines(spec, home)
-            self._engine, self._controls = engines[0], Controls(engines)
+            self._tiers = tiering.attach_to(engines[0]) if tiering else None
+            self._engine, self._controls = engines[0], Controls(engines, self._tiers)
             self._preparer = Preparer(self._engine.tokenizer, self._deliver)
         except Exception as error:
             log.debug("loading failed", exc_info=True)
@@ -77,18 +87,36 @@ class Host:
 
     def _take_commands(self) -> None:
         while not (self._engine.busy and self._inbox.empty()):
-            command, arrived = self._inbox.get()
-            if events := self._controls.obey(command, arrived):
+            if (delivery := self._next_delivery()) is None:
+                self._save_and_exit()
+            if events := self._controls.obey(*delivery):
                 self._report(*events)
 
+    def _next_delivery(self) -> tuple[wire.Command, float] | None:
+        while self._tiers and self._inbox.empty():
+            with suppress(queue.Empty):
+                return self._inbox.get(timeout=self._tiers.while_idle())
+        return self._inbox.get()
+
+    def _save_and_exit(self) -> NoReturn:
+        if self._tiers:
+            self._tiers.close()
+        os._exit(0)
+
     def _listen(self) -> None:
-        """Ends the process when the gateway goes, even in the middle of a load or a step."""
+        """Ends the process when the gateway goes, even in the middle of a load or a step.
+
+        If it keeps prompts on disk, it first gets a while to save them.
+        """
         try:
             with suppress(OSError), self._connection.makefile("rb") as stream:
                 while header := stream.read(ipc.HEADER.size):
                     self._dispatch(wire.commands.decode(stream.read(*ipc.HEADER.unpack(header))))
         except Exception:
             log.exception("the worker cannot read its commands")
+        if self._tiers and self._tiers.store.disk:
+            self._inbox.put(None)
+            time.sleep(wire.SAVING_SECONDS)
         os._exit(0)
 
     def _dispatch(self, command: wire.Command) -> None:
@@ -110,7 +138,9 @@ class Host:
             self._connection.sendall(wire.frame(message))
 
 
-def main(descriptor: str, spec: str, home: str, log_level: str, log_format: str, mode: str) -> None:
+def main(
+    descriptor: str, spec: str, home: str, log_level: str, log_format: str, tiers: str, mode: str
+) -> None:
     # A service manager signals every process at once, but running requests must finish first.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -119,7 +149,8 @@ def main(descriptor: str, spec: str, home: str, log_level: str, log_format: str,
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     threading.stack_size(_THREAD_STACK_BYTES)
     host = Host(socket.socket(fileno=int(descriptor)))
-    host.run(ModelSpec.model_validate_json(spec), Path(home), mode == "fetch")
+    limits = msgspec.json.decode(tiers, type=TierLimits | None)
+    host.run(ModelSpec.model_validate_json(spec), Path(home), limits, mode == "fetch")
 
 
 if __name__ == "__main__":

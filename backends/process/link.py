@@ -13,6 +13,8 @@ import psutil
 from backends.process import wire
 from backends.system import ipc
 
+EXIT_SECONDS = 1.0
+
 
 class Link(Protocol):
     def send(self, command: wire.Command) -> None: ...
@@ -23,8 +25,8 @@ class Link(Protocol):
     async def cpu_seconds(self) -> float | None:
         """What the process has used so far, if that can be known."""
 
-    async def end(self) -> str:
-        """Make sure that the process has gone, and say how it went."""
+    async def end(self, patience: float = EXIT_SECONDS) -> str:
+        """Make sure that the process has gone, and say how it went. It is killed after a while."""
 
 
 class LocalLink:
@@ -87,11 +89,11 @@ class LocalLink:
             return sum(psutil.Process(self._process.pid).cpu_times()[:2])
         return None
 
-    async def end(self) -> str:
+    async def end(self, patience: float = EXIT_SECONDS) -> str:
         # Closing would wait for a process that reads no more.
         self._writer.transport.abort()
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._process.wait(), 1)
+            await asyncio.wait_for(self._process.wait(), patience)
         # Its group has any other ranks of its model.
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)

@@ -10,6 +10,8 @@ from backends.system.ipc import HEADER
 
 # A worker sends a report this often, even an empty one, to show that it lives.
 PULSE_SECONDS = 1.0
+# How long a worker may take to save its cached prompts once its line has closed.
+SAVING_SECONDS = 15.0
 
 
 class Message(msgspec.Struct, tag=True, array_like=True):

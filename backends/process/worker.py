@@ -11,11 +11,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from msgspec.json import encode
+
 from backends.artifacts.progress import Progress
 from backends.base import Event, Grammar, Listener, ModelInfo, Request, Usage
+from backends.engine.tiers.limits import TierLimits
 from backends.errors import LoadError, UnavailableError
 from backends.process import wire
-from backends.process.link import Link, LocalLink
+from backends.process.link import EXIT_SECONDS, Link, LocalLink
 from backends.spec import ModelSpec
 from backends.system.logs import explain
 from backends.system.supervision import supervised
@@ -47,6 +50,7 @@ class Worker:
         log_level: str = "info",
         log_format: str = "text",
         spawn: Callable[[list[str]], Awaitable[Link]] = LocalLink.spawn,
+        tiers: TierLimits | None = None,
     ) -> None:
         self.state = "loading"
         self.restarts = 0
@@ -58,7 +62,8 @@ class Worker:
         self._backoff = 0.0
         self._missed = 0
         fields = json.dumps(spec.for_backend())
-        self._arguments = [fields, str(home), log_level, log_format]
+        self._arguments = [fields, str(home), log_level, log_format, encode(tiers).decode()]
+        self._patience = wire.SAVING_SECONDS if tiers and tiers.disk else EXIT_SECONDS
         self._process: Link | None = None
         self._supervisor: asyncio.Task[None] | None = None
         self._ready = asyncio.Event()
@@ -105,7 +110,7 @@ class Worker:
             self._supervisor.cancel()
         self._fail_jobs("the server shut down before the request finished")
         if self._process is not None:
-            await self._process.end()
+            await self._process.end(self._patience)
 
     async def _launch(self) -> ModelInfo:
         greeting = await self._spawn("serve")

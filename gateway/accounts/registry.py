@@ -28,6 +28,9 @@ class AccountRegistry:
         self._server_digest = digest(server_secret) if server_secret else ""
         self._keys: dict[str, Key] = {}
         self._accounts: dict[str, Account] = {}
+        self.revoked: set[str] = set()
+        # Hears of keys that any command or gateway revokes.
+        self.on_revoked: Callable[[set[str]], None] = lambda _: None
         self.shared_limits = SharedLimits(store) if store.is_shared else None
         self.ledger = LedgerWriter(store, self._take_keys)
 
@@ -82,6 +85,9 @@ class AccountRegistry:
     def _take_keys(self, keys: dict[str, Key]) -> None:
         self._keys = keys
         self.is_open = self.is_open and not keys
+        before, self.revoked = self.revoked, {key.id for key in keys.values() if key.revoked_at}
+        if self.revoked - before:
+            self.on_revoked(self.revoked - before)
         for key in keys.values():
             if key.id in self._accounts:
                 self._accounts[key.id].update(key)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
+from backends.engine.tiers.folder import Folder
 from backends.errors import ConfigError
 from gateway.cli.common import Config, open_store, parse_time, read_settings, show_time, split
 from gateway.cli.tables import Format, FormatOption, Row, print_rows
@@ -93,12 +94,14 @@ def update(
 
 @app.command()
 def revoke(name: Name, config: Config = None) -> None:
-    """End a key for good. Its usage stays in the ledger."""
+    """End a key for good. Its cached prompts are removed, and its usage stays in the ledger."""
     from gateway.accounts import keys
 
-    with open_store(read_settings(config)) as store, store.writing() as connection:
+    settings = read_settings(config)
+    with open_store(settings) as store, store.writing() as connection:
         key = keys.revoke(connection, name)
     _note(f"Revoked {key.name!r}.")
+    Folder(settings.server.cache_folder).revoke(key.id)
 
 
 @app.command("list")

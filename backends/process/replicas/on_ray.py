@@ -17,9 +17,10 @@ from ray.exceptions import ActorUnavailableError, RayError
 
 from backends.artifacts.adapters import PEFT_CONFIG, PEFT_WEIGHTS, locate_adapter
 from backends.base import Adapter, Generate, Score
+from backends.engine.tiers.limits import TierLimits
 from backends.errors import LoadError
 from backends.process import wire
-from backends.process.link import Link, LocalLink
+from backends.process.link import EXIT_SECONDS, Link, LocalLink
 from backends.process.worker import Worker
 from backends.spec import ModelSpec
 from backends.system.logs import one_line
@@ -104,10 +105,10 @@ class RayLink:
             return used
         return None
 
-    async def end(self) -> str:
+    async def end(self, patience: float = EXIT_SECONDS) -> str:
         self._sending.cancel()
         with suppress(RayError, TimeoutError):
-            return str(await asyncio.wait_for(self._actor.end.remote(self._worker), 2))
+            return str(await asyncio.wait_for(self._actor.end.remote(self._worker), patience + 1))
         return _NODE_LOST
 
     async def _send_in_order(self) -> None:
@@ -165,6 +166,7 @@ class RayWorker(Worker):
         home: Path,
         log_level: str,
         log_format: str,
+        tiers: TierLimits | None = None,
     ) -> None:
         threads = spec.threads or 1
         super().__init__(
@@ -174,6 +176,7 @@ class RayWorker(Worker):
             log_level,
             log_format,
             self._open,
+            tiers,
         )
         self._starts = count()
         if gpus is None:
