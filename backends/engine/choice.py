@@ -87,7 +87,8 @@ class Choice:
         if not self._has_started:
             self._has_started = True
             self.progress.start()
-            self.progress.cached_tokens += min(self.sequence.reused, self._unbilled)
+            cached = min(self.sequence.reused, self._unbilled)
+            self.progress.count_cached(cached, self.sequence.tier)
             self.count_computed(0)
 
     def count_computed(self, tokens: int) -> None:

@@ -89,9 +89,14 @@ class GenerationEngine:
 
     def step(self) -> list[Event]:
         may_draft = True
+        if tiers := self.scheduler.tiers:
+            tiers.before_step()
         while True:
             batch = self._schedule()
             chunks = batch.chunks
+            if tiers and not chunks:
+                # All wait for a prompt to be restored.
+                return self._report()
             for sequence in chunks:
                 self._choices[sequence].start()
             drafts = self.speculator.propose(batch, self._choices) if may_draft else None

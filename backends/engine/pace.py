@@ -8,13 +8,14 @@ FEWEST_TOKENS = 32
 
 class Pace:
     def __init__(self) -> None:
-        self._seconds_per_token = 0.0
+        self.seconds_per_token = self.last_step_seconds = 0.0
 
     @property
     def tokens_beside_streams(self) -> int:
-        return max(FEWEST_TOKENS, int(LONGEST_STEP_SECONDS / max(self._seconds_per_token, 1e-9)))
+        return max(FEWEST_TOKENS, int(LONGEST_STEP_SECONDS / max(self.seconds_per_token, 1e-9)))
 
     def learn(self, tokens: int, seconds: float) -> None:
+        self.last_step_seconds = seconds
         if tokens >= FEWEST_TOKENS:
             latest = seconds / tokens
-            self._seconds_per_token = (latest + (self._seconds_per_token or latest)) / 2
+            self.seconds_per_token = (latest + (self.seconds_per_token or latest)) / 2

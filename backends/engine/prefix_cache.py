@@ -1,7 +1,7 @@
 """Owns the runtime's slots, and starts each sequence from the longest prefix already computed."""
 
 from array import array
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple, cast
 
 from backends.engine.checkpoints import Checkpoints
@@ -39,6 +39,7 @@ class PrefixCache:
         self._pinned: dict[int, None] = {}
         # For a parked slot, where its reply begins.
         self._replies: dict[int, int] = {}
+        self.before_eviction: Callable[[int], None] = lambda slot: None
         self._lineage = Lineage()
         self._demand = Demand(half_life=max(1, runtime.capacity // 2))
 
@@ -185,8 +186,9 @@ class PrefixCache:
         """Drop the parked sequence that will be missed least. False if there is none."""
         if slots := [each for each in self.parked if each != spared and each not in self._pinned]:
             shared = self._lineage.shared(self._lengths(running))
-            self.release(min(slots, key=lambda slot: self._demand.worth(slot, shared[slot])))
-        elif slots := [each for each in self._pinned if each != spared]:
+            slots = [min(slots, key=lambda slot: self._demand.worth(slot, shared[slot]))]
+        if slots := slots or [each for each in self._pinned if each != spared]:
+            self.before_eviction(slots[0])
             self.release(slots[0])
         return bool(slots)
 

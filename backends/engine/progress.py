@@ -1,8 +1,9 @@
 """One job's running totals, and what it has yet to report."""
 
 import time
+from typing import get_args
 
-from backends.base import Delta, Event, Usage
+from backends.base import CacheTier, Delta, Event, Usage
 from backends.errors import BackendError
 
 
@@ -11,6 +12,7 @@ class Progress:
         self.job = job
         self.prompt_tokens = 0
         self.cached_tokens = 0
+        self._tier: CacheTier = "live"
         self.completion_tokens = 0
         self.dropped_tokens = 0
         self.accepted_tokens = 0
@@ -28,6 +30,10 @@ class Progress:
 
     def start(self) -> None:
         self._started = self._started or time.monotonic()
+
+    def count_cached(self, tokens: int, tier: CacheTier) -> None:
+        self.cached_tokens += tokens
+        self._tier = max(self._tier, tier, key=get_args(CacheTier).index)
 
     def count_token(self) -> None:
         self.completion_tokens += 1
@@ -47,6 +53,7 @@ class Progress:
             queue_seconds=started - self._arrived,
             prompt_seconds=first_token - started,
             generation_seconds=now - first_token,
+            cache_tier=self._tier,
         )
         deltas, self.deltas = self.deltas, []
         if error is None:

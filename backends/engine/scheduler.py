@@ -7,12 +7,16 @@ lets the counts catch up under one budget, running streams first.
 from collections import Counter
 from collections.abc import Collection, Container
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from backends.engine.pace import Pace
 from backends.engine.prefix_cache import PrefixCache
 from backends.engine.runtime import Adapts, Chunk, Runtime
 from backends.engine.sequence import Sequence, common_prefix
 from backends.engine.turns import AdapterTurns, Turns
+
+if TYPE_CHECKING:
+    from backends.engine.tiers.tiers import Tiers
 
 # Fewer shared tokens than this cost less to compute again than to wait a step for.
 WORTH_WAITING = 16
@@ -71,6 +75,7 @@ class Scheduler:
         takes_turns = isinstance(runtime, Adapts) and not runtime.mixes_adapters
         self._adapters = AdapterTurns() if takes_turns else None
         self.cache = PrefixCache(runtime, controls)
+        self.tiers: Tiers | None = None
         self.running: list[Sequence] = []
         self.waiting = Turns()
         self.background = Turns()
@@ -134,7 +139,7 @@ class Scheduler:
 
     def make_room(self) -> bool:
         """Free some cache. False if all that is left belongs to the one running sequence."""
-        if self.cache.evict(self.running):
+        if self.cache.evict(self.running) or (self.tiers and self.tiers.abandon_restore()):
             return True
         if len(self.running) < 2:
             return False
@@ -198,6 +203,8 @@ class Scheduler:
             self._leaders[sequence] = following
             if self.cache.mark(*following):
                 batch.redo(following[0])
+            return False
+        if self.tiers and self.tiers.is_restoring(sequence, match):
             return False
         self._queue_of(sequence).remove(sequence, served=True)
         self.cache.start(sequence, match, self.running)

@@ -77,7 +77,7 @@ class Branch:
             if self.parent:
                 self.tree.note_fork(self.parent)
             else:
-                self.progress.cached_tokens += self.sequence.reused
+                self.progress.count_cached(self.sequence.reused, self.sequence.tier)
             self.count_computed(0)
 
     def count_computed(self, tokens: int) -> None:

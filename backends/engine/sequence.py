@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from backends.base import CacheTier
+
 
 @dataclass(eq=False)
 class Sequence:
@@ -25,6 +27,7 @@ class Sequence:
     computed: int = 0
     # The tokens that the cache supplied when the sequence last started.
     reused: int = 0
+    tier: CacheTier = "live"
     background: bool = False
     # How many of its first tokens later requests may share, if that is not its prompt.
     reusable: int = 0
