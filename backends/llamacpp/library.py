@@ -2,11 +2,16 @@
 
 import ctypes
 import logging
+import os
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 from backends.errors import LoadError
 from backends.llamacpp import amx
-from backends.llamacpp.kernels import Kernels
+from backends.llamacpp.kernels import CHECKED_RELEASES, Kernels
+from backends.llamacpp.lazy_cache import clear_lazily
 
 kernels = Kernels()
 
@@ -22,6 +27,7 @@ log = logging.getLogger(__name__)
 
 _ERROR_LEVEL = 4
 _errors: deque[str] = deque(maxlen=16)
+_listeners: list[list[str]] = []
 
 
 def _on_log(level: int, text: bytes, _: object) -> None:
@@ -29,6 +35,23 @@ def _on_log(level: int, text: bytes, _: object) -> None:
     log.debug("%s", line)
     if level == _ERROR_LEVEL:
         _errors.append(line)
+    for lines in _listeners:
+        lines.append(line)
+
+
+@contextmanager
+def logged() -> Iterator[list[str]]:
+    """The lines that libllama logs meanwhile."""
+    _listeners.append(lines := [])
+    try:
+        yield lines
+    finally:
+        _listeners.pop()
+
+
+def function(name: str, result: Any, *arguments: Any) -> Any:
+    """One of ggml's, which llama-cpp-python does not declare."""
+    return ctypes.CFUNCTYPE(result, *arguments)((name, lib._lib))
 
 
 def take_error() -> str:
@@ -58,3 +81,5 @@ kernels.fall_back_on(lib._lib)
 lib.llama_backend_init()
 if "AMX_INT8 = 1" in system_info():
     amx.avoid_if_miscompiled(lib._lib, lib._base_path)
+if llama_cpp.__version__ in CHECKED_RELEASES and "LLAMA_CPP_LIB_PATH" not in os.environ:
+    _allocator = clear_lazily(lib._lib)

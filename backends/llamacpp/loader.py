@@ -1,22 +1,32 @@
 """The `llama` backend's entry point: from a model's settings to a loaded engine."""
 
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Self
 
-from pydantic import model_validator
+from pydantic import ByteSize, model_validator
 
-from backends.artifacts.hub import locate
+from backends.artifacts.checkpoint import Checkpoint
 from backends.base import ModelInfo, Task
 from backends.engine.embedding import EmbeddingEngine
 from backends.engine.generation import GenerationEngine
 from backends.engine.runtime import Engine
 from backends.errors import LoadError
-from backends.llamacpp.convert.cache import converted
+from backends.llamacpp.convert.cache import fetch_gguf, find_converted
+from backends.llamacpp.devices import GPU, Division, gpus_for
 from backends.llamacpp.keys import POOLING_TYPES
 from backends.llamacpp.library import device, lib
+from backends.llamacpp.measuring import shape_of, survey_unconverted
 from backends.llamacpp.model import GGUFModel
 from backends.llamacpp.runtime import LlamaEncoder, LlamaRuntime
+from backends.planning.memory import Memory
+from backends.planning.offer import check_download, offered_memory
+from backends.planning.planner import plan
+from backends.planning.shape import Shape, bits_of
+from backends.planning.survey import Survey, surveyed, with_plan
 from backends.spec import ModelSpec
 
 
@@ -30,33 +40,60 @@ class Settings(ModelSpec):
 
 def fetch(spec: ModelSpec, home: Path, *, refresh: bool = False) -> Path:
     """The GGUF file to serve, downloaded and converted as needed."""
-    source = spec.parsed_source
-    path = locate(source, home, refresh=refresh)
-    return converted(path, source, home) if path.is_dir() else path
+    return fetch_gguf(spec.parsed_source, home, refresh=refresh)
 
 
 def load(spec: ModelSpec, home: Path) -> Engine:
-    model = GGUFModel(fetch(spec, home), gpu_layers=spec.gpu_layers, spec=spec)
-    _check_servable(model)
-    trained = lib.llama_model_n_ctx_train(model.handle)
-    context = spec.context_for(trained, model.conventions.max_input_tokens)
-    if (pooling := _pooling(model)) == "rank":
-        encoder = LlamaEncoder(model, spec, context, pooling)
-        info = _describe(model, spec, "rerank", context, encoder.batch_inputs)
-        squash = model.conventions.squash
-        return EmbeddingEngine(info, encoder, model.tokenizer, normalize=False, squash=squash)
-    if pooling := spec.pooling or pooling:
-        encoder = LlamaEncoder(model, spec, context, pooling)
-        info = _describe(model, spec, "embed", context, encoder.batch_inputs, encoder.dimensions)
+    gpus = gpus_for(spec)
+    bits = bits_of(spec.parsed_source.quant or "q8_0")
+    check_download(spec, home, _memory(spec, gpus), bits)
+    path, memory = fetch(spec, home), _memory(spec, gpus)
+    spec = _with_checkpoint_memory(spec, memory)
+    with closing(GGUFModel(path, dry=True)) as dry:
+        chosen = plan(_shapes(dry, spec), memory, spec)
+    model = GGUFModel(path, division=Division(gpus, chosen, spec))
+    info = with_plan(_describe(model, spec), chosen)
+    info = replace(info, device=device() if any(chosen.gpu_layers) else "cpu")
+    if pooling := _pooling(model, spec):
+        encoder = LlamaEncoder(model, spec, chosen.context, pooling)
+        if pooling == "rank":
+            squash = model.conventions.squash
+            return EmbeddingEngine(info, encoder, model.tokenizer, normalize=False, squash=squash)
         return EmbeddingEngine(
             info, encoder, model.tokenizer, normalize=model.conventions.normalize
         )
-    runtime = LlamaRuntime(model, spec, context)
-    info = _describe(model, spec, "generate", context, runtime.max_running)
-    token_bytes = runtime.bytes_per_token()
-    on_device = info.memory_bytes and info.memory_bytes + token_bytes * runtime.capacity
-    info = replace(info, cache_bytes_per_token=token_bytes, memory_bytes=on_device)
+    sizes = {"cache_tokens": chosen.cache_tokens, "max_running": chosen.max_running}
+    runtime = LlamaRuntime(model, spec.model_copy(update=sizes), chosen.context)
+    info = replace(info, cache_bytes_per_token=runtime.bytes_per_token())
     return GenerationEngine(info, runtime, model.tokenizer)
+
+
+def survey(spec: ModelSpec, path: Path, home: Path) -> Survey:
+    """`path` is a GGUF file, or a checkpoint's folder."""
+    memory = _memory(spec, gpus_for(spec))
+    spec = _with_checkpoint_memory(spec, memory)
+    if not (file := find_converted(path, spec.parsed_source, home) if path.is_dir() else path):
+        return survey_unconverted(Checkpoint(path), memory, spec)
+    with closing(GGUFModel(file, dry=True)) as dry:
+        return surveyed(_describe(dry, spec), _shapes(dry, spec), memory, spec)
+
+
+def _memory(spec: ModelSpec, gpus: list[GPU]) -> Memory:
+    is_unified = any(gpu.is_unified for gpu in gpus)
+    return offered_memory(spec, [gpu.free for gpu in gpus], is_unified=is_unified)
+
+
+def _with_checkpoint_memory(spec: ModelSpec, memory: Memory) -> ModelSpec:
+    if spec.checkpoint_memory is not None:
+        return spec
+    return spec.model_copy(
+        update={"checkpoint_memory": ByteSize(memory.host // 16 // memory.copies)}
+    )
+
+
+def _shapes(dry: GGUFModel, spec: ModelSpec) -> Callable[[int | None], Shape]:
+    _check_servable(dry)
+    return partial(shape_of, dry, spec, _pooling(dry, spec))
 
 
 def _check_servable(model: GGUFModel) -> None:
@@ -64,7 +101,7 @@ def _check_servable(model: GGUFModel) -> None:
         "an encoder-decoder model": lib.llama_model_has_encoder(model.handle)
         and lib.llama_model_has_decoder(model.handle),
         "a diffusion model": lib.llama_model_is_diffusion(model.handle),
-        "a reranker built on a causal model": _pooling(model) == "rank"
+        "a reranker built on a causal model": _own_pooling(model) == "rank"
         and model.hyperparameter("attention.causal") != "false",
     }
     for kind, applies in kinds.items():
@@ -72,7 +109,12 @@ def _check_servable(model: GGUFModel) -> None:
             raise LoadError(f"{model.path} is {kind}, which is not served")
 
 
-def _pooling(model: GGUFModel) -> str | None:
+def _pooling(model: GGUFModel, spec: ModelSpec) -> str | None:
+    own = _own_pooling(model)
+    return own if own == "rank" else spec.pooling or own
+
+
+def _own_pooling(model: GGUFModel) -> str | None:
     # llama.cpp's own converter marks BERT rerankers only by their head.
     has_head = any(tensor.name in ("cls.weight", "cls.output.weight") for tensor in model.tensors)
     if has_head and lib.llama_model_n_cls_out(model.handle) == 1:
@@ -83,30 +125,24 @@ def _pooling(model: GGUFModel) -> str | None:
     return names.get(model.hyperparameter("pooling_type") or "", "mean" if is_encoder else None)
 
 
-def _describe(
-    model: GGUFModel,
-    spec: ModelSpec,
-    task: Task,
-    context: int,
-    max_running: int,
-    dimensions: int | None = None,
-) -> ModelInfo:
-    place, size = device() if spec.gpu_layers else "cpu", lib.llama_model_size(model.handle)
+def _describe(model: GGUFModel, spec: ModelSpec) -> ModelInfo:
+    """The plan gives its limits."""
+    pooling = _pooling(model, spec)
+    task: Task = "rerank" if pooling == "rank" else "embed" if pooling else "generate"
     return ModelInfo(
         task=task,
         backend="llama",
         architecture=model.architecture,
         parameters=lib.llama_model_n_params(model.handle),
-        size_bytes=size,
+        size_bytes=lib.llama_model_size(model.handle),
         quantization=model.quantization,
-        device=place,
-        context=context,
-        max_running=max_running,
+        device="cpu",
+        context=0,
+        max_running=0,
         vocabulary=model.tokenizer.vocabulary,
         chat_template=model.metadata("tokenizer.chat_template"),
         tool_template=model.metadata("tokenizer.chat_template.tool_use"),
         sampling_defaults=model.conventions.sampling_defaults,
-        dimensions=dimensions,
-        memory_bytes=0 if place == "cpu" else size,
+        dimensions=lib.llama_model_n_embd_out(model.handle) if task == "embed" else None,
         tensors=model.tensors,
     )

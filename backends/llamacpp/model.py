@@ -5,7 +5,6 @@ import json
 import os
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -14,11 +13,13 @@ from backends.artifacts.hf_tokenizer import HFTokenizer
 from backends.base import TensorInfo
 from backends.engine.runtime import Tokenizer
 from backends.errors import LoadError
+from backends.llamacpp.devices import Division
 from backends.llamacpp.inventory import list_tensors
 from backends.llamacpp.keys import CONVENTIONS_KEY, SAMPLING_KEYS, TOKENIZER_KEY
 from backends.llamacpp.library import lib, take_error
 from backends.llamacpp.tokenizer import GGUFTokenizer
-from backends.spec import ModelSpec
+
+_NO_DEVICES = (ctypes.c_void_p * 1)()
 
 
 class GGUFModel:
@@ -28,15 +29,20 @@ class GGUFModel:
         *,
         gpu_layers: int = -1,
         vocab_only: bool = False,
-        spec: ModelSpec | None = None,
+        dry: bool = False,
+        division: Division | None = None,
     ) -> None:
-        """`spec` says how to divide it among GPUs."""
+        """A `dry` model reads only the header. It cannot run, and its contexts take no memory."""
         check_magic(path)
         params = lib.llama_model_default_params()
         params.n_gpu_layers = gpu_layers
         params.vocab_only = vocab_only
-        if spec:
-            self._shares = _divide(params, spec)
+        if dry:
+            params.no_alloc, params.load_mode = True, lib.LLAMA_LOAD_MODE_NONE
+            # With no device named, it takes nothing of a GPU either.
+            params.devices = ctypes.addressof(_NO_DEVICES)
+        if division:
+            self._arrays = division.apply(params)
         handle = lib.llama_model_load_from_file(os.fsencode(path), params)
         if not handle:
             raise LoadError(f"cannot load {path}: {take_error()}")
@@ -45,6 +51,9 @@ class GGUFModel:
         self.vocab = lib.llama_model_get_vocab(handle)
         self.vocab_size: int = lib.llama_vocab_n_tokens(self.vocab)
         self.architecture = self.metadata("general.architecture") or "unknown"
+
+    def close(self) -> None:
+        lib.llama_model_free(self.handle)
 
     def metadata(self, key: str) -> str | None:
         size = lib.llama_model_meta_val_str(self.handle, key.encode(), None, 0)
@@ -93,17 +102,6 @@ class GGUFModel:
         if definition and self.metadata(CONVENTIONS_KEY):
             return HFTokenizer(json.loads(definition), self.vocab_size, self.conventions)
         return GGUFTokenizer(self.vocab)
-
-
-def _divide(params: Any, spec: ModelSpec) -> object:
-    """The result must outlive the model, which points to it."""
-    if len(spec.tensor_split) > (most := lib.llama_max_devices()):
-        raise LoadError(f"`tensor_split` can have at most {most} shares")
-    params.split_mode = getattr(lib, f"LLAMA_SPLIT_MODE_{spec.split_mode.upper()}")
-    params.main_gpu = spec.main_gpu
-    shares = (ctypes.c_float * most)(*spec.tensor_split)
-    params.tensor_split = ctypes.cast(shares, ctypes.POINTER(ctypes.c_float))
-    return shares
 
 
 def check_magic(path: Path) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from backends.engine.runtime import Chunk
 from backends.errors import LoadError
+from backends.planning import configs
 from backends.pytorch import attention
 from backends.pytorch.attention import Layer
 from backends.pytorch.devices import is_out_of_memory
@@ -40,13 +41,7 @@ def check_config(config: Any) -> None:
 
 def context_limits(config: Any) -> tuple[int, int | None]:
     """The most tokens that the model can take, and fewer that it is exact for, if any."""
-    config = config.get_text_config()
-    most = getattr(config, "max_position_embeddings", None) or 2048
-    rope = getattr(config, "rope_parameters", None) or {}
-    original = rope.get("original_max_position_embeddings")
-    if rope.get("rope_type") == "yarn" and original and rope.get("factor"):
-        most = max(most, int(original * rope["factor"]))
-    return most, original if rope.get("rope_type") == "longrope" else None
+    return configs.context_limits(config.get_text_config().to_dict())
 
 
 def unannounced_window(config: Any, layers: Sequence[Layer]) -> int | None:

@@ -88,7 +88,8 @@ def lead(spec: ModelSpec, folder: Path, home: Path) -> Engine:
     _send(others, port)
     share = _build_share(spec, folder, store, 0)
     on_hosts = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    info = replace(share.info, memory_bytes=share.info.memory_bytes * on_hosts)
+    memory, on_gpus = share.info.memory_bytes * on_hosts, share.info.gpu_bytes * on_hosts
+    info = replace(share.info, memory_bytes=memory, gpu_bytes=on_gpus)
     return GenerationEngine(info, Leader(share.runtime, others), share.tokenizer)
 
 

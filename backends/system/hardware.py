@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -40,6 +41,22 @@ def available_memory(root: Path = CGROUP_ROOT, membership: Path = CGROUP_MEMBERS
                 used = dict(line.split() for line in _read(group / "memory.stat").splitlines())
                 room.append(int(limit) - int(used.get(used_key, 0)))
     return max(0, min(room))
+
+
+def plannable_memory() -> int:
+    """macOS counts little as available, and finds more by compressing idle programs."""
+    least = psutil.virtual_memory().total * 2 // 3 if sys.platform == "darwin" else 0
+    return max(least, available_memory())
+
+
+def held_memory() -> int:
+    """What this process's children hold that the system could not take back, as it can files."""
+    held = 0
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            memory = child.memory_info()
+            held += memory.rss - getattr(memory, "shared", 0)
+    return held
 
 
 def _groups(mount: Path, membership: Path, controller: str) -> set[Path]:
@@ -82,8 +99,24 @@ def visible_gpus() -> list[str]:
     """As CUDA_VISIBLE_DEVICES names them."""
     if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [name for name in chosen.split(",") if name]
+    return _ask_nvidia("uuid")
+
+
+def free_cuda_memory() -> list[int]:
+    """Bytes for each visible GPU, without the seconds that importing torch would take."""
+    names, free = _ask_nvidia("uuid"), _ask_nvidia("memory.free")
+    sizes = {
+        key: int(megabytes) * 2**20
+        for at, (name, megabytes) in enumerate(zip(names, free, strict=False))
+        for key in (name, str(at))
+        if megabytes.isdigit()
+    }
+    return [sizes[name] for name in visible_gpus() if name in sizes]
+
+
+def _ask_nvidia(field: str) -> list[str]:
     if not shutil.which("nvidia-smi"):
         return []
-    command = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    command = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader,nounits"]
     answer = subprocess.run(command, capture_output=True, text=True, check=False)
     return answer.stdout.split() if answer.returncode == 0 else []

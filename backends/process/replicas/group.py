@@ -127,7 +127,8 @@ class Replicas:
         """Any replica may get a request, so the smallest context holds for all."""
         info, number = min(self._infos.values(), key=lambda each: each.context), len(self.members)
         places, memory = info.max_running * number, info.memory_bytes * number
-        return replace(info, max_running=places, memory_bytes=memory)
+        on_gpus = info.gpu_bytes * number
+        return replace(info, max_running=places, memory_bytes=memory, gpu_bytes=on_gpus)
 
     def _ready(self) -> list[int]:
         for at, member in enumerate(self.members):

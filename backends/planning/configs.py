@@ -1,0 +1,151 @@
+"""A transformers checkpoint's shape, from its config and the headers of its weights."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from backends.artifacts.checkpoint import Checkpoint
+from backends.artifacts.hf_tokenizer import HFTokenizer
+from backends.base import ModelInfo, Task
+from backends.errors import LoadError
+from backends.planning.shape import Buffer, Layer, Shape
+from backends.spec import ModelSpec
+
+# The limit of the safetensors format.
+_LONGEST_HEADER = 100_000_000
+# What a model of text is loaded without.
+_OTHER_PARTS = re.compile(r"(^|\.)(vision|visual|audio|mtp)[._]")
+_FLOATS = ("F64", "F32", "F16", "BF16")
+_INT8_WIDTH = 1 + 2 / 32
+
+
+def text_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    return {**checkpoint.config, **(checkpoint.config.get("text_config") or {})}
+
+
+def context_limits(config: dict[str, Any]) -> tuple[int, int | None]:
+    """The most tokens that the model can take, and fewer that it is exact for, if any."""
+    most = _first(config, "max_position_embeddings", "n_positions") or 2048
+    rope = config | (config.get("rope_parameters") or config.get("rope_scaling") or {})
+    kind = rope.get("rope_type") or rope.get("type")
+    original = rope.get("original_max_position_embeddings")
+    if kind == "yarn" and original and rope.get("factor"):
+        most = max(most, int(original * rope["factor"]))
+    return most, original if kind == "longrope" else None
+
+
+def shape_of(
+    checkpoint: Checkpoint, spec: ModelSpec, width: float, cache_width: int, *, generates: bool
+) -> Shape:
+    """`width` is the bytes that a weight will take, and `cache_width` those of a cached number."""
+    config = text_config(checkpoint)
+    parameters = weights = 0
+    for count, packed_bytes in _tensors(checkpoint.folder):
+        parameters, weights = parameters + count, weights + (packed_bytes or int(count * width))
+    full = 2 if spec.kv_cache == "float16" else cache_width
+    both = {"int8": 2 * _INT8_WIDTH, "mixed": full + _INT8_WIDTH}.get(spec.kv_cache, 2 * full)
+    count = _first(config, "num_hidden_layers", "n_layer") or 1
+    cache = Buffer(per_token=_cached_numbers(config) * both)
+    layers = tuple(
+        Layer(weights // count, caches=(cache,) if generates and "attention" in kind else ())
+        for kind in _layer_kinds(config, count)
+    )
+    trained, exact = context_limits(config)
+    return Shape(
+        trained_context=trained,
+        intended_context=exact if generates else checkpoint.conventions.max_input_tokens,
+        layers=layers,
+        scratch=_scratch(config, spec, cache_width, cache.per_token, generates),
+        parameters=parameters,
+        max_running=spec.max_running or 64,
+        generates=generates,
+    )
+
+
+def describe(checkpoint: Checkpoint, spec: ModelSpec, backend: str) -> ModelInfo:
+    """All but its size and its limits."""
+    config = text_config(checkpoint)
+    size = config.get("vocab_size", 0)
+    tokenizer = HFTokenizer(checkpoint.tokenizer, size, checkpoint.conventions)
+    task = task_of(checkpoint, spec)
+    return ModelInfo(
+        task=task,
+        backend=backend,
+        architecture=checkpoint.config.get("model_type", "unknown"),
+        parameters=0,
+        size_bytes=0,
+        quantization="",
+        device="",
+        context=0,
+        max_running=0,
+        vocabulary=tokenizer.vocabulary,
+        chat_template=checkpoint.chat_template,
+        tool_template=checkpoint.chat_templates.get("tool_use"),
+        dimensions=config.get("hidden_size") if task == "embed" else None,
+    )
+
+
+def task_of(checkpoint: Checkpoint, spec: ModelSpec) -> Task:
+    if checkpoint.is_reranker:
+        return "rerank"
+    names = checkpoint.config.get("architectures") or []
+    is_encoder = any("bert" in name.lower() or "MaskedLM" in name for name in names)
+    return "embed" if spec.pooling or checkpoint.pooling or is_encoder else "generate"
+
+
+def _layer_kinds(config: dict[str, Any], count: int) -> list[str]:
+    kinds = config.get("layer_types") or ["full_attention"] * count
+    return ["state" if kind == "linear_attention" else kind for kind in kinds]
+
+
+def _cached_numbers(config: dict[str, Any]) -> int:
+    """In the key of one token in one layer. The value has as many."""
+    heads = _first(config, "num_attention_heads", "n_head") or 1
+    size = config.get("head_dim") or _first(config, "hidden_size", "n_embd") // heads
+    if config.get("kv_lora_rank"):
+        # transformers caches latent attention's keys as it has expanded them.
+        size = _first(config, "qk_nope_head_dim") + _first(config, "qk_rope_head_dim")
+    return int((_first(config, "num_key_value_heads") or heads) * size)
+
+
+def _scratch(
+    config: dict[str, Any], spec: ModelSpec, width: int, layer_cache: float, generates: bool
+) -> Buffer:
+    hidden = _first(config, "hidden_size", "n_embd")
+    token = width * (8 * hidden + 4 * (_first(config, "intermediate_size") or 4 * hidden))
+    if not generates:
+        return Buffer(per_token=token)
+    logits = 64 * 4 * _first(config, "vocab_size")
+    # Attention gathers one layer's keys and values, and has a mask for each of a step's tokens.
+    batch = spec.batch_tokens or 512
+    return Buffer(logits + batch * token, layer_cache + batch * width)
+
+
+def _first(config: dict[str, Any], *names: str) -> int:
+    return next((value for name in names if isinstance(value := config.get(name), int)), 0)
+
+
+def _tensors(folder: Path) -> Iterator[tuple[int, int]]:
+    """Each one's count of numbers, and its bytes if it is quantised and so stays as it is."""
+    files = sorted(folder.glob("model*.safetensors"))
+    for file in files:
+        for name, tensor in _header(file).items():
+            if name != "__metadata__" and not _OTHER_PARTS.search(name):
+                start, end = tensor["data_offsets"]
+                yield math.prod(tensor["shape"]), 0 if tensor["dtype"] in _FLOATS else end - start
+    if not files:
+        # A pickle has no header that is safe to read. No number in one takes over four bytes.
+        yield sum(file.stat().st_size for file in folder.glob("pytorch_model*.bin")) // 4, 0
+
+
+def _header(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        length = min(int.from_bytes(file.read(8), "little"), _LONGEST_HEADER)
+        try:
+            return dict(json.loads(file.read(length)))
+        except (ValueError, TypeError) as error:
+            message = f"the weights in {path.parent} are truncated or damaged ({path.name})"
+            raise LoadError(message) from error

@@ -1,0 +1,46 @@
+"""A short-lived process that reads a model's headers, which the gateway's own could not."""
+
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import msgspec
+
+from backends.artifacts.hub import find_local
+from backends.planning.survey import Survey
+from backends.spec import ModelSpec
+from backends.system.hardware import free_cuda_memory
+from backends.system.logs import explain
+
+
+def survey(spec: ModelSpec, home: Path) -> Survey | None:
+    """None if its files are not here. Nothing is loaded, downloaded or converted."""
+    if (path := find_local(spec.parsed_source, home)) is None:
+        return None
+    if path.is_dir() and _goes_to_torch(spec):
+        from backends.pytorch import fitting
+
+        return fitting.survey(spec, path)
+    from backends.llamacpp import loader
+
+    return loader.survey(spec, path, home)
+
+
+def _goes_to_torch(spec: ModelSpec) -> bool:
+    """As `auto` would choose, short of importing torch or trying a converter."""
+    if spec.backend != "auto" or spec.parsed_source.quant:
+        return spec.backend == "torch"
+    is_asked_for = (spec.device, spec.dtype, spec.tensor_parallel) != ("auto", "auto", 1)
+    return is_asked_for or bool(find_spec("torch") and free_cuda_memory())
+
+
+def main(fields: str, home: str) -> None:
+    try:
+        answer = survey(ModelSpec.model_validate_json(fields), Path(home))
+    except Exception as error:
+        sys.exit(explain(error))
+    sys.stdout.buffer.write(msgspec.msgpack.encode(answer))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
