@@ -11,14 +11,18 @@ import transformers
 
 from backends.artifacts.checkpoint import Checkpoint
 from backends.artifacts.hf_tokenizer import HFTokenizer
-from backends.base import ModelInfo, TensorInfo
+from backends.base import ModelInfo, Plan, TensorInfo
 from backends.engine.embedding import EmbeddingEngine
 from backends.engine.generation import GenerationEngine
 from backends.engine.runtime import Engine
 from backends.errors import LoadError
+from backends.planning.offer import offered_memory
+from backends.planning.shape import WORKING_CONTEXT
+from backends.planning.survey import with_plan
 from backends.pytorch import preparation
 from backends.pytorch.devices import choose_device, choose_dtype, free_device_bytes
 from backends.pytorch.encoder import CrossEncoder, TorchEncoder
+from backends.pytorch.fitting import Fit, shape_of, wanted_cache
 from backends.pytorch.linear import reroute_linears
 from backends.pytorch.packed_encoder import PackedEncoder, can_pack
 from backends.pytorch.runtime import Limits, TorchRuntime, bytes_per_token
@@ -50,12 +54,34 @@ def build(spec: ModelSpec, folder: Path) -> Engine:
         kind = (
             transformers.AutoModelForSequenceClassification if reranks else transformers.AutoModel
         )
+        fit = _fit(spec, checkpoint, config, device, dtype, generates=False)
         model = load_weights(spec, folder, kind, device, dtype)
-        return _embedder(spec, checkpoint, model, pooling)
+        return _embedder(spec, checkpoint, model, pooling, fit)
     preparation.check_config(config)
     dtype = choose_dtype(spec.dtype, device, config.dtype)
+    fit = _fit(spec, checkpoint, config, device, dtype, generates=True)
     model = load_weights(spec, folder, transformers.AutoModelForCausalLM, device, dtype, "eager")
-    return _generator(spec, checkpoint, model)
+    return _generator(spec, checkpoint, model, fit)
+
+
+def _fit(
+    spec: ModelSpec,
+    checkpoint: Checkpoint,
+    config: Any,
+    device: torch.device,
+    dtype: torch.dtype,
+    *,
+    generates: bool,
+) -> Fit | None:
+    """None for a divided model, whose ranks must agree and so size their pools in `_limits`."""
+    if spec.tensor_parallel > 1:
+        return None
+    on_cuda, free = device.type == "cuda", free_device_bytes(device)
+    shape = shape_of(checkpoint, spec, dtype.itemsize, on_cuda=on_cuda, generates=generates)
+    # transformers has filled in what the file leaves to its defaults.
+    shape = dataclasses.replace(shape, trained_context=preparation.context_limits(config)[0])
+    gpus = [] if free is None else [free]
+    return Fit(shape, offered_memory(spec, gpus, is_unified=device.type == "mps"), spec)
 
 
 def _default_pooling(config: Any) -> str | None:
@@ -68,14 +94,19 @@ def _default_pooling(config: Any) -> str | None:
     return "mean" if is_encoder and not getattr(config, "is_decoder", False) else None
 
 
-def _embedder(spec: ModelSpec, checkpoint: Checkpoint, model: Any, pooling: str) -> Engine:
+def _embedder(
+    spec: ModelSpec, checkpoint: Checkpoint, model: Any, pooling: str, fit: Fit | None
+) -> Engine:
     most, _ = preparation.context_limits(model.config)
     # RoBERTa and MPNet start counting positions after their padding index.
     positions = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     if getattr(positions, "padding_idx", None) is not None:
         most -= positions.padding_idx + 1  # type: ignore[union-attr]
-    context = spec.context_for(most, checkpoint.conventions.max_input_tokens)
     tokenizer, info = _describe(spec, checkpoint, model)
+    context = spec.context_for(most, checkpoint.conventions.max_input_tokens)
+    if fit:
+        info = with_plan(info, fit.last(most, fit.first.context))
+        context = info.context
     if pooling == "rank":
         scorer = CrossEncoder(model, checkpoint.second_segment, spec.batch_tokens)
         info = dataclasses.replace(info, task="rerank", context=context)
@@ -91,19 +122,26 @@ def _embedder(spec: ModelSpec, checkpoint: Checkpoint, model: Any, pooling: str)
     return EmbeddingEngine(info, encoder, tokenizer, normalize=checkpoint.conventions.normalize)
 
 
-def _generator(spec: ModelSpec, checkpoint: Checkpoint, model: Any) -> Engine:
+def _generator(spec: ModelSpec, checkpoint: Checkpoint, model: Any, fit: Fit | None) -> Engine:
     tokenizer, info = _describe(spec, checkpoint, model)
     # Fused layers and captured graphs know nothing of the sums between ranks.
     is_whole = spec.tensor_parallel == 1
     most, exact = preparation.context_limits(model.config)
     layers = preparation.prepare(
-        model, spec.context_for(most, exact), fuse=is_whole and spec.fast_path
+        model, spec.longest_context(most, exact), fuse=is_whole and spec.fast_path
     )
     most = min(most, preparation.unannounced_window(model.config, layers) or most)
     token_bytes = bytes_per_token(layers, model.dtype, spec.kv_cache)
-    limits = _limits(spec, model.device, spec.context_for(most, exact), token_bytes)
+    longest = spec.longest_context(most, exact)
+    limits = _limits(spec, model.device, longest, token_bytes, fit and fit.first)
+    info = dataclasses.replace(
+        info, memory_bytes=info.memory_bytes + limits.cache_tokens * token_bytes
+    )
+    if fit:
+        info = with_plan(info, fit.last(most, limits.cache_tokens))
+        limits = dataclasses.replace(limits, context=info.context)
     runtime = TorchRuntime(model, layers, limits)
-    runtime.cache_format += _cache_format(model, spec.context_for(most, exact))
+    runtime.cache_format += _cache_format(model, longest)
     if model.device.type == "cuda" and spec.fast_path and limits.context >= 16:
         length = min(_CHECK_TOKENS, limits.context // 2)
         preparation.choose_path(runtime, model, length, graphs=is_whole)
@@ -116,7 +154,7 @@ def _generator(spec: ModelSpec, checkpoint: Checkpoint, model: Any) -> Engine:
         context=limits.context,
         max_running=limits.max_running,
         cache_bytes_per_token=token_bytes,
-        memory_bytes=info.memory_bytes + limits.cache_tokens * token_bytes,
+        gpu_bytes=info.memory_bytes if model.device.type == "cuda" else 0,
     )
     return GenerationEngine(info, runtime, tokenizer)
 
@@ -128,7 +166,10 @@ def _cache_format(model: Any, context: int) -> str:
     return f" transformers {transformers.__version__} {context if follows_context else ''}"
 
 
-def _limits(spec: ModelSpec, device: torch.device, context: int, token_bytes: int) -> Limits:
+def _limits(
+    spec: ModelSpec, device: torch.device, context: int, token_bytes: int, plan: Plan | None
+) -> Limits:
+    context = min(context, plan.context) if plan else context
     on_gpu = device.type == "cuda"
     max_running = spec.max_running or (256 if on_gpu else 64)
     free = free_device_bytes(device) or available_memory()
@@ -138,8 +179,11 @@ def _limits(spec: ModelSpec, device: torch.device, context: int, token_bytes: in
         torch.distributed.all_reduce(least, torch.distributed.ReduceOp.MIN)
         free = int(least) // (1 if on_gpu else spec.tensor_parallel)
     affordable = int(free * (spec.memory_fraction or (0.8 if on_gpu else 0.5))) // token_bytes
-    # Main memory has other users, and a CPU could not keep a larger pool busy.
-    cache_tokens = spec.cache_tokens or min(affordable, context * (max_running if on_gpu else 4))
+    # The default share gives way to a context that can be worked with.
+    if not spec.memory_fraction and context >= WORKING_CONTEXT:
+        affordable = max(affordable, min(WORKING_CONTEXT, int(0.9 * free) // token_bytes))
+    wanted = plan.cache_tokens if plan else wanted_cache(context, max_running, on_cuda=on_gpu)
+    cache_tokens = spec.cache_tokens or min(affordable, wanted)
     if cache_tokens * token_bytes > free:
         raise LoadError(
             f"`cache_tokens` needs {cache_tokens * token_bytes / 1e6:,.0f} MB, "
@@ -151,7 +195,8 @@ def _limits(spec: ModelSpec, device: torch.device, context: int, token_bytes: in
                 f"the KV pool holds {cache_tokens} tokens and must be at least `context` "
                 f"({context}); lower that, or raise `cache_tokens` or `memory_fraction`"
             )
-        log.warning("memory is short, so the context is %d tokens", cache_tokens)
+        if plan is None:
+            log.warning("memory is short, so the context is %d tokens", cache_tokens)
     batch_tokens = min(spec.batch_tokens or (2048 if on_gpu else 512), cache_tokens)
     return Limits(
         min(context, cache_tokens), cache_tokens, max_running, batch_tokens, spec.kv_cache
