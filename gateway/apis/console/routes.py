@@ -1,7 +1,7 @@
 """GET / and the files that it loads. They hold no data, and need no key."""
 
 from fastapi import HTTPException, Request
-from fastapi.responses import Response
+from fastapi.responses import PlainTextResponse, Response
 
 from gateway.apis.console.files import FILES
 from gateway.http.routing import Router
@@ -17,6 +17,7 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-cache",
+    "Vary": "Accept",
 }
 # The system's own table may be wrong about scripts, which a browser then refuses.
 _TYPES = {
@@ -30,6 +31,13 @@ router = Router("any key")
 
 
 @router.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
+def front_page(request: Request) -> Response:
+    """For browsers. Programs written for Ollama compare what they get here with its own words."""
+    if "text/html" in request.headers.get("accept", ""):
+        return console_file(request)
+    return PlainTextResponse("Ollama is running", headers=_HEADERS)
+
+
 @router.get("/console/{name}", include_in_schema=False)
 def console_file(request: Request) -> Response:
     if (path := FILES.get(request.scope["path"])) is None:
