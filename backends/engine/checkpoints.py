@@ -110,11 +110,12 @@ class Checkpoints:
         return {each for held in self._slots.values() for each in held}
 
     def _least_worth(self, chains: Iterable[list[Checkpoint]], spared: Checkpoint) -> Checkpoint:
-        """One is worth the tokens since the one before it, and less when it has lain unused."""
+        """One is worth the tokens back to the last that is as likely, and fades while unused."""
         half_life = len(self._distinct())
         worth: dict[Checkpoint, float] = defaultdict(float)
         for chain in chains:
-            for before, each in zip([0, *(c.length for c in chain)], chain, strict=False):
+            for at, each in enumerate(chain):
+                before = next((c.length for c in chain[:at][::-1] if c.chance >= each.chance), 0)
                 fading = 0.5 ** ((self._taken - each.used_at) / half_life)
                 worth[each] = max(worth[each], (each.length - before) * each.chance * fading)
         return min(worth.keys() - {spared}, key=lambda each: (worth[each], each.used_at))

@@ -19,7 +19,8 @@ from backends.llamacpp.model import GGUFModel
 
 # Their `seq_cp` waits for the next pass, and copies zeros if the source is freed before then.
 _COPIES_LATE = ("deepseek4", "deepseek41")
-# They compress or pool neighbouring tokens, so a run of tokens cannot be saved by itself.
+# They compress or pool neighbouring tokens, so a run of tokens cannot be saved by itself. Even
+# a whole sequence of `qwen4exp` gives other logits once libllama has saved and restored it.
 _POOLED = (*_COPIES_LATE, "glm5-next", "kimi-k31", "qwen4exp")
 _WHOLE, _PARTIAL = 0, lib.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 # A magic number and a sequence id.

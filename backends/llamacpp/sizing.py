@@ -98,7 +98,6 @@ def _places(spec: ModelSpec, cheap_slots: int, *, has_state: bool) -> tuple[int,
 
 
 def _checkpoint_bytes(spec: ModelSpec) -> int:
-    chosen: int | None = getattr(spec, "checkpoint_memory", None)
-    if chosen is None:
+    if spec.checkpoint_memory is None:
         return int(psutil.virtual_memory().total) // _CHECKPOINT_SHARE_OF_MEMORY
-    return chosen
+    return spec.checkpoint_memory

@@ -108,14 +108,14 @@ def test_a_model_that_forks_only_at_its_tip_keeps_the_trunk_of_a_deep_tree():
     answers=st.lists(st.lists(st.integers(1, 4), min_size=1, max_size=6), min_size=1, max_size=40),
     capacity=st.integers(48, 120),
     max_running=st.integers(1, 8),
-    rewinds=st.booleans(),
+    kind=st.sampled_from(scripted.CACHE_KINDS),
     cancel_after=st.integers(0, 12),
 )
 def test_waves_evictions_and_neighbours_change_nothing(
-    answers, capacity, max_running, rewinds, cancel_after
+    answers, capacity, max_running, kind, cancel_after
 ):
     trunks = [TRUNK, TRUNK[:20][::-1]]
-    runtime = ScriptedRuntime(capacity, max_running, rewinds=rewinds)
+    runtime = ScriptedRuntime(capacity, max_running, **kind)
     expected = [brute_force(runtime, trunk, each) for trunk in trunks for each in answers]
     engine, forest = scripted.engine(runtime, 48), planted([fan([], answers)], *trunks)
     for job, request in enumerate([Score(forest.stretches)] * 2 + [greedy([7] * 20, 20)]):

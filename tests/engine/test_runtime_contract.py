@@ -1,14 +1,20 @@
 """What every Runtime promises the engine."""
 
+import re
+from functools import partial
+
 import numpy as np
 import pytest
 
-from backends.engine.runtime import CacheFullError, Chunk
+from backends.engine.runtime import CacheFullError, Chunk, Resumes, Saves
+from backends.errors import BackendError
 from backends.llamacpp.library import lib
-from tests.support.runtimes import CAPACITY, RUNTIMES
+from tests.support.runtimes import CAPACITY, RUNTIMES, llama_runtime
 from tests.support.tiny_deepseek import deepseek_runtime
+from tests.support.tiny_gguf import RARE_KINDS
 
 KINDS = RUNTIMES | {"llama-compressed": lambda folder: deepseek_runtime(folder, CAPACITY)}
+KINDS |= {f"llama-{kind}": partial(llama_runtime, kind) for kind in RARE_KINDS}
 TOKENS = np.random.default_rng(0).integers(10, 250, CAPACITY).tolist()
 OTHER = TOKENS[::-1]
 
@@ -29,9 +35,9 @@ def feed(runtime, slot, tokens, start=0, rows=1):
     return np.asarray(runtime.forward([Chunk(slot, start, tokens, rows)])).copy()
 
 
-def fill(runtime, slot, tokens):
-    for start in range(0, len(tokens), 32):
-        feed(runtime, slot, tokens[start : start + 32], start, rows=0)
+def fill(runtime, slot, tokens, start=0):
+    for at in range(start, len(tokens), 32):
+        feed(runtime, slot, tokens[at : at + 32], at, rows=0)
 
 
 def assert_close(actual, expected):
@@ -119,3 +125,91 @@ def test_a_full_cache_changes_nothing_and_releasing_restores_it(runtime):
         runtime.truncate(slot, 0)
     fill(runtime, 3, TOKENS)
     assert runtime.can_resume(3, CAPACITY)
+
+
+def checkpoint_of(runtime, slot):
+    is_needed = isinstance(runtime, Resumes) and runtime.needs_checkpoints
+    return runtime.checkpoint(slot) if is_needed else None
+
+
+@pytest.mark.parametrize("target", [2, 3], ids=["in place", "in a fork"])
+def test_going_back_to_a_checkpoint_equals_a_recompute(runtime, target):
+    fill(runtime, 0, TOKENS[:42])
+    expected = feed(runtime, 0, OTHER[:9], 42, rows=9)
+    fill(runtime, 1, TOKENS[:140])
+    expected_parent = feed(runtime, 1, TOKENS[140:141], 140)
+    for slot in (0, 1):
+        runtime.truncate(slot, 0)
+    fill(runtime, 2, TOKENS[:42])
+    checkpoint = checkpoint_of(runtime, 2)
+    fill(runtime, 2, TOKENS[:140], 42)
+    if checkpoint is None:
+        assert runtime.can_resume(2, 42)
+        return
+    assert not runtime.can_resume(2, 42)
+    runtime.resume(2, target, 42, checkpoint)
+    assert runtime.can_resume(target, 42)
+    assert_close(feed(runtime, target, OTHER[:9], 42, rows=9), expected)
+    if target != 2:
+        assert_close(feed(runtime, 2, TOKENS[140:141], 140), expected_parent)
+
+
+def test_saved_tokens_give_the_same_logits_in_another_runtime(runtime, request, tmp_path):
+    if not (isinstance(runtime, Saves) and runtime.cache_format):
+        pytest.skip("this cache cannot be saved")
+    fill(runtime, 0, TOKENS[:70])
+    checkpoint = checkpoint_of(runtime, 0)
+    pieces = [runtime.save_tokens(0, start, min(start + 32, 70)) for start in (0, 32, 64)]
+    expected = feed(runtime, 0, OTHER[:5], 70, rows=5)
+    other = KINDS[request.node.callspec.params["loaded"]](tmp_path)
+    assert other.cache_format == runtime.cache_format
+    feed(other, 0, OTHER[:30])
+    # It goes on from a fork that ends in the middle of a piece.
+    feed(other, 1, TOKENS[:10])
+    other.fork(1, 2, 10)
+    for start, end, piece in zip((10, 32, 64), (32, 64, 70), pieces, strict=True):
+        other.restore_tokens(2, start, end, piece)
+    if checkpoint is not None:
+        other.resume(2, 2, 70, checkpoint)
+    assert_close(feed(other, 2, OTHER[:5], 70, rows=5), expected)
+
+
+@pytest.mark.parametrize("kind", ["window", "delta-hybrid"])
+def test_saved_tokens_hold_no_window_and_no_state(kind, tmp_path):
+    runtime = llama_runtime(kind, tmp_path)
+    fill(runtime, 0, TOKENS[:60])
+    first, last, double = (len(runtime.save_tokens(0, *run)) for run in [(0, 8), (52, 60), (0, 16)])
+    assert first == last == pytest.approx(double / 2, rel=0.1)
+
+
+@pytest.mark.parametrize("kind", ["full", "window", "delta-hybrid"])
+def test_a_restore_that_fails_changes_nothing(kind, tmp_path):
+    runtime = llama_runtime(kind, tmp_path)
+    fill(runtime, 0, TOKENS[:100])
+    saved = runtime.save_tokens(0, 0, 100)
+    expected = feed(runtime, 0, OTHER[:1], 100)
+    runtime.truncate(0, 0)
+    fill(runtime, 0, TOKENS[:100])
+    with pytest.raises(BackendError, match="cannot restore"):
+        runtime.restore_tokens(1, 0, 100, saved[:-40])
+    runtime.restore_tokens(1, 0, 100, saved)
+    with pytest.raises(CacheFullError):
+        runtime.restore_tokens(2, 0, 100, saved)
+    assert_close(feed(runtime, 0, OTHER[:1], 100), expected)
+    fill(runtime, 2, TOKENS[:50])
+
+
+def test_a_window_cache_is_window_sized_and_serves_many_long_sequences(tmp_path, caplog):
+    caplog.set_level("DEBUG", "backends.llamacpp.library")
+    runtime = llama_runtime("window", tmp_path, 4096, max_running=None)
+    cells = int(re.search(r" SWA KV cache, size = (\d+)", caplog.text)[1])
+    assert cells <= runtime.capacity / 4
+    assert runtime.max_running == 64
+    tokens = TOKENS * 3
+    fill(runtime, 0, tokens)
+    for slot in range(1, 5):
+        runtime.fork(slot - 1, slot, len(tokens))
+        fill(runtime, slot, tokens := tokens + OTHER[slot : slot + 200], len(tokens) - 200)
+    assert len(tokens) > cells
+    fill(runtime, 5, tokens)
+    assert_close(*(feed(runtime, slot, [20], len(tokens)) for slot in (4, 5)))

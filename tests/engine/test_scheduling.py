@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 from backends.base import Sampling
 from backends.engine.pace import FEWEST_TOKENS
-from backends.engine.runtime import Chunk, OutOfMemoryError
+from backends.engine.runtime import OutOfMemoryError
 from tests.support import scripted
-from tests.support.driving import assert_idle, computed, finish, greedy, run
+from tests.support.driving import assert_idle, computed, finish, greedy, recompute, run
 from tests.support.runtimes import CAPACITY, RUNTIMES
-from tests.support.scripted import ScriptedRuntime
+from tests.support.scripted import CACHE_KINDS, ScriptedRuntime, numbering_engine
 
 PREFIX = list(range(100, 200))
 
@@ -118,7 +118,7 @@ _requests = st.builds(
 )
 
 
-@settings(max_examples=120)
+@settings(max_examples=200)
 @given(
     plan=st.lists(
         st.tuples(_requests, st.integers(0, 6), st.none() | st.integers(0, 7)), max_size=8
@@ -126,12 +126,12 @@ _requests = st.builds(
     capacity=st.sampled_from([64, 100, 1000]),
     max_running=st.sampled_from([1, 3, 20]),
     batch_tokens=st.sampled_from([8, 64]),
-    rewinds=st.booleans(),
+    kind=st.sampled_from(CACHE_KINDS),
 )
 @pytest.mark.heavy
-def test_any_traffic_gives_what_each_request_gives_alone(plan, **options):
-    engine, runtime = make(context=64, **options)
-    if options["rewinds"]:
+def test_any_traffic_gives_what_each_request_gives_alone(plan, kind, **options):
+    engine, runtime = make(context=64, **kind, **options)
+    if kind != {"rewinds": False}:
         engine.speculator.most, engine.speculator.looks_up = 4, True
     events, cancelled = [], set()
     for job, (request, steps, victim) in enumerate(plan):
@@ -155,19 +155,10 @@ def test_any_traffic_gives_what_each_request_gives_alone(plan, **options):
     assert_idle(engine, runtime)
 
 
-class _Recorder(scripted.ScriptedTokenizer):
-    """Spells each token as its id, so that a reply can be fed back."""
-
-    def piece(self, token):
-        return b"%d " % token
-
-    hidden_tokens = frozenset()
-
-
 @pytest.mark.parametrize("name", [name for name in RUNTIMES if name != "scripted"])
 def test_real_caches_give_right_results_under_reuse_and_pressure(name, tmp_path_factory):
     runtime, fresh = (RUNTIMES[name](tmp_path_factory.mktemp("runtime")) for _ in range(2))
-    engine = type(make()[0])(make(CAPACITY)[0].info, runtime, _Recorder())
+    engine = numbering_engine(runtime, CAPACITY)
     random = np.random.default_rng(1)
     stems = random.integers(10, 250, (2, 70)).tolist()
     reused = 0
@@ -178,24 +169,12 @@ def test_real_caches_give_right_results_under_reuse_and_pressure(name, tmp_path_
             reused += outcome.usage.cached_tokens
             for scores in outcome.scores.values():
                 reply = [int(score.piece) for score in scores]
-                expected = _recompute(fresh, prompt, reply)
+                expected = recompute(fresh, prompt, reply)
                 assert [score.logprob for score in scores] == pytest.approx(expected, abs=0.05)
         stems[0] = prompt + reply[:5]
-    assert reused > 0 or name.endswith(("recurrent", "hybrid"))
+    assert reused > 0
     # Only a purely recurrent cache cannot fill.
     assert engine.load().preemptions or name.endswith("recurrent")
-
-
-def _recompute(runtime, prompt, reply):
-    runtime.truncate(0, 0)
-    tokens, logprobs = prompt + reply, []
-    for at in range(0, len(tokens) - 1, 32):
-        given = tokens[:-1][at : at + 32]
-        rows = np.asarray(runtime.forward([Chunk(0, at, given, len(given))]))
-        logprobs += list(
-            rows[range(len(given)), tokens[at + 1 : at + 33]] - np.logaddexp.reduce(rows, axis=1)
-        )
-    return logprobs[len(prompt) - 1 :]
 
 
 def test_a_long_prompt_goes_in_small_steps_only_while_a_reply_is_being_written():

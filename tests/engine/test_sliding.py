@@ -33,13 +33,14 @@ class Watched(ScriptedRuntime):
     lengths=st.lists(st.integers(1, 31), min_size=1, max_size=4),
     anchor=st.sampled_from([0, 4, 16]),
     capacity=st.sampled_from([32, 50, 500]),
-    kind=st.sampled_from(["moves", "recomputes", "recurrent"]),
+    kind=st.sampled_from(["moves", "recomputes", "recurrent", "checkpointed"]),
 )
 @pytest.mark.heavy
 def test_the_anchor_stays_the_rest_slides_and_shared_prefixes_are_untouched(
     lengths, anchor, capacity, kind
 ):
-    runtime = Watched(capacity, rewinds=kind != "recurrent", batch_tokens=16)
+    options = {"recurrent": scripted.CACHE_KINDS[1], "checkpointed": scripted.CACHE_KINDS[-1]}
+    runtime = Watched(capacity, batch_tokens=16, **options.get(kind, {}))
     runtime.can_shift, runtime.views = kind == "moves", []
     engine = scripted.engine(runtime, 32)
     prompts = [[*range(length - 1), 200 + at] for at, length in enumerate(lengths)]

@@ -18,20 +18,13 @@ from backends.engine.drafts.pricing import Pricing
 from backends.engine.grammar import Compiler
 from backends.engine.sequence import Sequence
 from tests.support import scripted
-from tests.support.driving import finish, greedy, run
+from tests.support.driving import Eager, finish, greedy, run
 from tests.support.runtimes import CAPACITY, RUNTIMES
 from tests.support.scripted import PIECES, ScriptedRuntime, say
 
 GRAMMAR = Compiler(scripted.ScriptedTokenizer()).compile(
     Grammar('start: (/[a-c]{1,3}/ " forced text " /[0-2]/)+')
 )
-
-
-class Eager(Pricing):
-    """Takes every draft, whatever the clock says."""
-
-    def choose(self, load, chances, *, uses_model):
-        return 0.01
 
 
 class Forgetful(ScriptedRuntime):
@@ -78,14 +71,16 @@ _requests = st.builds(
 )
 
 
-@settings(max_examples=60)
+@settings(max_examples=90)
 @given(
     plan=st.lists(st.tuples(_requests, st.integers(0, 45), st.integers(0, 4)), max_size=4),
     capacity=st.sampled_from([64, 90, 1000]),
     with_model=st.booleans(),
+    kind=st.sampled_from([{}, *scripted.CACHE_KINDS[2:]]),
 )
-def test_any_drafts_in_any_traffic_change_no_reply(plan, capacity, with_model):
-    runtime, small = ScriptedRuntime(capacity), Forgetful(capacity) if with_model else None
+def test_any_drafts_in_any_traffic_change_no_reply(plan, capacity, with_model, kind):
+    runtime = ScriptedRuntime(capacity, **kind)
+    small = Forgetful(capacity, **kind) if with_model else None
     engine, events = speculating(runtime, 64, small), []
     for job, (request, edit, steps) in enumerate(plan):
         prediction = tokens_of(plainly(replace(request, logprobs=0), 64))
@@ -102,15 +97,24 @@ def test_any_drafts_in_any_traffic_change_no_reply(plan, capacity, with_model):
 
 
 @pytest.mark.parametrize("source", ["prediction", "lookup", "model"])
-def test_each_source_saves_steps(source):
+@pytest.mark.parametrize("kind", [{}, scripted.CACHE_KINDS[-1]], ids=["full", "hybrid"])
+def test_each_source_saves_steps(source, kind):
     text = "the quick brown fox jumps over a lazy dog, and back"
     prompt = (text + say(text) if source == "lookup" else say(text)).encode()
-    runtime = ScriptedRuntime(batch_tokens=512)
-    engine = speculating(runtime, 512, ScriptedRuntime() if source == "model" else None)
+    runtime = ScriptedRuntime(batch_tokens=512, **kind)
+    engine = speculating(runtime, 512, ScriptedRuntime(**kind) if source == "model" else None)
     prediction = list(text.encode()) if source == "prediction" else []
     [outcome] = run(engine, greedy(prompt, 99, ignore_eos=False, prediction=prediction))
     assert outcome.texts[0] == text
     assert len(runtime.passes) < len(text) / 3
+
+
+def test_a_hybrid_draft_model_goes_back_only_to_its_last_right_token():
+    kind = scripted.CACHE_KINDS[-1]
+    engine = speculating(ScriptedRuntime(), small=(small := Forgetful(**kind)))
+    run(engine, greedy(range(100), 120))
+    assert engine.load().drafted_tokens - engine.load().kept_drafts > 20
+    assert max(len(c.tokens) for chunks in small.passes for c in chunks if c.start >= 100) < 10
 
 
 def test_a_half_read_prompt_does_not_hold_up_anothers_drafts():

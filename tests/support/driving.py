@@ -3,9 +3,20 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from backends.base import Generate, Sampling, Usage
+from backends.engine.drafts.pricing import Pricing
+from backends.engine.runtime import Chunk
 
 GREEDY = Sampling(temperature=0)
+
+
+class Eager(Pricing):
+    """Takes every draft, whatever the clock says."""
+
+    def choose(self, load, chances, *, uses_model):
+        return 0.01
 
 
 @dataclass
@@ -53,6 +64,19 @@ def computed(runtime):
     return sum(len(chunk.tokens) for chunks in runtime.passes for chunk in chunks)
 
 
+def recompute(runtime, prompt, reply):
+    """The logprob of each token of the reply, with nothing cached."""
+    runtime.truncate(0, 0)
+    tokens, logprobs = prompt + reply, []
+    for at in range(0, len(tokens) - 1, 32):
+        given = tokens[:-1][at : at + 32]
+        rows = np.asarray(runtime.forward([Chunk(0, at, given, len(given))]))
+        logprobs += list(
+            rows[range(len(given)), tokens[at + 1 : at + 33]] - np.logaddexp.reduce(rows, axis=1)
+        )
+    return logprobs[len(prompt) - 1 :]
+
+
 def assert_idle(engine, runtime):
     scheduler = engine.scheduler
     assert not scheduler.running
@@ -61,4 +85,4 @@ def assert_idle(engine, runtime):
     assert sorted([*scheduler.cache.free, *scheduler.cache.parked]) == list(range(runtime.slots))
     while scheduler.cache.evict():
         pass
-    assert runtime.used == 0
+    assert runtime.used == scheduler.cache.checkpoints.size_bytes == 0

@@ -11,18 +11,17 @@ from tests.support.tiny_gguf import GGUF_KINDS, write_gguf
 from tests.support.torch_models import CAPACITY, runtime_of
 
 
-def _llama(kind, folder):
-    model = GGUFModel(write_gguf(folder / "tiny.gguf", kind))
+def llama_runtime(kind, folder, capacity=CAPACITY, **settings):
+    model = GGUFModel(write_gguf(folder / "tiny.gguf", kind, context=max(512, capacity)))
     # At this size, threads would do little but wait for each other.
-    spec = ModelSpec(
-        source="tiny", cache_tokens=CAPACITY, max_running=4, batch_tokens=64, threads=1
-    )
-    return LlamaRuntime(model, spec, CAPACITY)
+    settings = {"max_running": 4, "batch_tokens": 64, "threads": 1} | settings
+    spec = ModelSpec(source="tiny", cache_tokens=capacity, **settings)
+    return LlamaRuntime(model, spec, capacity)
 
 
 RUNTIMES = {
     "scripted": lambda _: ScriptedRuntime(CAPACITY),
-    **{f"llama-{kind}": partial(_llama, kind) for kind in GGUF_KINDS},
+    **{f"llama-{kind}": partial(llama_runtime, kind) for kind in GGUF_KINDS},
     "torch-full": lambda _: runtime_of(tiny.random_model("qwen3", head_dim=16)),
     "torch-window": lambda _: runtime_of(
         tiny.random_model("gemma2", head_dim=16, sliding_window=8)

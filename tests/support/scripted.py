@@ -32,6 +32,9 @@ TEMPLATE = (
 )
 DRIFT = "[drift]"
 STATE_BYTES = 8
+# Options of ScriptedRuntime: full attention, a plug-in's hybrid, and hybrids with checkpoints.
+CACHE_KINDS = [{}, {"rewinds": False}]
+CACHE_KINDS += [{"rewinds": False, "checkpoint_bytes": n * STATE_BYTES} for n in (2, 100)]
 _SCRIPT = re.compile(rb"\[say ([0-9a-f]*) ([0-9.]+)\]")
 _CLOSER = b"</think>"
 _drifts = count()
@@ -209,6 +212,16 @@ def engine(runtime, context=1024, template=TEMPLATE):
         sampling_defaults={"temperature": 0.0, "top_k": 1} if template else {},
     )
     return GenerationEngine(info, runtime, ScriptedTokenizer())
+
+
+class _Numbering(ScriptedTokenizer):
+    def piece(self, token):
+        return b"%d " % token
+
+
+def numbering_engine(runtime, context):
+    """It spells each token as its id, so that a reply can be fed back."""
+    return GenerationEngine(engine(runtime, context).info, runtime, _Numbering())
 
 
 def fetch(spec, home, *, refresh=False):

@@ -89,13 +89,62 @@ GGUF_KINDS = {
         [_GATED_DELTA_NET | _QWEN35, _ATTENTION | {"attn_q.weight": (128, 64)} | _QWEN35],
     ),
 }
+_QWEN4 = {
+    f"{name}.weight": shape
+    for name, shape in {
+        **{f"hc_{part}_norm": (2, 64) for part in ("attn", "ffn")},
+        **{f"hc_{part}_up": (128, 8) for part in ("attn", "ffn")},
+        **{f"hc_{part}_down_inject": (10, 128) for part in ("attn", "ffn")},
+        **{f"ffn_{part}_exps": (2, 64, 64) for part in ("gate", "up", "down")},
+        **{f"ffn_{part}_shexp": (64, 64) for part in ("gate", "up", "down")},
+        "ffn_gate_inp": (2, 64),
+        "ffn_gate_inp_shexp": (64,),
+    }.items()
+}
+_INDEXER = {"indexer.q_proj.weight": (512, 64), "indexer.k_proj.weight": (32, 64)}
+_INDEXER |= {"indexer.q_norm.weight": (32,), "indexer.k_norm.weight": (32,)}
+RARE_KINDS = {
+    "window-hybrid": (
+        "lfm2",
+        GGUF_KINDS["hybrid"][1] | {"attention.sliding_window": 8},
+        GGUF_KINDS["hybrid"][2],
+    ),
+    # Attention picks blocks of four tokens, by keys that the cache pools.
+    "pooled-hybrid": (
+        "qwen4exp",
+        GGUF_KINDS["delta-hybrid"][1]
+        | {
+            "attention.compress_ratios": [0, 4],
+            # With few heads, many blocks would tie at a score of 0.
+            "attention.indexer.head_count": 16,
+            "attention.indexer.key_length": 32,
+            "attention.indexer.top_k": 32,
+            "expert_count": 2,
+            "expert_used_count": 2,
+            "expert_feed_forward_length": 64,
+            "expert_shared_feed_forward_length": 64,
+            "hyper_connection.count": 2,
+            "hyper_connection.low_rank": 8,
+        },
+        [_GATED_DELTA_NET | _QWEN4, _ATTENTION | {"attn_q.weight": (128, 64)} | _INDEXER | _QWEN4],
+    ),
+}
+# The tensors between the last layer and the output.
+_ENDINGS = {
+    "lfm2": {"token_embd_norm.weight": (64,)},
+    "qwen4exp": {
+        "output_hc_norm.weight": (2, 64),
+        "output_hc_down.weight": (8, 128),
+        "output_hc_up.weight": (128, 8),
+    },
+}
 GGUF_CONTROL = ["<unk>", "<s>", "<|im_end|>", "<|im_start|>"]
 GGUF_CONTROL += ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]
 
 
 def write_gguf(path, kind="full", split_tensors=0, template=TEMPLATE, context=512):
     """A GGUF file as another converter would write it: no tokenizer but libllama's."""
-    architecture, numbers, layers = GGUF_KINDS[kind]
+    architecture, numbers, layers = (GGUF_KINDS | RARE_KINDS)[kind]
     writer = GGUFWriter(path, architecture, split_max_tensors=split_tensors)
     common = {"context_length": context, "embedding_length": 64, "block_count": len(layers)}
     for key, value in (common | numbers).items():
@@ -105,11 +154,12 @@ def write_gguf(path, kind="full", split_tensors=0, template=TEMPLATE, context=51
     writer.add_float32("general.sampling.temp", 0.5)
     if template:
         writer.add_chat_template(template)
-    final_norm = "token_embd_norm.weight" if architecture == "lfm2" else "output_norm.weight"
     size = _write_vocabulary(writer)
-    shapes = {"token_embd.weight": (size, 64), "output.weight": (size, 64), final_norm: (64,)}
+    shapes = {"token_embd.weight": (size, 64), "output.weight": (size, 64)}
+    shapes |= _ENDINGS.get(architecture, {"output_norm.weight": (64,)})
+    norm = {} if architecture == "qwen4exp" else {"attn_norm.weight": (64,)}
     for index, layer in enumerate(layers):
-        shapes |= {f"blk.{index}.{k}": v for k, v in (layer | {"attn_norm.weight": (64,)}).items()}
+        shapes |= {f"blk.{index}.{name}": shape for name, shape in (layer | norm).items()}
     random = np.random.default_rng(0)
     for name, shape in shapes.items():
         values = random.normal(1 if "norm" in name else 0, 0.2, shape).astype(np.float32)
