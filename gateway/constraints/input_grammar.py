@@ -1,6 +1,6 @@
 """Reads a custom tool's Lark grammar or regular expression as a tree.
 
-llguidance has compiled the grammar before it comes here, so its syntax is known to be sound.
+llguidance has compiled the grammar before it comes here, so the rules that it uses are sound.
 """
 
 import json
@@ -29,8 +29,6 @@ from gateway.constraints.patterns import (
 )
 from gateway.constraints.references import SchemaError
 from gateway.errors import quoted
-
-MAX_CHARACTERS = 100_000
 
 
 @dataclass(frozen=True)
@@ -92,7 +90,10 @@ _LARK_TOKEN = re.compile(
 
 def read_tree(lark: str) -> Tree:
     """Raises SchemaError for what only llguidance has, such as `%json`."""
-    return _LarkReader(lark).read()
+    try:
+        return _LarkReader(lark).read()
+    except (IndexError, ValueError):
+        raise SchemaError("a rule that `start` does not use is malformed") from None
 
 
 class _LarkReader:

@@ -13,7 +13,7 @@ from functools import cached_property
 
 from gateway.constraints import budget
 from gateway.constraints.builder import GrammarBuilder, literal
-from gateway.constraints.input_grammar import MAX_CHARACTERS, InputGrammar, read_tree
+from gateway.constraints.input_grammar import InputGrammar, read_tree
 from gateway.constraints.patterns import Characters, Choice, Lexeme, Name, Node, Repeat, Series
 from gateway.constraints.references import SchemaError
 from gateway.errors import GatewayError
@@ -33,8 +33,6 @@ class InputRules:
         self._escapes: dict[Characters, list[str]] = {}
         self._have_escapes: dict[tuple[Node, bool], bool] = {}
         with self._refusing():
-            if len(grammar.definition) > MAX_CHARACTERS:
-                raise SchemaError(f"it has over {MAX_CHARACTERS} characters")
             source = json.dumps({"grammars": [{"lark_grammar": grammar.lark}]})
             if error := builder.trials.error_in(source):
                 raise SchemaError(error.replace("<non-verbose/>", "").strip())

@@ -88,8 +88,11 @@ def _character(token: str, tokens: deque[str], flags: str) -> Node:
         return ""
     if token == ".":
         return Characters(r"\s\S" if "s" in flags else r"[^\n]")
+    if token.startswith("[:"):
+        # It names a set, such as the letters, only inside another class.
+        return Characters(token[1:-1].replace(":", exactly(":")), kept)
     if token.startswith("["):
-        inside, depth = [token], int(not token.startswith("[:"))
+        inside, depth = [token], 1
         while depth:
             inside.append(token := tokens.popleft())
             depth += (token[0] == "[" and not token.startswith("[:")) - (token == "]")

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, Field, ValidationInfo, model_validator
 
 from schemas.common import Items, Omitted, RequestModel, refusal
+from schemas.openai.constraints import GrammarText
 from schemas.openai.tools import MAX_TOOLS, Function, Syntax, ToolName
 
 # Those that OpenAI's servers run. Some have versions, whose types go on with a date.
@@ -27,7 +28,7 @@ class FunctionTool(Function):
 class InputFormat(RequestModel):
     type: Literal["text", "grammar"] = "text"
     syntax: Omitted[Syntax] = None
-    definition: Omitted[str] = None
+    definition: Omitted[GrammarText] = None
 
     @model_validator(mode="after")
     def _has_its_grammar(self) -> Self:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, Field, model_validator
 
 from schemas.common import Items, Omitted, RequestModel, expecting, refusal
+from schemas.openai.constraints import GrammarText
 
 MAX_TOOLS = 512
 
@@ -21,7 +22,7 @@ class Function(RequestModel):
 
 class InputGrammar(RequestModel):
     syntax: Syntax
-    definition: str
+    definition: GrammarText
 
 
 class CustomFormat(RequestModel):

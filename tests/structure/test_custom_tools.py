@@ -148,7 +148,7 @@ def test_common_terminals_are_llguidances(name):
         ("lark", 'start: A\nA: /a+/ & ~"aa"', "'&'"),
         ("regex", "(?=a)b", "look-around"),
         ("regex", "(?x) a", "flags"),
-        ("regex", "a" * 100_001, "100000 characters"),
+        ("lark", 'start: "a"\nunused: /(/', "malformed"),
         (
             "lark",
             "start: a0\n" + "".join(f'a{i}: "x" a{i + 1}\n' for i in range(400)) + "a400:",

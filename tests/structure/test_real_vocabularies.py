@@ -1,5 +1,6 @@
 """Replies through the engine itself, with libllama's reading of a family's control tokens."""
 
+import json
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -10,14 +11,18 @@ from gguf import GGUFWriter, TokenType
 from backends.base import Generate
 from backends.engine.generation import GenerationEngine
 from backends.llamacpp.model import GGUFModel
-from gateway.chat.conversation import Conversation, ThinkingLimits, ToolChoice
+from gateway.chat.conversation import Conversation, Message, Text, ThinkingLimits, ToolChoice
+from gateway.chat.custom_tools import custom_tool
 from gateway.chat.parser import ChatParser
+from gateway.chat.plan import plan_chat
 from gateway.constraints.answer import OutputFormat
+from gateway.constraints.input_grammar import InputGrammar
 from gateway.inference.thinking import thinking_for
 from gateway.settings import ModelSettings
 from tests.support import scripted
 from tests.support.driving import GREEDY
 from tests.support.llama_source import templates, vocabulary_file
+from tests.support.patches import GRAMMAR, PATCH
 from tests.support.replies import Model, control_tokens, fold
 
 pytestmark = pytest.mark.heavy
@@ -183,3 +188,16 @@ def test_a_budget_closes_each_familys_thought_with_its_own_tokens(case, output):
         model, plan, opening + thinking.closing + answer + text[text.rindex("<") :], thinking
     )
     assert (reply.parts, reply.finish) == (("", answer, []), "stop")
+
+
+def test_a_patch_goes_through_its_grammar_in_the_models_own_tokens(case):
+    model, text, calls, _ = case
+    is_json = '"Rome"' in text
+    text = text.replace("city", "input").replace(
+        "Rome", json.dumps(PATCH, ensure_ascii=False)[1:-1] if is_json else PATCH
+    )
+    tools = [custom_tool("weather", None, InputGrammar("lark", GRAMMAR))]
+    tools.append(custom_tool("search", None, InputGrammar("regex", "[A-Z][a-z]+")))
+    asked = Conversation(messages=[Message("user", [Text("Hi")])], tools=tools)
+    inputs = [(name, {"input": PATCH if name == "weather" else "Oslo"}) for name, _ in calls]
+    assert generate(model, plan_chat(model.chat, asked), text).calls == inputs
