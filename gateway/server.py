@@ -23,6 +23,7 @@ from gateway.http.access import is_loopback
 from gateway.http.connections import ConnectionMonitor
 from gateway.models.banner import banner
 from gateway.models.catalog import Catalog
+from gateway.models.manager import ModelManager
 from gateway.models.reloading import Reloader
 from gateway.settings import ServerSettings, Settings, addresses
 from gateway.store import additions
@@ -112,7 +113,7 @@ async def _run(
                     chores = gateway.batches.run, gateway.keep_sweeping, gateway.models.keep_in_step
                     await _work_until(stop, serving, *chores)
                     server.should_exit = True
-                    await _drain(serving, signals, catalog, settings.shutdown_seconds)
+                    await _drain(serving, signals, gateway.models, settings.shutdown_seconds)
             finally:
                 # While clients are connected, so that their requests end with an error.
                 loading.cancel()
@@ -186,9 +187,10 @@ async def _work_until(
 
 
 async def _drain(
-    serving: asyncio.Task[None], signals: asyncio.Queue[None], catalog: Catalog, seconds: float
+    serving: asyncio.Task[None], signals: asyncio.Queue[None], models: ModelManager, seconds: float
 ) -> None:
-    if running := sum(model.queue.total for model in catalog.machine.models):
+    requests = sum(model.queue.total for model in models.catalog.machine.models)
+    if running := requests + len(models.adding):
         log.warning("waiting for %d running requests; Ctrl-C again stops them", running)
     started = asyncio.get_running_loop().time()
 

@@ -36,7 +36,7 @@ _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 class NoServerError(ConfigError):
-    """Nothing listens at the address."""
+    """Nothing listens at the address, or another program does."""
 
 
 class RefusedError(ConfigError):
@@ -61,6 +61,16 @@ class Client:
     def get(self, path: str) -> Any:
         return self.call("GET", path)
 
+    def get_if_there(self, path: str) -> Any:
+        """None if there is no such server or model, unless the user has named the server."""
+        try:
+            return self.get(path)
+        except (NoServerError, RefusedError) as error:
+            is_absent = isinstance(error, NoServerError) or error.code == "model_not_found"
+            if self.is_named or not is_absent:
+                raise
+            return None
+
     def call(self, method: str, path: str, body: Any = None) -> Any:
         """The JSON of the reply. It waits for as long as the server works."""
         with self._response(method, path, body) as response:
@@ -73,8 +83,8 @@ class Client:
                 if line.strip() == b"data: [DONE]":
                     return
                 if line.startswith(b"data:"):
-                    if "error" in (event := self._parse(line[5:])) and event["error"]:
-                        raise _refusal(event, 500)
+                    if (event := self._parse(line[5:])).get("error"):
+                        raise self._refusal(event, 500)
                     yield event
         raise ConfigError(f"the server at {self.url} broke off")
 
@@ -87,7 +97,7 @@ class Client:
             try:
                 connection.request(method, urlsplit(self.url).path + path, data, headers)
                 if (response := connection.getresponse()).status >= 300:
-                    raise _refusal(self._parse(response.read()), response.status)
+                    raise self._refusal(self._parse(response.read()), response.status)
                 yield response
             except (HTTPException, ConnectionError) as error:
                 raise ConfigError(f"the server at {self.url} broke off: {error!r}") from error
@@ -112,7 +122,21 @@ class Client:
                 return parsed
         except ValueError:
             pass
-        raise ConfigError(f"what answers at {self.url} is not Hearthgate; give the server's --url")
+        raise self._stranger()
+
+    def _stranger(self) -> NoServerError:
+        return NoServerError(
+            f"what answers at {self.url} is not Hearthgate; give the server's --url"
+        )
+
+    def _refusal(self, body: dict[str, Any], status: int) -> ConfigError:
+        if not (isinstance(error := body.get("error"), dict) and "message" in error):
+            return self._stranger()
+        message = str(error["message"])
+        if status == 401:
+            fix = "Give --api-key or HEARTHGATE_API_KEY."
+            message = f"{message.partition(' Send your key')[0]} {fix}"
+        return RefusedError(message, status, error.get("code"))
 
 
 def find_server(
@@ -120,7 +144,8 @@ def find_server(
 ) -> Client:
     """Flags come first, then the environment, then the settings. Nothing is sent yet.
 
-    A server that was started with the same settings file is found on whatever port it has.
+    A server that was started with the same settings file is found on whatever port it has. With no
+    file and no port to go by, so is any that has the same `home`.
     """
     from gateway.settings import addresses
     from gateway.settings.loading import settings_file
@@ -131,7 +156,8 @@ def find_server(
         return Client(named, key)
     host = _LOOPBACK.get(host := server.host.strip("[]"), host)
     host = f"[{host}]" if ":" in host else host
-    running = addresses.running(server.home, settings_file(config))
+    file, has_port = settings_file(config), "port" in server.model_fields_set
+    running = addresses.running(server.home, file, or_any=not (file or has_port))
     on_its_port = [each for each in running if urlsplit(each).port == server.port]
     if len(found := on_its_port or running) > 1:
         raise ConfigError(f"several servers are running; give the --url of one: {', '.join(found)}")
@@ -149,11 +175,3 @@ def _origin(url: str) -> str:
     if not (is_valid and re.fullmatch(r"(?i)https?://[!-~]+", url)):
         raise ConfigError("the server's address should be a URL such as http://127.0.0.1:8000")
     return f"{address.scheme}://{address.netloc}{address.path.rstrip('/').removesuffix('/v1')}"
-
-
-def _refusal(body: dict[str, Any], status: int) -> RefusedError:
-    error = body["error"] if isinstance(body.get("error"), dict) else {}
-    message = str(error.get("message") or f"the server answered with status {status}")
-    if status == 401:
-        message = f"{message.partition(' Send your key')[0]} Give --api-key or HEARTHGATE_API_KEY."
-    return RefusedError(message, status, error.get("code"))

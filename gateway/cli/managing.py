@@ -1,13 +1,13 @@
 """`hearthgate list`, `ps`, `show`, `rm` and `reload`"""
 
 import json
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 from urllib.parse import quote
 
 import typer
 
 from backends.errors import ConfigError
-from gateway.cli.client import URL, APIKey, Client, NoServerError, RefusedError, find_server
+from gateway.cli.client import URL, APIKey, Client, find_server
 from gateway.cli.common import Config, read_settings
 from gateway.cli.tables import Format, FormatOption, Row, print_rows, printable
 
@@ -34,7 +34,7 @@ def list_models(
 
     settings = read_settings(config)
     client = find_server(settings, url, api_key, config)
-    status = _from_server(client, "/admin/models") or unserved.status(settings)
+    status = client.get_if_there("/admin/models") or unserved.status(settings)
     rows = [row for model in status["data"] for row in _rows_of(model)]
     rows += [{"name": a["id"], "state": a["status"], "from": "added"} for a in status["adding"]]
     left_out = status["not_served"].items()
@@ -74,7 +74,7 @@ def show(
 
     settings = read_settings(config)
     client = find_server(settings, url, api_key, config)
-    model = _from_server(client, _path_of(name)) or unserved.model_status(settings, name)
+    model = client.get_if_there(_path_of(name)) or unserved.model_status(settings, name)
     if as_json:
         print(json.dumps(model, indent=2))
         return
@@ -117,35 +117,22 @@ def reload(url: URL = None, api_key: APIKey = None, config: Config = None) -> No
 def _remove(name: str, with_files: bool, client: Client, settings: "Settings") -> str:
     from gateway.cli import unserved
 
-    status = _from_server(client, "/admin/models")
-    path = f"{_path_of(name)}?files={json.dumps(with_files)}"
-    if status is None:
-        freed, outcome = unserved.remove(settings, name, with_files)
-    elif (
-        not client.is_named
-        and name not in _names_in(status)
-        and (source := unserved.unused_source(settings, name, status["data"]))
-    ):
+    served = client.get_if_there("/admin/models")
+    status = served or unserved.status(settings)
+    may_be_a_source = not (client.is_named or name in _names_in(status))
+    if source := may_be_a_source and unserved.unused_source(settings, name, status["data"]):
         freed, outcome = unserved.free(settings, source, status["data"], with_files), "deleted"
-    else:
+    elif served:
+        path = f"{_path_of(name)}?files={json.dumps(with_files)}"
         freed, outcome = client.call("DELETE", path)["freed_bytes"], "removed"
+    else:
+        freed, outcome = unserved.remove(settings, name, with_files)
     return f"{name}: {outcome}; {_size(freed) if freed else 'no disk space'} freed"
 
 
 def _names_in(status: Row) -> set[str]:
     rows = (row for model in status["data"] for row in _rows_of(model))
     return {row["name"] for row in rows} | status["not_served"].keys()
-
-
-def _from_server(client: Client, path: str) -> Any:
-    """None where this machine's own files have to answer, unless the user named the server."""
-    try:
-        return client.get(path)
-    except (NoServerError, RefusedError) as error:
-        is_unknown = isinstance(error, NoServerError) or error.code == "model_not_found"
-        if client.is_named or not is_unknown:
-            raise
-        return None
 
 
 def _path_of(name: str) -> str:

@@ -28,7 +28,7 @@ from gateway.store.database import Store
 def own_server(
     name: str, config: Path | None, context: int | None, assignments: list[str]
 ) -> Iterator[tuple[Client, str]]:
-    """Yields a client once the model is loaded, with the model's name. No usage is kept."""
+    """Yields a client once the model is loaded, with the model's name. Nothing of it is kept."""
     settings, name = _settings_for(name, config)
     override(settings, context, assignments)
     key, ready, stop = secrets.token_urlsafe(), Future[None](), Future[None]()
@@ -57,6 +57,7 @@ def _settings_for(name: str, config: Path | None) -> tuple[Settings, str]:
         [name] = models = read_settings(config, [name]).models
     for each in models.values():
         each.preload, each.idle_timeout = True, None
+    offered.server.disk_cache = False
     # The log would break into the chat. A download shows its progress even so.
     if offered.server.log_level != "debug":
         offered.server.log_level = "warning"

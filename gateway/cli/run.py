@@ -10,7 +10,7 @@ from urllib.parse import quote
 import typer
 
 from backends.errors import ConfigError
-from gateway.cli.client import URL, APIKey, Client, NoServerError, RefusedError, find_server
+from gateway.cli.client import URL, APIKey, Client, find_server
 from gateway.cli.common import Assignments, Config, Context, read_settings
 
 
@@ -62,7 +62,7 @@ def _serving(
     """A server that has the model, and the name that it has there."""
     if (context or assignments) and client.is_named:
         raise ConfigError("--context and --set are for a model of its own, so do not go with a URL")
-    if not (context or assignments) and _offers(client, model):
+    if not (context or assignments) and client.get_if_there(f"/v1/models/{quote(model, safe='')}"):
         yield client, model
         return
 
@@ -70,14 +70,3 @@ def _serving(
 
     with own_server(model, config, context, assignments or []) as own:
         yield own
-
-
-def _offers(client: Client, model: str) -> bool:
-    try:
-        client.get(f"/v1/models/{quote(model, safe='')}")
-    except (NoServerError, RefusedError) as error:
-        is_absent = isinstance(error, NoServerError) or error.code == "model_not_found"
-        if client.is_named or not is_absent:
-            raise
-        return False
-    return True

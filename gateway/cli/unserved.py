@@ -8,7 +8,9 @@ from backends.artifacts.sources import Source
 from backends.errors import ConfigError
 from gateway.cli.common import open_store
 from gateway.cli.tables import Row
+from gateway.errors import GatewayError
 from gateway.models import files
+from gateway.models.catalog import Catalog
 from gateway.models.merging import merged
 from gateway.settings import ModelSettings, Settings
 from gateway.store import additions
@@ -30,15 +32,12 @@ def with_additions(settings: Settings) -> Settings:
 def status(settings: Settings) -> Row:
     """As GET /admin/models would give it."""
     from gateway.apis.admin.models import status_of
-    from gateway.models.catalog import Catalog
 
     async def describe() -> list[Row]:
         states = await asyncio.gather(*(status_of(catalog, m) for m in catalog.models.values()))
         return [each.model_dump(mode="json") for each in states]
 
-    # An upstream's key may be only in the server's environment.
-    models = {k: m.model_copy(update={"api_key_env": None}) for k, m in settings.models.items()}
-    catalog = Catalog(Settings(server=settings.server, models=models), read_additions(settings))
+    catalog = _catalog(settings)
     return {"data": asyncio.run(describe()), "adding": [], "not_served": catalog.not_served}
 
 
@@ -75,24 +74,26 @@ def free(settings: Settings, source: Source, served: list[Row], with_files: bool
 
 def remove(settings: Settings, name: str, with_files: bool) -> tuple[int, str]:
     """The bytes freed, and what became of it."""
-    rows = read_additions(settings)
-    added, before = {each.name for each in rows}, merged(settings, rows)[0]
-    is_explicit = name in added or any(name in (i, *m.aliases) for i, m in before.models.items())
-    source = None if is_explicit else _stored_as(settings, name)
-    if source and str(source) not in map(str, files.sources_of(before.models.values())):
-        return _free(settings, [source], before.models.values(), with_files), "deleted"
-    id_ = name if name in added else before.ids_by_name.get(name)
-    if id_ is None:
-        raise _unknown(name)
-    gone = [before.models[id_]] if id_ in before.models else []
-    if id_ not in added:
-        others = [model for each, model in before.models.items() if each != id_]
-        freed = _free(settings, files.sources_of(gone), others, with_files)
+    catalog = _catalog(settings)
+    before = {id_: managed.settings for id_, managed in catalog.models.items()}
+    try:
+        name = catalog.addition_named(name)
+    except GatewayError as error:
+        if error.code != "model_configured" or (target := catalog.find(name)).adapter:
+            raise (_unknown(name) if error.kind == "not_found" else ConfigError(error)) from error
+        sources = files.sources_of([before.pop(target.id)])
+        freed = _free(settings, sources, before.values(), with_files)
         return freed, "stays in the settings, and is fetched again when it is next served"
     with open_store(settings) as store, store.writing() as connection:
-        additions.remove(connection, id_, id_ not in settings.models)
-    remaining = with_additions(settings).models.values()
-    return _free(settings, files.sources_of(gone), remaining, with_files), "removed"
+        additions.remove(connection, name, name not in settings.models)
+    sources = files.sources_of([before[name]] if name in before else [])
+    return _free(settings, sources, with_additions(settings).models.values(), with_files), "removed"
+
+
+def _catalog(settings: Settings) -> Catalog:
+    # An upstream's key may be only in the server's environment.
+    models = {k: m.model_copy(update={"api_key_env": None}) for k, m in settings.models.items()}
+    return Catalog(Settings(server=settings.server, models=models), read_additions(settings))
 
 
 def _free(

@@ -31,6 +31,7 @@ def usage(
     """Show who used what, with its cost where a model has `prices`."""
     from gateway.accounts import keys
     from gateway.accounts.reports import COUNTS, Report, totals
+    from gateway.cli.unserved import with_additions
     from gateway.store.tables import DAY
 
     groups = list(dict.fromkeys(split(by.lower())))
@@ -40,7 +41,7 @@ def usage(
     end = parse_time("--until", until, -1) if until else (int(time.time()) // DAY + 1) * DAY
     if end <= start:
         raise ConfigError("--since must be before --until, which is now by default")
-    settings = read_settings(config)
+    settings = with_additions(read_settings(config))
     # Prices are by model, so that is always kept apart until the cost is known.
     columns = ["model", *["key_id"] * ("key" in groups), *["end_user"] * ("user" in groups)]
     with open_store(settings) as store, store.reading() as connection:

@@ -208,6 +208,20 @@ class Catalog:
     def has_name(self, name: str) -> bool:
         return self._lookup(name, None) is not None
 
+    def addition_named(self, name: str) -> str:
+        """What to take out of the store, for a model's id or source, a copy or an adapter."""
+        added = {each.name for each in self.additions}
+        if name in added or (name := self._as_listed(name)) in added:
+            return name
+        if (target := self.find(name)).id not in added:
+            fix = "Take it out of the settings, and run `hearthgate reload`"
+            message = f"{quoted(name)} comes from the server's settings. {fix}."
+            raise GatewayError(message, kind="conflict", param="model", code="model_configured")
+        if name in target.model.aliases:
+            message = f"{quoted(name)} is an alias, and goes only with its model {target.id!r}."
+            raise GatewayError(message, param="model")
+        return target.id
+
     def _model_for(
         self, id_: str, settings: ModelSettings, is_configured: bool, tried: object
     ) -> ManagedModel:
@@ -235,10 +249,13 @@ class Catalog:
         return Target(id_, self.models[id_]) if id_ in self.models else None
 
     def _id_of(self, name: str) -> str:
+        name = self._as_listed(name)
+        return name if name in self.adapters else self._ids.get(name, name)
+
+    def _as_listed(self, name: str) -> str:
         """Ollama's clients add a tag to a name, and take it to other APIs' routes too."""
         forms = name, name.removesuffix(":latest"), f"{name}:latest"
-        name = next((each for each in forms if each in self.adapters or each in self._ids), name)
-        return name if name in self.adapters else self._ids.get(name, name)
+        return next((each for each in forms if each in self.adapters or each in self._ids), name)
 
     def _allows(self, allowed: Collection[str] | None, id_: str) -> bool:
         return allowed is None or id_ in map(self._id_of, allowed)

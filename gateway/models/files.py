@@ -19,6 +19,11 @@ class Progress(NamedTuple):
     completed: int | None = None
     total: int | None = None
 
+    @property
+    def is_downloading_weights(self) -> bool:
+        is_weights = (self.file or "").lower().endswith((".gguf", ".safetensors"))
+        return is_weights and self.status == "downloading"
+
 
 async def fetch(name: str, model: ModelSettings, machine: Machine) -> AsyncIterator[Progress]:
     """In a process of its own, which ends if this is not read to its end. Raises LoadError."""

@@ -69,7 +69,7 @@ class ManagedModel:
         self._holds = 0
         # Stands in for `idle_timeout` until the next request.
         self._kept_for: float | None = None
-        self._is_closed = False
+        self.is_closed = False
         self.upstream: Upstream | None = None
         if settings.is_upstream:
             # Only a server that has one pays for importing an HTTP client.
@@ -188,7 +188,7 @@ class ManagedModel:
                 raise
 
     async def _begin_with(self, settings: ModelSettings, *, load: bool) -> None:
-        if self._is_closed:
+        if self.is_closed:
             raise self.failure or LoadError("it was removed")
         self.settings, self.info, self.failure = settings, None, None
         self._retry_at = self._retry_seconds = 0.0
@@ -207,7 +207,7 @@ class ManagedModel:
             self._start_idling()
 
     async def close(self, reason: str = "the server is shutting down") -> None:
-        self.failure, self._is_closed = LoadError(reason), True
+        self.failure, self.is_closed = LoadError(reason), True
         if self._loading:
             self._loading.cancel()
             await asyncio.wait([self._loading])
@@ -217,7 +217,7 @@ class ManagedModel:
 
     async def _wait_for_load(self, at_once: bool) -> None:
         is_due = at_once or time.monotonic() >= self._retry_at
-        if self._loading is None and is_due and not self._is_closed:
+        if self._loading is None and is_due and not self.is_closed:
             # An admin may have replaced the files, and with them its size.
             self.info = None if at_once and self.failure else self.info
             self._loading = asyncio.create_task(self._load())

@@ -60,7 +60,7 @@ class ModelManager:
     async def remove(self, name: str, delete_files: bool = False) -> int:
         """Returns once its running requests have ended, with the bytes that were freed on disk."""
         await self._change()
-        name = self._added_as(name)
+        name = self.catalog.addition_named(name)
         managed = self.catalog.models.get(name)
         # An addition whose name the settings have taken has no copies or adapters of its own.
         is_hidden = name in self.catalog.configured.models
@@ -113,7 +113,9 @@ class ModelManager:
         except NoRoomError as error:
             raise unavailable(f"The model {quoted(row.name)} was not added: {error}.") from error
         except LoadError as error:
-            await self._free(sources, but_for=candidate)
+            # A download that broke off can go on from there, as can one that a shutdown ended.
+            if not (self.adding[row.name].is_downloading_weights or candidate.is_closed):
+                await self._free(sources, but_for=candidate)
             message = f"The model {quoted(row.name)} was not added: {error}."
             raise GatewayError(message, param="source", code="invalid_model") from error
         finally:
@@ -146,14 +148,6 @@ class ModelManager:
             return
         message = f"The name {quoted(name)} {problem}. Choose another, or remove that first."
         raise GatewayError(message, kind="conflict", param=param, code="name_in_use")
-
-    def _added_as(self, name: str) -> str:
-        added = {each.name for each in self.catalog.additions}
-        if name not in added and (name := self.catalog.find(name).id) not in added:
-            fix = "Take it out of the settings, and run `hearthgate reload`"
-            message = f"The model {quoted(name)} comes from the server's settings. {fix}."
-            raise GatewayError(message, kind="conflict", param="model", code="model_configured")
-        return name
 
     def _forget_configured_adapter(self, name: str) -> bool:
         """Until the settings are next read."""

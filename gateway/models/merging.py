@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gateway.errors import GatewayError
+from gateway.errors import GatewayError, validated
 from gateway.models.allowed import settings_from
 from gateway.settings import AdapterSettings, ModelSettings, Settings
 from gateway.store.additions import Addition
@@ -44,7 +44,7 @@ def merged(configured: Settings, additions: Sequence[Addition]) -> tuple[Setting
 
 
 def adapter_settings(addition: Addition) -> AddedAdapter:
-    return AddedAdapter(id=addition.id, **addition.settings)
+    return validated(AddedAdapter, addition.settings | {"id": addition.id})
 
 
 def _base_of(addition: Addition, models: dict[str, ModelSettings]) -> ModelSettings:

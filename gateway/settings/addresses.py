@@ -28,9 +28,11 @@ def published(home: Path, url: str, file: Path | None) -> Iterator[None]:
         yield
 
 
-def running(home: Path, file: Path | None) -> list[str]:
+def running(home: Path, file: Path | None, *, or_any: bool = False) -> list[str]:
     """The URL of each server that was started with this settings file, or likewise with none."""
-    return sorted(url for url, its_file in _live_notes(home) if its_file == _name(file))
+    notes = sorted(_live_notes(home))
+    same = [url for url, its_file in notes if its_file == _name(file)]
+    return same or [url for url, _ in notes if or_any]
 
 
 def _live_notes(home: Path) -> list[list[str]]:

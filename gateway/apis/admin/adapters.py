@@ -6,11 +6,10 @@ from pathlib import Path
 from backends.artifacts.adapters import PEFT_CONFIG, locate_adapter
 from backends.errors import LoadError, RequestError
 from backends.system.files import read_json
-from gateway.apis.admin.current import CurrentManager
 from gateway.apis.admin.models import loaded
 from gateway.apis.openai.models import card
 from gateway.errors import GatewayError, quoted
-from gateway.http.routing import Router
+from gateway.http.routing import CurrentManager, Router
 from gateway.models.adapters import NamedAdapter
 from gateway.models.catalog import Catalog, Target
 from gateway.models.managed import ManagedModel

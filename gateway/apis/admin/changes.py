@@ -6,11 +6,10 @@ from fastapi import Request, Response
 from pydantic import BaseModel
 
 from backends.artifacts.sources import Source
-from gateway.apis.admin.current import CurrentManager
 from gateway.apis.admin.models import status_of, worded
 from gateway.apis.openai.replies import CHUNKS
 from gateway.http.replies import Stream
-from gateway.http.routing import CurrentSettings, Router
+from gateway.http.routing import CurrentManager, CurrentSettings, Router
 from gateway.http.streaming import StreamResponse
 from gateway.models.files import Progress
 from gateway.models.manager import ModelManager

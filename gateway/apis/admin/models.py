@@ -6,10 +6,9 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from backends.errors import LoadError
-from gateway.apis.admin.current import CurrentManager
 from gateway.apis.openai.models import card
 from gateway.errors import GatewayError, quoted, unavailable
-from gateway.http.routing import CurrentCatalog, Router
+from gateway.http.routing import CurrentCatalog, CurrentManager, Router
 from gateway.models.catalog import Catalog, Target
 from gateway.models.files import Progress
 from gateway.models.managed import ManagedModel
