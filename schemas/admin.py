@@ -62,6 +62,17 @@ class CacheStatus(BaseModel):
     parked_tokens: int
 
 
+class PlanStatus(BaseModel):
+    context: int
+    cache_tokens: int
+    max_running: int
+    gpu_layers: list[int] = Field(description="For each GPU. The output counts as a layer.")
+    cpu_experts: int = Field(description="The layers whose experts are in main memory.")
+    host_bytes: int = Field(description="An estimate, for one replica with its cache full.")
+    gpu_bytes: list[int]
+    reasons: list[str]
+
+
 class AdapterStatus(BaseModel):
     name: str
     path: str
@@ -71,7 +82,9 @@ class AdapterStatus(BaseModel):
 class ModelStatus(Model):
     source: str
     error: str | None = Field(description="Why the last load failed.")
-    memory_bytes: int = Field(description="What it counts against `memory_budget` now.")
+    memory_bytes: int = Field(description="What it counts against the budgets now.")
+    gpu_bytes: int = Field(0, description="The part of `memory_bytes` that is on GPUs.")
+    plan: PlanStatus | None = Field(None, description="How it was fitted at its last load.")
     active_requests: int
     queued_requests: int
     idle_seconds: float | None
@@ -97,6 +110,8 @@ class ModelStatusList(BaseModel):
     data: list[ModelStatus]
     memory_bytes: int
     memory_budget: int | None
+    gpu_bytes: int = 0
+    gpu_memory_budget: int | None = None
     adding: list[AddingStatus] = []
     not_served: dict[str, str] = Field({}, description="Added names that are left out, and why.")
 

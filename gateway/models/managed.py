@@ -7,10 +7,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from backends.base import Backend, ModelInfo
 from backends.errors import LoadError
+from backends.planning.room import Room
 from backends.process.replicas.group import Replicas
 from gateway.models.placement import new_backend
 from gateway.models.queue import Queue
@@ -113,6 +115,13 @@ class ManagedModel:
         usual = self.settings.idle_timeout or math.inf
         idled = 0 if self.users else time.monotonic() - self.last_used
         return (usual if self._kept_for is None else self._kept_for) - idled
+
+    @property
+    def home(self) -> Path:
+        return self._machine.settings.home
+
+    def room(self, *, may_evict: bool = False) -> Room:
+        return self._machine.room(self, may_evict=may_evict)
 
     async def acquire(self, *, at_once: bool = False) -> ServedModel:
         """Loads it if need be, or raises LoadError. `at_once` does not let a failure cool."""
@@ -234,7 +243,7 @@ class ManagedModel:
         log.info("%s: loading %s", self.name, self.settings.source)
         try:
             backend = await new_backend(
-                self.name, self.settings, machine.settings, machine.ray_address
+                self.name, self.settings, machine.settings, machine.ray_address, self.room
             )
             self.served = await self._start(backend)
             self.failure, self._retry_at, self._retry_seconds = None, 0.0, 0.0

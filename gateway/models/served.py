@@ -28,6 +28,14 @@ log = logging.getLogger(__name__)
 _INSPECT_SECONDS = 1
 
 
+def chat_format(settings: ModelSettings, info: ModelInfo) -> tuple[ChatFormat, Escaper]:
+    template = settings.chat_template or info.chat_template
+    for_tools = None if settings.chat_template else info.tool_template
+    escaper = Escaper(reserved(info.vocabulary, (template or "") + (for_tools or "")))
+    options = settings.tool_format, settings.describe_schema, for_tools
+    return ChatFormat(template, info.vocabulary, escaper, *options), escaper
+
+
 class ServedModel:
     def __init__(
         self, name: str, settings: ModelSettings, backend: Backend, info: ModelInfo
@@ -47,20 +55,10 @@ class ServedModel:
     def describe(self, info: ModelInfo) -> None:
         settings, self.info = self.settings, info
         self.defaults = info.sampling_defaults | settings.defaults.model_dump(exclude_none=True)
-        template = settings.chat_template or info.chat_template
-        for_tools = None if settings.chat_template else info.tool_template
-        self.escaper = Escaper(reserved(info.vocabulary, (template or "") + (for_tools or "")))
-        self.chat = ChatFormat(
-            template,
-            info.vocabulary,
-            self.escaper,
-            settings.tool_format,
-            settings.describe_schema,
-            for_tools,
-        )
+        self.chat, self.escaper = chat_format(settings, info)
         if self.chat.reply.is_foreign:
             log.warning("%s: %s", self.name, FOREIGN)
-        elif template:
+        elif settings.chat_template or info.chat_template:
             log.info("%s: replies have %s", self.name, self.chat.reply)
 
     async def ask(self, request: Request) -> Event:

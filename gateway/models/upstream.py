@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 # Of a whole reply, or of one event.
 MAX_REPLY_BYTES = 2**28
 _LONGEST_ERROR, _CONNECT_SECONDS = 2**16, 10
+_LONGEST_LISTING = 2**22
 
 
 class Upstream:
@@ -52,6 +53,16 @@ class Upstream:
             async with response:
                 text = await self._read(response, _LONGEST_ERROR)
         raise from_reply(self.name, response.status, response.headers, self._masked(text))
+
+    async def listing(self, seconds: float) -> dict[str, Any]:
+        """Its list of models."""
+        async with (
+            self.within(seconds),
+            self._client.get(
+                f"{self._url}/models", allow_redirects=False, proxy=self._proxy
+            ) as response,
+        ):
+            return self._parse(await self._read(response, _LONGEST_LISTING))
 
     async def whole(self, response: aiohttp.ClientResponse) -> dict[str, Any]:
         async with self.within(self.patience):

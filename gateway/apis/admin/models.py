@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import asdict
 
 from backends.errors import LoadError
 from gateway.apis.openai.models import card
@@ -19,6 +20,7 @@ from schemas.admin import (
     CacheStatus,
     ModelStatus,
     ModelStatusList,
+    PlanStatus,
     Tensor,
     TensorList,
 )
@@ -37,6 +39,8 @@ async def list_model_states(manager: CurrentManager) -> ModelStatusList:
         data=states,
         memory_bytes=catalog.machine.memory_bytes,
         memory_budget=catalog.machine.settings.memory_budget,
+        gpu_bytes=catalog.machine.gpu_bytes,
+        gpu_memory_budget=catalog.machine.settings.gpu_memory_budget,
         adding=[worded(id_, progress) for id_, progress in manager.adding.items()],
         not_served=catalog.not_served,
     )
@@ -112,12 +116,14 @@ async def status_of(catalog: Catalog, managed: ManagedModel) -> ModelStatus:
             running_tokens=served.load.cache_running,
             parked_tokens=served.load.cache_parked,
         )
-    is_idle = managed.served and not managed.users
+    is_idle, info = managed.served and not managed.users, managed.info
     return ModelStatus(
         **(await card(Target(managed.name, managed), managed.name)).model_dump(),
         source=managed.settings.source,
         error=str(managed.failure) if managed.failure else None,
         memory_bytes=managed.memory_bytes,
+        gpu_bytes=info.gpu_bytes if info and managed.memory_bytes else 0,
+        plan=PlanStatus(**asdict(info.plan)) if info and info.plan else None,
         active_requests=active,
         queued_requests=managed.queue.total - active,
         idle_seconds=round(time.monotonic() - managed.last_used, 1) if is_idle else None,
