@@ -71,7 +71,7 @@ class _Fit:
         modest = self.spec.context or min(working, MODEST_CONTEXT)
         tries = [(self.usable, self.shortest, modest)]
         # Replicas on one GPU load at once, and would each give up layers for room that is there.
-        if self.memory.gpu_copies == 1:
+        if self.memory.gpu_copies == 1 or not self.memory.gpus:
             tries.insert(0, (self.usable.own(), modest, working))
         for memory, low, high in tries:
             if found := _largest(low, high, lambda n, m=memory: self.placement(n, m).fits(m)):  # type: ignore[misc]

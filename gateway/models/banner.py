@@ -12,7 +12,9 @@ def banner(base_url: str, models: Collection[ManagedModel], *, has_key: bool) ->
     rows = [
         f"  {'' if at else model.name:<{width}}  {line}"
         for model in models
-        for at, line in enumerate([_describe(model), *_describe_replies(model)])
+        for at, line in enumerate(
+            [_describe(model), *_describe_plan(model), *_describe_replies(model)]
+        )
     ]
     first = min(models, key=lambda m: (bool(m.failure), bool(m.info and m.info.task != "generate")))
     example = [
@@ -36,6 +38,11 @@ def _describe(model: ManagedModel) -> str:
         f"{model.settings.source} ({info.quantization}, {info.size_bytes / 1e6:,.0f} MB, "
         f"{info.context} tokens, {info.backend} on {info.device})"
     )
+
+
+def _describe_plan(model: ManagedModel) -> tuple[str, ...]:
+    plan = model.served and model.served.info.plan
+    return plan.reasons if plan else ()
 
 
 def _describe_replies(model: ManagedModel) -> list[str]:
