@@ -4,10 +4,11 @@ import time
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
-from backends.engine.prefix_cache import Match
+from backends.engine.prefix_cache import Match, Parked
 from backends.engine.scheduler import Scheduler
-from backends.engine.sequence import Sequence
+from backends.engine.sequence import Sequence, common_prefix
 from backends.engine.tiers.identity import Roots
+from backends.engine.tiers.index import Entry
 from backends.engine.tiers.limits import TierLimits
 from backends.engine.tiers.restoring import Restorer
 from backends.engine.tiers.saving import Saver
@@ -18,6 +19,8 @@ from backends.engine.tiers.store import Store
 _SAVING_SHARE, _LONGEST_PAUSE_SECONDS = 0.05, 0.25
 # With nothing to step, how long a restore may keep new commands waiting.
 _POLL_SECONDS = 0.02
+# What has been restored may be evicted again before its sequence gets a place.
+_MOST_TURNS = 2
 
 
 class Tiers:
@@ -25,38 +28,36 @@ class Tiers:
         self, runtime: Any, scheduler: Scheduler, store: Store, roots: Roots, limits: TierLimits
     ) -> None:
         self.store, self.roots = store, roots
+        self._parked_cells_cost = getattr(runtime, "attends_to_all_cells", False)
         self._scheduler, self._cache, self._limits = scheduler, scheduler.cache, limits
         self._saver = Saver(runtime, scheduler.cache, store, roots, limits)
         self._restorer = Restorer(runtime, scheduler, store)
         self._allowance, self._allowed_at = _LONGEST_PAUSE_SECONDS, time.perf_counter()
         # One prompt is restored at a time. These wait for their turn.
         self._queued: WeakSet[Sequence] = WeakSet()
-        # These have had it, when the live cache had so many of their tokens.
-        self._served: WeakKeyDictionary[Sequence, int] = WeakKeyDictionary()
+        # How many turns these have had, and what the live cache gave them before.
+        self._served: WeakKeyDictionary[Sequence, tuple[int, int]] = WeakKeyDictionary()
 
     def is_restoring(self, sequence: Sequence, match: Match) -> bool:
-        """Asked before a sequence starts from `match`. True if it should wait for a longer one."""
+        """Asked before a sequence starts from `match`. True if it should wait and ask again."""
         current = self._restorer.sequence
         if sequence is current or (current and sequence in self._queued):
             return True
-        if (before := self._served.pop(sequence, None)) is not None:
-            sequence.tier = sequence.tier if match.length > before else "live"
-            return False
-        usable, least = sequence.exact(sequence.next_row), self._limits.least_gain
-        if len(sequence.tokens) < self._limits.min_tokens or usable - match.length < least:
-            return False
-        root, tokens = self.roots.of(sequence), sequence.tokens[:usable].tobytes()
-        needed = self._cache.checkpoints.needed
-        entries, length = self.store.index.longest(root, tokens, needs_checkpoint=needed)
-        entries = [each for each in entries if each.piece.end > match.length]
-        if length - match.length < least or not self._restorer.pays(entries, length - match.length):
-            return False
-        if current:
-            self._queued.add(sequence)
-        else:
-            self._served[sequence] = match.length
-            self._restorer.begin(sequence, match, entries, length)
-        return True
+        if self._parked_cells_cost and self._clear_the_way(sequence):
+            # The match may have gone with them.
+            return True
+        turns, before = self._served.get(sequence, (0, match.length))
+        if match.length <= before:
+            sequence.tier = "live"
+            if turns < _MOST_TURNS and (found := self._worth_restoring(sequence, match)):
+                if current:
+                    self._queued.add(sequence)
+                else:
+                    self._served[sequence] = turns + 1, match.length
+                    self._restorer.begin(sequence, match, *found)
+                return True
+        self._served.pop(sequence, None)
+        return False
 
     def before_step(self) -> None:
         """Takes about as long as the last step did, at most."""
@@ -97,6 +98,37 @@ class Tiers:
             while (seconds := self.while_idle()) is not None:
                 time.sleep(seconds)
             self.store.disk.close()
+
+    def _worth_restoring(self, sequence: Sequence, match: Match) -> tuple[list[Entry], int] | None:
+        usable, least = sequence.exact(sequence.next_row), self._limits.least_gain
+        if len(sequence.tokens) < self._limits.min_tokens or usable - match.length < least:
+            return None
+        entries, length = self._longest(sequence, usable)
+        entries = [each for each in entries if each.piece.end > match.length]
+        gain = length - match.length
+        return (entries, length) if gain >= least and self._restorer.pays(entries, gain) else None
+
+    def _longest(self, holder: Parked | Sequence, length: int) -> tuple[list[Entry], int]:
+        root, tokens = self.roots.of(holder), holder.tokens[:length].tobytes()
+        needed = self._cache.checkpoints.needed
+        return self.store.index.longest(root, tokens, needs_checkpoint=needed)
+
+    def _clear_the_way(self, sequence: Sequence) -> bool:
+        """Takes long prompts that are saved out of the live cache, unless they are wanted.
+
+        It must be done first: attention passes over all cells up to the last one in use.
+        """
+        least, cleared = self._limits.min_tokens, False
+        for slot, parked in list(self._cache.parked.items()):
+            length = len(parked.tokens)
+            users = [each for each in (sequence, *self._served) if each.scope == parked.scope]
+            shares = (common_prefix(parked.tokens, each.tokens, length) for each in users)
+            if length - max(shares, default=0) >= least:
+                self.before_eviction(slot)
+                if length - self._longest(parked, length)[1] < self._limits.least_gain:
+                    self._cache.release(slot)
+                    cleared = True
+        return cleared
 
     def _look_around(self) -> None:
         self.store.collect()
