@@ -61,6 +61,8 @@ async def ollama_delete(body: NamedModel, manager: CurrentManager) -> None:
 @router.post("/api/create", include_in_schema=False)
 @router.post("/api/blobs/{digest}", include_in_schema=False)
 @router.post("/api/push", include_in_schema=False)
+# Ollama's command asks who is signed in before it pushes.
+@router.post("/api/me", include_in_schema=False)
 async def not_offered() -> None:
     advice = "Give a model its file and its settings in config.toml, or with POST /admin/models"
     message = f"Ollama's `create` and `push` are not offered. {advice}."

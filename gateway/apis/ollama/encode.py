@@ -89,7 +89,9 @@ class Encoder:
         line = self._piece(part, done=True, done_reason=reason, **self._totals(usage))
         if self._history and isinstance(line, GenerateLine):
             answer = Message("assistant", [Text("".join(self._texts))])
-            line.context = pack([*self._history, answer])
+            line.context = pack(
+                [*self._history, answer], usage.dropped.messages if usage.dropped else 0
+            )
         return line
 
     def _said(self, part: Choice) -> ModelMessage:

@@ -17,10 +17,11 @@ from gateway.errors import GatewayError
 _WIDTH = 3
 
 
-def pack(messages: list[Message]) -> list[int]:
-    """The messages are instructions, if any, and then questions and answers by turns."""
-    no_instructions = [] if messages[0].role == "system" else [""]
-    data = msgspec.json.encode(no_instructions + [each.text for each in messages])
+def pack(messages: list[Message], dropped: int) -> list[int]:
+    """The oldest `dropped` of the turns' messages did not fit, and would only make it grow."""
+    instructions = "".join(each.text for each in messages if each.role == "system")
+    turns = [each.text for each in messages if each.role != "system"]
+    data = msgspec.json.encode([instructions, *turns[dropped:]])
     data += b" " * (-len(data) % _WIDTH)
     words = bytearray(len(data) // _WIDTH * 4)
     for at in range(_WIDTH):
