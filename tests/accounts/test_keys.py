@@ -12,7 +12,7 @@ from tests.support.accounts import Holder, new_key
 from tests.support.server import run, serving, wait_for
 from tests.support.wire import chat, error
 
-PUBLIC = {"/health", "/", "/docs", "/redoc", "/openapi.json"}
+PUBLIC = {"/health", "/", "/docs", "/redoc", "/openapi.json", "/api/version"}
 FOR_ANY_KEY = {
     *("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/usage"),
     *("/v1/models", "/v1/models/x", "/tokenize", "/detokenize", "/tokenizer_info"),
@@ -26,6 +26,8 @@ FOR_ANY_KEY = {
     ),
     *("/v1/responses/input_tokens", "/v1/files", "/v1/files/x", "/v1/files/x/content", "/"),
     *("/v1/batches", "/v1/batches/x", "/v1/batches/x/cancel", "/generate", "/generate_stream"),
+    *("/v1/messages", "/v1/messages/count_tokens", "/v1/responses/compact"),
+    *(f"/api/{name}" for name in ("chat", "generate", "embed", "embeddings", "tags", "ps", "show")),
 }
 
 
