@@ -50,12 +50,12 @@ class Host:
     def run(self, spec: ModelSpec, home: Path, limits: TierLimits | None, only_fetch: bool) -> None:
         threading.Thread(target=self._listen, daemon=True).start()
         try:
-            if only_fetch:
-                with reporting(lambda progress: self._send(wire.Fetching(progress))):
+            with reporting(lambda progress: self._send(wire.Fetching(progress))):
+                if only_fetch:
                     self._send(wire.Fetched(fetched_bytes(spec, home)))
-                return
-            tiering = Tiering(spec, home, limits) if limits else None
-            engines = load_engines(spec, home)
+                    return
+                tiering = Tiering(spec, home, limits) if limits else None
+                engines = load_engines(spec, home)
             self._tiers = tiering.attach_to(engines[0]) if tiering else None
             self._engine, self._controls = engines[0], Controls(engines, self._tiers)
             self._preparer = Preparer(self._engine.tokenizer, self._deliver)
