@@ -154,6 +154,9 @@ def _parse(name: str, text: str) -> Any:
 
 def _note_unknown_models(terms: "KeyTerms", settings: "Settings") -> None:
     """No error, since the server may be given its models on the command line."""
+    from gateway.cli.unserved import with_additions
+
+    settings = with_additions(settings) if terms.models else settings
     for name in terms.models or []:
         if settings.model_behind(name) is None:
             _note(f"Note: the settings have no model {name!r}, only {', '.join(settings.models)}.")
