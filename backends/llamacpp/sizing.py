@@ -17,10 +17,13 @@ ENCODER_BATCH_TOKENS = 256
 FEWEST_SPARE_SLOTS = 3
 # More slots would park more prompts, but libllama's cost per step grows with their square.
 PARKING_SLOTS = 32
-# Each sequence id adds a window to the cache of a sliding-window model's short-sighted layers.
-# By default that cache is this part of what it would be if it held every token.
-_WINDOW_SHARE = 4
-_FEWEST_WINDOWS = 9
+# A recurrent state is allocated in full for every slot, used or not.
+_SPARE_STATES = 4
+# Each slot adds a window to the cache of sliding-window layers. By default, the running ones
+# take this part of what those layers would need for every token.
+_WINDOW_SHARE = 8
+_FEWEST_RUNNING_WINDOWS = 6
+_SPARE_WINDOW_TOKENS = 2048
 _CHECKPOINT_SHARE_OF_MEMORY = 16
 _CACHE_TYPES: dict[str, dict[str, int]] = {
     # Never float32: flash attention would convert the whole cache to float16 in every step.
@@ -50,7 +53,7 @@ def sizing(model: GGUFModel, spec: ModelSpec, context: int) -> Sizing:
     if capacity < context:
         raise LoadError(f"`cache_tokens` ({capacity}) must be at least `context` ({context})")
     window: int = lib.llama_model_n_swa(model.handle)
-    max_running, slots = _places(spec, _cheap_slots(window, capacity), has_state=model.has_state)
+    max_running, slots = _places(spec, window, capacity, has_state=model.has_state)
     batch_tokens, ids = min(spec.batch_tokens or 512, capacity), slots + 1
     # libllama wants room for one row per id, whatever the batch holds.
     batch_rows = min(max(max_running, 64), batch_tokens)
@@ -79,22 +82,20 @@ def encoder_settings(
     return {"embeddings": True, "pooling_type": POOLING_TYPES[pooling], **sizes}
 
 
-def _cheap_slots(window: int, capacity: int) -> int:
-    """How many slots the attention layers allow without much more memory."""
-    if not window or _FEWEST_WINDOWS * window >= capacity:
-        return int(lib.llama_max_parallel_sequences())
-    return max(_FEWEST_WINDOWS, capacity // (_WINDOW_SHARE * window)) - 1
-
-
-def _places(spec: ModelSpec, cheap_slots: int, *, has_state: bool) -> tuple[int, int]:
+def _places(spec: ModelSpec, window: int, capacity: int, *, has_state: bool) -> tuple[int, int]:
     """The running sequences and the slots."""
+    running, spare = MOST_RUNNING, _SPARE_STATES if has_state else PARKING_SLOTS
+    if window:
+        spare = min(spare, max(FEWEST_SPARE_SLOTS, _SPARE_WINDOW_TOKENS // window))
+        fitting = max(_FEWEST_RUNNING_WINDOWS, capacity // (_WINDOW_SHARE * window))
+        # The windows never take more than `capacity` together, so beyond that more are free.
+        if (fitting + spare) * window < capacity:
+            running = min(running, fitting)
+    running = spec.max_running or running
     most_slots: int = lib.llama_max_parallel_sequences() - 1
-    running = spec.max_running or min(MOST_RUNNING, cheap_slots - FEWEST_SPARE_SLOTS)
     if running > (most := most_slots - FEWEST_SPARE_SLOTS):
         raise LoadError(f"`max_running` can be at most {most} on llama.cpp")
-    # A recurrent state is allocated in full for every slot, used or not.
-    spare = 4 if has_state else min(PARKING_SLOTS, cheap_slots - running)
-    return running, min(running + max(spare, FEWEST_SPARE_SLOTS), most_slots)
+    return running, min(running + spare, most_slots)
 
 
 def _checkpoint_bytes(spec: ModelSpec) -> int:

@@ -2,6 +2,7 @@
 
 import re
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ import pytest
 from backends.engine.runtime import CacheFullError, Chunk, Resumes, Saves
 from backends.errors import BackendError
 from backends.llamacpp.library import lib
+from backends.llamacpp.sizing import sizing
+from backends.spec import ModelSpec
 from tests.support.runtimes import CAPACITY, RUNTIMES, llama_runtime
 from tests.support.tiny_deepseek import deepseek_runtime
 from tests.support.tiny_gguf import RARE_KINDS
@@ -197,6 +200,19 @@ def test_a_restore_that_fails_changes_nothing(kind, tmp_path):
         runtime.restore_tokens(2, 0, 100, saved)
     assert_close(feed(runtime, 0, OTHER[:1], 100), expected)
     fill(runtime, 2, TOKENS[:50])
+
+
+@pytest.mark.parametrize(
+    ("window", "capacity", "running", "ids"),
+    [(0, 16384, 64, 97), (128, 131072, 64, 81), (1024, 131072, 16, 20), (4096, 16384, 64, 68)],
+)
+def test_the_windows_of_real_models_take_a_small_part_of_a_large_cache(
+    window, capacity, running, ids, monkeypatch
+):
+    monkeypatch.setattr(lib, "llama_model_n_swa", lambda _: window)
+    model = SimpleNamespace(handle=None, has_state=False)
+    size = sizing(model, ModelSpec(source="a", cache_tokens=capacity), capacity)
+    assert (size.max_running, size.settings["n_seq_max"]) == (running, ids)
 
 
 def test_a_window_cache_is_window_sized_and_serves_many_long_sequences(tmp_path, caplog):
