@@ -22,6 +22,7 @@ def batch(
 ) -> None:
     """Run a file of requests with no server. If it is stopped, the same command goes on."""
     from gateway.cli.offline_batch import run_file
+    from gateway.cli.unserved import with_additions
     from gateway.errors import GatewayError
 
     errors = output.with_suffix(".errors.jsonl") if output.name else output
@@ -30,6 +31,7 @@ def batch(
     if output.is_dir() or file.resolve() in (output.resolve(), errors.resolve()):
         raise ConfigError(f"--output: {output} is a folder or would replace the input")
     settings = read_settings(config, model, context, assignments)
+    settings = settings if model else with_additions(settings)
     try:
         done, seconds, resumed = run_file(settings, file, output, errors)
     except GatewayError as error:
