@@ -1,35 +1,52 @@
 """The `auto` backend: picks llama.cpp or torch for a model, and says why."""
 
 import logging
+from collections.abc import Callable
 from ctypes.util import find_library
 from pathlib import Path
+from typing import TypeVar
 
-from backends.artifacts.hub import locate
+from backends.artifacts.hub import describe
 from backends.engine.runtime import Engine
 from backends.errors import LoadError
-from backends.pytorch.loader import INSTALL_COMMAND, is_installed
+from backends.llamacpp.convert.official.job import ConverterError
+from backends.pytorch.loader import check_servable, is_installed
 from backends.registry import Loader, loader_named
 from backends.spec import ModelSpec
+from backends.system.extras import INSTALL_COMMAND
+from backends.system.files import read_json
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 
 def fetch(spec: ModelSpec, home: Path, *, refresh: bool = False) -> Path:
-    return _loader(spec, home, refresh).fetch(spec, home)
+    return _with_loader(
+        spec, home, refresh, lambda loader: loader.fetch(spec, home, refresh=refresh)
+    )
 
 
 def load(spec: ModelSpec, home: Path) -> Engine:
-    return _loader(spec, home, False).load(spec, home)
+    return _with_loader(spec, home, False, lambda loader: loader.load(spec, home))
 
 
-def _loader(spec: ModelSpec, home: Path, refresh: bool) -> Loader:
-    name, reason = choose(spec, locate(spec.parsed_source, home, refresh=refresh))
-    log.info("%s: using the %s backend, as %s", spec.parsed_source.name, name, reason)
-    return loader_named(name)
+def _with_loader(spec: ModelSpec, home: Path, refresh: bool, work: Callable[[Loader], T]) -> T:
+    source = spec.parsed_source
+    name, reason = choose(spec, describe(source, home, refresh=refresh), home)
+    log.info("%s: using the %s backend, as %s", source.name, name, reason)
+    try:
+        return work(loader_named(name))
+    except ConverterError as error:
+        if source.quant:
+            raise
+        log.warning("%s: trying the torch backend, as %s", source.name, error)
+    return work(loader_named("torch"))
 
 
-def choose(spec: ModelSpec, path: Path) -> tuple[str, str]:
-    if not path.is_dir():
+def choose(spec: ModelSpec, folder: Path | None, home: Path) -> tuple[str, str]:
+    """`folder` has a checkpoint's config, and perhaps no weights yet. It is None for a GGUF."""
+    if folder is None:
         return "llama", "it is a GGUF file"
     if spec.parsed_source.quant:
         return "llama", "a quantisation is named"
@@ -37,21 +54,40 @@ def choose(spec: ModelSpec, path: Path) -> tuple[str, str]:
         return "torch", "`device` or `dtype` is set"
     if spec.tensor_parallel > 1:
         return "torch", "`tensor_parallel` is set"
-    if obstacle := _conversion_obstacle(path):
-        if not is_installed():
-            raise LoadError(f"{obstacle}. Or install the torch backend: {INSTALL_COMMAND}")
-        return "torch", "it cannot be converted to GGUF"
-    if _torch_has_cuda():
-        return "torch", "there is a CUDA GPU"
-    return "llama", "torch has no CUDA GPU here" if is_installed() else "torch is not installed"
+    if (reason := _reason_for_torch(spec, folder)) and not _torch_obstacle(spec, folder):
+        return "torch", reason
+    if not (obstacle := _conversion_obstacle(spec, folder, home)):
+        if reason:
+            return "llama", "the torch backend cannot serve it"
+        return "llama", "torch has no CUDA GPU here" if is_installed() else "torch is not installed"
+    # Then it says already what either backend lacks.
+    if not is_installed() and INSTALL_COMMAND in obstacle:
+        raise LoadError(obstacle)
+    if other := _torch_obstacle(spec, folder):
+        raise LoadError(other if other == obstacle else f"on llama, {obstacle}. On torch, {other}")
+    return "torch", f"it cannot be converted to GGUF ({obstacle.partition('. ')[0]})"
 
 
-def _conversion_obstacle(folder: Path) -> str | None:
-    from backends.artifacts.checkpoint import Checkpoint
-    from backends.llamacpp.convert.architectures import check_convertible
+def _reason_for_torch(spec: ModelSpec, folder: Path) -> str | None:
+    classes = read_json(folder / "config.json").get("auto_map") or {}
+    if spec.trust_remote_code and any(name.startswith("AutoModel") for name in classes):
+        return "it has code of its own, which is trusted"
+    return "there is a CUDA GPU" if _torch_has_cuda() else None
 
+
+def _torch_obstacle(spec: ModelSpec, folder: Path) -> str | None:
     try:
-        check_convertible(Checkpoint(folder))
+        check_servable(spec, folder)
+    except LoadError as error:
+        return str(error)
+    return None
+
+
+def _conversion_obstacle(spec: ModelSpec, folder: Path, home: Path) -> str | None:
+    try:
+        from backends.llamacpp.convert.cache import check_convertible
+
+        check_convertible(folder, spec.parsed_source, home)
     except LoadError as error:
         return str(error)
     return None

@@ -5,17 +5,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from backends.base import Pooling
+from backends.artifacts.modules import Modules
+from backends.base import InputFormat, Pooling
 from backends.errors import LoadError
 from backends.system.files import read_json, read_text
 
 _SAMPLING_FIELDS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-_POOLING_FLAGS: dict[str, Pooling] = {
-    "pooling_mode_mean_tokens": "mean",
-    "pooling_mode_cls_token": "cls",
-    "pooling_mode_lasttoken": "last",
-}
-_POOLING_NAMES: dict[str, Pooling] = {"mean": "mean", "cls": "cls", "lasttoken": "last"}
+# A model with one of these changes its logits after the output layer.
+_LOGIT_SCALES = ("final_logit_softcapping", "logit_scale", "logits_scaling", "lm_head_multiplier")
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +27,9 @@ class Conventions:
     # For a reranker: see Vocabulary, and whether its scores go through the logistic function.
     second_segment: int = 0
     squash: bool = True
+    # Whether what is pooled becomes a score, and not a vector.
+    reranks: bool = False
+    input_format: InputFormat = field(default_factory=InputFormat)
 
 
 class Checkpoint:
@@ -86,24 +86,43 @@ class Checkpoint:
         has_types = self.is_reranker and self.config.get("type_vocab_size", 0) > 1
         return self.config["vocab_size"] if has_types else 0
 
+    @property
+    def is_causal_reranker(self) -> bool:
+        """It scores its last token, by a classifier or by the logits of two words."""
+        text = self.config.get("text_config") or self.config
+        is_decoder = "num_key_value_heads" in text and "bert" not in str(text.get("model_type"))
+        return bool(self.modules.find("LogitScore")) or (self.is_reranker and is_decoder)
+
+    @property
+    def is_bidirectional(self) -> bool:
+        """Whether a model that is causal by its architecture has been told to look ahead."""
+        looks_ahead = self.config.get("use_bidirectional_attention") is True
+        return looks_ahead or self.config.get("is_causal") is False
+
+    @cached_property
+    def modules(self) -> Modules:
+        return Modules(self.folder)
+
     @cached_property
     def pooling(self) -> Pooling | None:
-        """None unless this is a sentence-transformers model."""
-        if extra := self._modules.keys() - {"Transformer", "Pooling", "Normalize"}:
-            raise LoadError(f"{self.folder} has a {min(extra)} module, which cannot be served")
-        if "Pooling" not in self._modules:
-            return None
-        config = read_json(self.folder / self._modules["Pooling"] / "config.json")
-        modes = [key for key, on in config.items() if key.startswith("pooling_mode_") and on]
-        mode = str(config.get("pooling_mode") or "+".join(modes))
-        if pooling := _POOLING_NAMES.get(mode) or _POOLING_FLAGS.get(mode):
+        """None unless its files say that it is an embedder, or a reranker that pools."""
+        if pooling := self.modules.pooling:
             return pooling
-        raise LoadError(f"{self.folder} pools by {mode}; only mean, cls and last token are served")
+        if self.modules.find("LogitScore"):
+            text = self.config.get("text_config") or self.config
+            for name in (name for name in _LOGIT_SCALES if text.get(name) not in (None, 1)):
+                raise LoadError(f"a reranker with `{name}` cannot be served")
+        return "last" if self.is_causal_reranker else "mean" if self.is_bidirectional else None
 
     @cached_property
     def conventions(self) -> Conventions:
         generation = read_json(self.folder / "generation_config.json", {})
-        ends = generation.get("eos_token_id", self.config.get("eos_token_id"))
+        text = self.config.get("text_config") or {}
+        ends = (text | self.config | generation).get("eos_token_id")
+        is_cross_encoder = self.modules.settings.get("model_type") == "CrossEncoder"
+        reranks = self.is_causal_reranker or (
+            is_cross_encoder and bool(self.modules.find("Pooling"))
+        )
         return Conventions(
             named_tokens=self._named_tokens(),
             end_tokens=[ends] if isinstance(ends, int) else list(ends or []),
@@ -112,29 +131,26 @@ class Checkpoint:
                 for name in _SAMPLING_FIELDS
                 if generation.get(name) is not None
             },
-            normalize=not self._modules or "Normalize" in self._modules,
+            normalize=self.modules.normalize,
             max_input_tokens=self._max_input_tokens(),
             second_segment=self.second_segment,
             squash=not self._activation().endswith("Identity"),
+            reranks=reranks,
+            input_format=self.modules.input_format(self.chat_template, reranks),
         )
-
-    @cached_property
-    def _modules(self) -> dict[str, str]:
-        modules = read_json(self.folder / "modules.json", [])
-        return {module["type"].rsplit(".", 1)[-1]: module["path"] for module in modules}
 
     def _activation(self) -> str:
         """sentence-transformers has kept it in three places."""
         return str(
-            read_json(self.folder / "config_sentence_transformers.json", {}).get("activation_fn")
+            self.modules.settings.get("activation_fn")
             or self.config.get("sentence_transformers", {}).get("activation_fn")
             or self.config.get("sbert_ce_default_activation_function")
         )
 
     def _max_input_tokens(self) -> int | None:
-        if not self._modules:
+        if not self.modules.all:
             return None
-        config = read_json(self.folder / "sentence_bert_config.json", {})
+        config = self.modules.transformer
         length = config.get("max_seq_length") or self.tokenizer_config.get("model_max_length")
         # Tokenizers without a limit save 10**30.
         return int(length) if length and length < 2**24 else None

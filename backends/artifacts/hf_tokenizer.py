@@ -90,6 +90,7 @@ class HFTokenizer:
             control_tokens=list(control.values()),
             tags=[token["content"] for token in added if _is_tag(token)],
             named_tokens=conventions.named_tokens,
+            input_format=conventions.input_format,
             fill_in=next((each for each in _FILL_IN_MARKERS if spelled.issuperset(each)), None),
         )
 

@@ -63,19 +63,22 @@ def weights_bytes(source: Source, home: Path) -> int:
 
 def _local(source: Source, home: Path) -> Download | None:
     if source.is_local:
-        return _on_disk(source)
+        return _on_disk(source, home)
     known = records.read_record(records.record_path(source, home))
     return known if known and known.is_whole else None
 
 
-def _on_disk(source: Source) -> Download:
+def _on_disk(source: Source, home: Path) -> Download:
     path = source.path
     if not path.exists():
         raise LoadError(
             f"{path} does not exist; a source is a .gguf file, a folder or a hub repo (owner/name)"
         )
     if path.is_dir():
-        root, files = path, choose_files(_names_in(path), source)
+        # The home folder may lie inside it, and a conversion there may be out of date.
+        top, ours = path.resolve(), home.resolve() / "models"
+        names = [name for name in _names_in(path) if top == ours or (top / name).parent != ours]
+        root, files = path, choose_files(names, source)
     elif path.suffix.lower() == ".safetensors":
         root, files = path.parent, [each.name for each in path.parent.glob(f"*{path.suffix}")]
     else:

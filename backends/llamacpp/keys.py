@@ -3,6 +3,8 @@
 TOKENIZER_KEY = "tokenizer.huggingface.json"
 # A `Conventions` object as JSON: what a checkpoint says that GGUF has no key for.
 CONVENTIONS_KEY = "hearthgate.conventions"
+# The layers that follow the pooling: see backends/artifacts/head.py.
+HEAD_KEY = "hearthgate.head"
 SAMPLING_KEYS = {
     "temperature": "general.sampling.temp",
     "top_p": "general.sampling.top_p",

@@ -1,21 +1,20 @@
-"""The `torch` backend's entry point. It imports torch only to load."""
+"""The `torch` backend's entry point. It imports torch only to judge or load a model."""
 
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from pydantic import model_validator
 
-from backends.artifacts.hub import locate
+from backends.artifacts.checkpoint import Checkpoint
+from backends.artifacts.hub import describe, find_local, locate
 from backends.errors import LoadError
 from backends.spec import ModelSpec
+from backends.system.extras import INSTALL_COMMAND as INSTALL_COMMAND
+from backends.system.extras import missing
 
 if TYPE_CHECKING:
     from backends.engine.runtime import Engine
 
-INSTALL_COMMAND = (
-    'in Hearthgate\'s folder run `make install EXTRAS=torch` or `pip install ".[torch]"`'
-)
 _NOT_SERVED = "which the torch backend does not serve; use the llama backend"
 
 
@@ -28,19 +27,35 @@ class Settings(ModelSpec):
 
 
 def is_installed() -> bool:
-    return all(find_spec(name) for name in ("torch", "transformers"))
+    return not missing("torch", "transformers")
+
+
+def check_servable(spec: ModelSpec, folder: Path) -> None:
+    """By the config alone."""
+    _check_installed()
+    from backends.pytorch.tasks import choose_pooling
+    from backends.pytorch.weights import load_config
+
+    choose_pooling(spec, Checkpoint(folder), load_config(spec, folder))
 
 
 def fetch(spec: ModelSpec, home: Path, *, refresh: bool = False) -> Path:
-    folder = locate(spec.parsed_source, home, refresh=refresh)
-    if not folder.is_dir():
+    source = spec.parsed_source
+    if not (folder := describe(source, home, refresh=refresh)):
         raise LoadError(f"{spec.source} is a GGUF model, {_NOT_SERVED}")
-    return folder
+    # Importing torch takes seconds, which are well spent only before a download.
+    if not find_local(source, home):
+        check_servable(spec, folder)
+    return locate(source, home, refresh=refresh)
+
+
+def _check_installed() -> None:
+    if not is_installed():
+        raise LoadError(f"the torch backend is not installed; {INSTALL_COMMAND}")
 
 
 def load(spec: ModelSpec, home: Path) -> "Engine":
-    if not is_installed():
-        raise LoadError(f"the torch backend is not installed; {INSTALL_COMMAND}")
+    _check_installed()
     from backends.pytorch.building import build
     from backends.pytorch.devices import is_out_of_memory
     from backends.pytorch.memory import lean_loading

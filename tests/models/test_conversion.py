@@ -149,7 +149,7 @@ def test_the_generation_config_and_a_sliding_window_carry_over(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "gpt2"}, "gpt2"),
+        ({"model_type": "helium", "architectures": ["HeliumForCausalLM"]}, "Helium"),
         ({"quantization_config": {"bits": 4}}, "already quantised"),
         ({"hidden_act": "relu"}, "hidden_act"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),

@@ -130,8 +130,7 @@ def test_pickles_load_only_when_allowed(tmp_path):
     torch.save(weights, tmp_path / "pytorch_model.bin")
     with pytest.raises(LoadError, match="allow_pickle"):
         load(tmp_path)
-    spec = ModelSpec(source=str(tmp_path), allow_pickle=True)
-    assert auto.load(spec, tmp_path).info.backend == "torch"
+    assert load(tmp_path, allow_pickle=True).info.backend == "torch"
 
 
 @pytest.mark.heavy
@@ -181,21 +180,25 @@ def test_gguf_is_not_for_torch(tmp_path):
         ("llama", {}, True, "torch"),
         ("llama", {"quantize": "q4_0"}, True, "llama"),
         ("llama", {"dtype": "float32"}, False, "torch"),
-        ("gemma2", {}, False, "torch"),
+        ("gemma2", {}, False, "llama"),
+        ("helium", {}, False, "torch"),
+        ("lfm2", {}, True, "llama"),
     ],
 )
 def test_auto_chooses(tmp_path, monkeypatch, model_type, settings, cuda, expected):
-    tiny.save_model(tmp_path, model_type, head_dim=16)
+    layers = {"layer_types": ["conv", "full_attention"]} if model_type == "lfm2" else {}
+    tiny.save_model(tmp_path, model_type, head_dim=16, **layers)
     monkeypatch.setattr(auto, "_torch_has_cuda", lambda: cuda)
-    assert auto.choose(ModelSpec(source=str(tmp_path), **settings), tmp_path)[0] == expected
+    spec = ModelSpec(source=str(tmp_path), **settings)
+    assert auto.choose(spec, tmp_path, tmp_path)[0] == expected
 
 
 @pytest.mark.heavy
-def test_auto_serves_gpt2_on_torch_and_logs_why(tmp_path, home):
+def test_auto_converts_gpt2_on_a_cpu_and_logs_why(tmp_path, home):
     with serving(tmp_path, "", GPT2, home=home) as server:
         reply = complete(server, "One, two, three,", model="gpt2", temperature=0, max_tokens=1)
         assert reply.choices[0].text == " four"
-        assert "using the torch backend, as it cannot be converted" in server.log
+        assert "using the llama backend, as torch has no CUDA GPU" in server.log
         assert server.http.get("/tokenizer_info").json()["eos_token"] == "<|endoftext|>"
 
 

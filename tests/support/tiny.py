@@ -110,20 +110,26 @@ def save_model(folder, model_type, tokenizer="qwen2", dtype=torch.float32, **con
     return model, save_tokenizer(folder, tokenizer)
 
 
-def save_embedder(folder, model_type, pooling, normalize):
+def save_base(folder, model_type, kind=transformers.AutoModel, template=None, **config):
+    """What sentence-transformers builds on."""
+    torch.manual_seed(0)
+    settings = transformers.AutoConfig.for_model(model_type, **SHAPE | config)
+    kind.from_config(settings).save_pretrained(folder)
+    tokenizer = save_tokenizer(folder, "llama3")
+    tokenizer.pad_token, tokenizer.chat_template = "<unk>", template
+    (folder / "chat_template.jinja").unlink()
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def save_embedder(folder, model_type, pooling, normalize, head=(), prompts=None, **config):
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer import modules
 
-    torch.manual_seed(0)
-    base = folder.with_name("base")
-    config = transformers.AutoConfig.for_model(model_type, **SHAPE)
-    transformers.AutoModel.from_config(config).save_pretrained(base)
-    tokenizer = save_tokenizer(base, "llama3")
-    tokenizer.pad_token, tokenizer.chat_template = "<unk>", None
-    (base / "chat_template.jinja").unlink()
-    tokenizer.save_pretrained(base)
-    stack = [modules.Transformer(str(base), max_seq_length=100), modules.Pooling(64, pooling)]
-    model = SentenceTransformer(modules=stack + [modules.Normalize()] * normalize, device="cpu")
+    base = save_base(folder.with_name(f"{folder.name}-base"), model_type, **config)
+    stack = [modules.Transformer(base, max_seq_length=100), modules.Pooling(64, pooling), *head]
+    stack += [modules.Normalize()] * normalize
+    model = SentenceTransformer(modules=stack, prompts=prompts, device="cpu")
     model.save(str(folder), create_model_card=False)
     return model
 

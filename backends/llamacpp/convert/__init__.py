@@ -1,1 +1,1 @@
-"""Safetensors to GGUF conversion, without torch."""
+"""Safetensors to GGUF conversion: by our converter, which needs no torch, or by llama.cpp's."""

@@ -9,6 +9,7 @@ from gguf import MODEL_ARCH, GGUFWriter, RopeScalingType
 from backends.artifacts.checkpoint import Checkpoint
 from backends.engine.sampler import Floats
 from backends.errors import LoadError
+from backends.llamacpp.convert.settings import unknown_setting
 
 Config = dict[str, Any]
 
@@ -29,41 +30,65 @@ _BERT_ASSUMPTIONS: dict[str, tuple[Any, ...]] = {
     "position_embedding_type": ("absolute",),
     "is_decoder": (False,),
 }
-_YARN_FIELDS = {"rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings"}
+_BERT_FAMILY = ("bert", "roberta", "xlm-roberta", "camembert")
+_ROPE_FIELDS = {
+    *("rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings"),
+    *("low_freq_factor", "high_freq_factor", "partial_rotary_factor"),
+}
 
 
 class UnsupportedError(LoadError):
     def __init__(self, what: str) -> None:
         super().__init__(
-            f"cannot convert {what}: the converter takes unquantised Llama, Mistral, Qwen2, Qwen3 "
-            "and BERT models. Use the torch backend, serve a GGUF repo of it "
-            "(owner/name-GGUF:Q4_K_M), or make a file with llama.cpp's convert_hf_to_gguf.py"
+            f"cannot convert {what}. Serve a GGUF repo of it (owner/name-GGUF:Q4_K_M) if there "
+            "is one, or try the torch backend"
         )
 
 
 def architecture_of(config: Config) -> MODEL_ARCH:
-    kind = config.get("model_type")
-    if kind not in _ARCHITECTURES:
-        raise UnsupportedError(f"the architecture {kind!r}")
-    if config.get("quantization_config"):
-        raise UnsupportedError("weights that are already quantised")
+    return _ARCHITECTURES[config["model_type"]]
+
+
+def obstacle(checkpoint: Checkpoint) -> str | None:
+    """What keeps our converter from this model. The list of what it takes does not grow."""
+    config, folder = checkpoint.config, checkpoint.folder
+    if (kind := config.get("model_type")) not in _ARCHITECTURES:
+        return f"the architecture {kind!r}"
+    check_graph(config)
     for name in config.get("architectures") or []:
-        reranks = name == "BertForSequenceClassification" and len(config.get("id2label", "")) == 1
+        endings = ("ForCausalLM", "ForMaskedLM", "ForPreTraining", "Model")
         if not (
-            reranks or name.endswith(("ForCausalLM", "ForMaskedLM", "ForPreTraining", "Model"))
+            name.lower().startswith(kind) and (checkpoint.is_reranker or name.endswith(endings))
         ):
-            raise UnsupportedError(f"a {name}")
-    for key, allowed in (_BERT_ASSUMPTIONS if kind == "bert" else _DECODER_ASSUMPTIONS).items():
-        if config.get(key, allowed[0]) not in allowed:
-            raise UnsupportedError(f"a model with {key} = {config[key]!r}")
-    return _ARCHITECTURES[kind]
+            return f"a {name}"
+    if key := unknown_setting(config) or min(_rope(config).keys() - _ROPE_FIELDS, default=None):
+        return f"a model with the setting `{key}`"
+    if not (folder / "tokenizer.json").exists():
+        return "a model without tokenizer.json"
+    if any(folder.glob("pytorch_model*.bin")) and not any(folder.glob("model*.safetensors")):
+        return "pickled weights"
+    return None
 
 
-def check_convertible(checkpoint: Checkpoint) -> None:
-    """Raises what a conversion would raise before it came to the tensors."""
-    architecture_of(checkpoint.config)
-    _check_rope(checkpoint.config)
-    checkpoint.weight_files, checkpoint.tokenizer  # noqa: B018 (each raises if its file is absent)
+def check_graph(config: Config) -> None:
+    """Refuses what libllama would compute wrongly, whichever converter wrote the file."""
+    kind = config.get("model_type")
+    if kind not in (*_ARCHITECTURES, *_BERT_FAMILY):
+        return
+    assumptions = _BERT_ASSUMPTIONS if kind in _BERT_FAMILY else _DECODER_ASSUMPTIONS
+    settings = config | (rope := _rope(config))
+    for key, allowed in assumptions.items():
+        if settings.get(key, allowed[0]) not in allowed:
+            raise UnsupportedError(f"a model with {key} = {settings[key]!r}")
+    # Dynamic scaling only begins past `max_position_embeddings`, where the context ends.
+    is_plain = rope["rope_type"] in ("default", "dynamic", "linear", "yarn")
+    if not (is_plain or rope_divisors(config) is not None) or "mscale" in rope:
+        raise UnsupportedError(f"a model with RoPE settings {rope}")
+
+
+def exact_context(config: Config) -> int | None:
+    """For the architectures that both converters know."""
+    return _context_length(config) if config.get("model_type") in _ARCHITECTURES else None
 
 
 def head_size(config: Config) -> int:
@@ -116,17 +141,7 @@ def _original_length(config: Config) -> int:
     return int(original or config["max_position_embeddings"])
 
 
-def _check_rope(config: Config) -> None:
-    rope = _rope(config)
-    kind = rope["rope_type"]
-    # Dynamic scaling only begins past `max_position_embeddings`, where the context ends.
-    is_plain = kind in ("default", "dynamic", "linear") or rope_divisors(config) is not None
-    if not (is_plain or (kind == "yarn" and rope.keys() <= _YARN_FIELDS)):
-        raise UnsupportedError(f"a model with RoPE settings {rope}")
-
-
 def _write_rope(writer: GGUFWriter, config: Config) -> None:
-    _check_rope(config)
     rope = _rope(config)
     writer.add_rope_dimension_count(head_size(config))
     writer.add_rope_freq_base(rope["rope_theta"])
@@ -139,7 +154,7 @@ def _write_rope(writer: GGUFWriter, config: Config) -> None:
 def rope_divisors(config: Config) -> Floats | None:
     """Llama 3.1 slows its long wavelengths by `factor`, keeps the short, and blends between."""
     rope = _rope(config)
-    if rope["rope_type"] != "llama3" or architecture_of(config) != MODEL_ARCH.LLAMA:
+    if rope["rope_type"] != "llama3" or config["model_type"] not in ("llama", "mistral"):
         return None
     size = head_size(config)
     wavelengths = 2 * math.pi * rope["rope_theta"] ** (np.arange(0, size, 2) / size)

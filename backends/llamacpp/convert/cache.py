@@ -7,7 +7,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from backends.artifacts.checkpoint import Checkpoint
-from backends.artifacts.hub import locate
+from backends.artifacts.hub import describe, locate
 from backends.artifacts.sources import Source
 from backends.artifacts.storage import conversion_stem, digest, note_conversion
 from backends.llamacpp.convert.formats import choose_format
@@ -16,13 +16,26 @@ from backends.llamacpp.inventory import is_whole
 log = logging.getLogger(__name__)
 
 # Raise this when the converter's output changes, so that cached files are made again.
-CONVERTER_VERSION = 2
+CONVERTER_VERSION = 3
+_INPUTS = ["*.json", "*.jinja", "*/*.jinja", "*/config.json", "*.model"]
+_INPUTS += ["*.safetensors", "*/*.safetensors", "*.bin"]
 
 
 def fetch_gguf(source: Source, home: Path, *, refresh: bool = False) -> Path:
     """The GGUF file to serve, downloaded and converted as needed."""
+    if folder := describe(source, home, refresh=refresh):
+        check_convertible(folder, source, home)
     path = locate(source, home, refresh=refresh)
     return converted(path, source, home) if path.is_dir() else path
+
+
+def check_convertible(folder: Path, source: Source, home: Path) -> None:
+    """By the config alone. A conversion that exists needs no converter."""
+    if not find_converted(folder, source, home):
+        # Only then is it worth importing the converter.
+        from backends.llamacpp.convert.choice import official_architecture
+
+        official_architecture(Checkpoint(folder))
 
 
 def find_converted(folder: Path, source: Source, home: Path) -> Path | None:
@@ -46,13 +59,12 @@ def converted(folder: Path, source: Source, home: Path) -> Path:
             for stale in stem.parent.glob(f"{glob.escape(stem.name)}-*"):
                 stale.unlink()
             log.info("converting %s to GGUF, once", source.name)
-            convert(checkpoint, target, quant, source.name)
+            convert(checkpoint, target, quant, source.name, trusted=source.code)
             note_conversion(source, quant, home)
     return target
 
 
 def _target(stem: Path, folder: Path) -> Path:
-    patterns = ("*.json", "*.jinja", "*/*.jinja", "*.safetensors", "*/config.json")
-    files = sorted(path for pattern in patterns for path in folder.glob(pattern))
+    files = sorted(path for pattern in _INPUTS for path in folder.glob(pattern))
     stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     return Path(f"{stem}-{digest(repr((CONVERTER_VERSION, stamps)))}.gguf")

@@ -4,8 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from backends.artifacts.checkpoint import Checkpoint
-from backends.artifacts.hub import locate
+from backends.artifacts.hub import describe, locate
 from backends.errors import LoadError
+from backends.llamacpp.convert.choice import official_architecture
 from backends.llamacpp.convert.formats import choose_format
 from backends.llamacpp.convert.writer import convert
 from backends.spec import ModelSpec
@@ -16,11 +17,11 @@ def export(spec: ModelSpec, home: Path, quant: str | None, output: Path | None) 
         raise LoadError(f"{output} is a folder; name the .gguf file to write")
     source = spec.parsed_source
     # Without its quantisation, which would pick a GGUF file from a repo that has both formats.
-    folder = locate(replace(source, quant=None), home)
-    if not folder.is_dir():
+    plain = replace(source, quant=None)
+    if not (folder := describe(plain, home)):
         raise LoadError(f"{spec.source} is a GGUF model already, and can be served as it is")
-    checkpoint = Checkpoint(folder)
-    quant = choose_format(checkpoint, quant or source.quant)
+    quant = choose_format(Checkpoint(folder), quant or source.quant)
+    official_architecture(Checkpoint(folder))
     output = output or Path(f"{source.name}-{quant.upper()}.gguf")
-    convert(checkpoint, output, quant, source.name)
+    convert(Checkpoint(locate(plain, home)), output, quant, source.name, trusted=source.code)
     return output

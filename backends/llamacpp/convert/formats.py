@@ -15,7 +15,7 @@ QUANTIZED_FORMATS = (
 def choose_format(checkpoint: Checkpoint, wanted: str | None) -> str:
     if wanted is None:
         # BERT embedders are small, and stored vectors should not depend on a quantiser.
-        return "f16" if checkpoint.config.get("model_type") == "bert" else "q8_0"
+        return "f16" if "bert" in str(checkpoint.config.get("model_type")) else "q8_0"
     known = FLOAT_FORMATS + QUANTIZED_FORMATS
     if wanted.lower() not in known:
         raise LoadError(f"unknown quantisation {wanted!r}; choose from {', '.join(known)}")

@@ -28,8 +28,9 @@ DTYPES = {
     "F16": np.dtype(np.float16),
     "BF16": np.dtype(ml_dtypes.bfloat16),
 }
-# Buffers that libllama computes for itself, and BERT's pre-training heads.
-_UNUSED = re.compile(r"rotary_emb\.inv_freq$|position_ids$|^pooler\.|^cls\.")
+# Buffers that libllama computes for itself, BERT's pre-training heads, and a causal
+# reranker's score, which is kept with the metadata.
+_UNUSED = re.compile(r"rotary_emb\.inv_freq$|position_ids$|^pooler\.|^cls\.|^score\.")
 _RERANKER_HEAD = {"pooler.dense": "cls", "classifier": "cls.output"}
 # libllama adds these to activations, which it can do only in float32.
 _ADDED_TABLES = ("position_embd.weight", "token_types.weight")

@@ -1,0 +1,1 @@
+"""Runs llama.cpp's own converter, for the models that ours does not take."""

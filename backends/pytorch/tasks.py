@@ -1,0 +1,56 @@
+"""What a checkpoint is for, by its config alone, and whether the torch backend can serve it."""
+
+from typing import Any
+
+import transformers
+from transformers.quantizers.auto import AutoHfQuantizer
+
+from backends.artifacts.checkpoint import Checkpoint
+from backends.errors import LoadError
+from backends.pytorch import preparation
+from backends.spec import ModelSpec
+from backends.system.logs import one_line
+
+
+def choose_pooling(spec: ModelSpec, checkpoint: Checkpoint, config: Any) -> str | None:
+    """None for a model that generates, and "rank" for an encoder with a classifier."""
+    _check_quantization(config)
+    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    if checkpoint.is_reranker and is_encoder:
+        return "rank"
+    own = checkpoint.pooling
+    if pooling := own if checkpoint.conventions.reranks else spec.pooling or own:
+        return pooling
+    names = config.architectures or []
+    if config.is_encoder_decoder or any("Classification" in name for name in names):
+        raise _unserved(config)
+    if is_encoder and not getattr(config, "is_decoder", False):
+        return "mean"
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not spec.trust_remote_code:
+        raise _unserved(config)
+    preparation.check_config(config)
+    return None
+
+
+def encoder_class(config: Any, pooling: str) -> Any:
+    if pooling == "rank":
+        return transformers.AutoModelForSequenceClassification
+    # T5's embedders have only its first half.
+    is_half = config.model_type in ("t5", "mt5", "umt5")
+    return transformers.AutoModelForTextEncoding if is_half else transformers.AutoModel
+
+
+def _unserved(config: Any) -> LoadError:
+    kind = " ".join(config.architectures or [config.model_type])
+    return LoadError(f"it is a {kind}; only causal models, embedders and rerankers are served")
+
+
+def _check_quantization(config: Any) -> None:
+    """transformers would say the same, once the weights were here."""
+    settings = getattr(config, "quantization_config", None)
+    try:
+        if settings and AutoHfQuantizer.supports_quant_method(settings):
+            quantizer = AutoHfQuantizer.from_config(settings, pre_quantized=True)
+            quantizer.validate_environment(device_map=None, weights_only=True)
+    except (ImportError, ValueError, RuntimeError) as error:
+        raise preparation.UnservableError(one_line(error)[:400].rstrip(".")) from error
