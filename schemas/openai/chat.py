@@ -169,6 +169,7 @@ class ReplyMessage(BaseModel):
     role: Literal["assistant"] = "assistant"
     content: str | None
     refusal: None = None
+    annotations: list[Any] = []
     reasoning_content: Omitted[str] = None
     tool_calls: Omitted[list[ReplyToolCall | ReplyCustomCall]] = None
     function_call: Omitted[CalledFunction] = None

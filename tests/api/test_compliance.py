@@ -8,15 +8,26 @@ from gateway.chat.formats.generic import GENERIC
 from tests.support.comply import failures, spec
 from tests.support.responses import post
 from tests.support.scripted import say
-from tests.support.server import on_one_backend
+from tests.support.server import CHAT_MODEL, serving
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore:jsonschema.RefResolver")]
 
 
-@on_one_backend
-@pytest.mark.parametrize("suite", ["open-responses", "openai-chat"])
-def test_all_but_images_pass_on_a_real_model(server, suite):
-    failed = failures(server, suite)
+@pytest.fixture(scope="module")
+def steady(tmp_path_factory, home):
+    """The checks set no limit, and a small model that samples may talk on to its context's end."""
+    settings = "threads = 1\ncontext = 1024\ndefaults = {temperature = 0}"
+    config = f'[models.chat]\nsource = "{CHAT_MODEL}"\n{settings}'
+    with serving(tmp_path_factory.mktemp("steady"), config, home=home) as server:
+        yield server
+
+
+@pytest.mark.parametrize(("suite", "prefix"), [("open-responses", ""), ("openai-chat", "chat-")])
+def test_all_but_images_pass_on_a_real_model(steady, suite, prefix):
+    failed = failures(steady, suite)
+    assert failed.pop(f"{prefix}image-input")[0].startswith("HTTP 400")
+    # It is skipped for any model that does not have the name of one of OpenAI's.
+    assert "reasoning requires" in failed.pop(f"{prefix}reasoning-summary")[0]
     assert failed == {}
 
 
