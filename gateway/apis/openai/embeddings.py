@@ -25,7 +25,9 @@ router = Router("any key")
 )
 async def create_embedding(body: EmbeddingRequest, attempt: CurrentAttempt) -> Whole:
     inputs = as_batch(body.input)
-    result = await embed(attempt, body.model, inputs, body.dimensions, body.end_user)
+    result = await embed(
+        attempt, body.model, inputs, body.dimensions, body.end_user, body.input_type
+    )
     usage = EmbeddingUsage(prompt_tokens=result.tokens, total_tokens=result.tokens)
     envelope = EmbeddingList(model=body.model, usage=usage, data=[])
     return Whole(_write(envelope, result.vectors, body.encoding_format))
