@@ -133,7 +133,7 @@ def _generator(spec: ModelSpec, checkpoint: Checkpoint, model: Any, fit: Fit | N
     most = min(most, preparation.unannounced_window(model.config, layers) or most)
     token_bytes = bytes_per_token(layers, model.dtype, spec.kv_cache)
     longest = spec.longest_context(most, exact)
-    limits = _limits(spec, model.device, longest, token_bytes, fit and fit.first)
+    limits = _limits(spec, model.device, longest, token_bytes, fit.first if fit else None)
     info = dataclasses.replace(
         info, memory_bytes=info.memory_bytes + limits.cache_tokens * token_bytes
     )

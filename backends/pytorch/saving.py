@@ -49,7 +49,7 @@ class CellCopier:
             tensor[places] = rows
 
     def _split(self, packed: Tensor, count: int) -> list[Tensor]:
-        parts = packed[_HEADER.size :].split([count * size for size in self._row_bytes])
+        parts = torch.split(packed[_HEADER.size :], [count * size for size in self._row_bytes])
         return [
             part.view(tensor.dtype).view(count, *tensor.shape[1:])
             for part, tensor in zip(parts, self._tensors, strict=True)

@@ -7,6 +7,7 @@ import signal
 import pytest
 
 from backends.engine.tiers.folder import Folder
+from gateway.settings import ServerSettings
 from tests.support.server import run, serving, wait_for
 from tests.support.tiers import saved_files
 from tests.support.tiny_gguf import write_gguf
@@ -24,6 +25,10 @@ def start(folder, kind="full", server="", model=""):
         write_gguf(path, kind, context=2048)
     config = f'[server]\n{server}\n[models.chat]\nsource = "{path}"\nthreads = 1\n{model}\n'
     return serving(folder, config, HEARTHGATE_API_KEY=ADMIN, **DEFAULTS)
+
+
+def cache_in(home):
+    return ServerSettings(home=home).cache_folder
 
 
 def as_key(key=ADMIN):
@@ -67,7 +72,7 @@ def test_a_killed_worker_has_saved_and_new_weights_find_nothing(tmp_path):
     with start(tmp_path) as server:
         assert ask(server) is None
         tokens = len(SYSTEM)
-        wait_for(lambda: len(saved_files(tmp_path / "cache")) > tokens // 256)
+        wait_for(lambda: len(saved_files(cache_in(tmp_path))) > tokens // 256)
         server.workers[0].kill()
         wait_for(lambda: "chat: restarted" in server.log)
         assert ask(server) == "disk"
@@ -80,7 +85,7 @@ def test_a_killed_worker_has_saved_and_new_weights_find_nothing(tmp_path):
 
 
 def test_keys_stay_apart_and_revoking_one_removes_its_part(tmp_path):
-    folder = Folder(tmp_path / "cache")
+    folder = Folder(cache_in(tmp_path))
 
     def owners():
         return {file.owner for file in folder.files()}
@@ -118,14 +123,15 @@ def test_it_follows_store_responses_and_retention(tmp_path):
     with start(tmp_path, server="store_responses = false\ndisk_cache = true") as server:
         ask(server)
         stop(server)
-    assert (saved := saved_files(tmp_path / "cache"))
+    saved = saved_files(cache_in(tmp_path))
+    assert saved
     for path in saved:
         os.utime(path, (day_ago := path.stat().st_mtime - 86_400, day_ago))
     with start(tmp_path, server="store_responses = false\nretention_days = 0.5") as server:
-        wait_for(lambda: not saved_files(tmp_path / "cache"))
+        wait_for(lambda: not saved_files(cache_in(tmp_path)))
         assert ask(server) is None
         stop(server)
-    assert not saved_files(tmp_path / "cache")
+    assert not saved_files(cache_in(tmp_path))
 
 
 def test_replicas_read_what_each_other_saved(tmp_path):

@@ -283,6 +283,15 @@ def test_others_are_stepped_while_the_disk_is_slow(filled, reply, monkeypatch):
     assert (source(outcome), outcome.texts) == (("disk", ALL), reply)
 
 
+def test_a_disk_that_hangs_is_a_miss(filled, reply, monkeypatch):
+    monkeypatch.setattr("backends.engine.tiers.restoring._PATIENCE_SECONDS", 0)
+    may_read, read = threading.Event(), files.read
+    monkeypatch.setattr(files, "read", lambda path: (may_read.wait(60), read(path))[1])
+    outcome = Tiered(filled).ask(PROMPT)
+    may_read.set()
+    assert (source(outcome), outcome.texts) == (MISS, reply)
+
+
 def test_requests_that_arrive_together_restore_once_and_in_turn(filled, reply):
     Tiered(filled).ask(text(1))
     tiered = Tiered(filled)

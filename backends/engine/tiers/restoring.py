@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 _READ_AHEAD_BYTES = 128 * 2**20
 # The time of a smaller transfer says little about a large one.
 _TELLING_BYTES = 2**20
+# A disk that gives no piece for this long has hung, and the rest of the prompt is computed.
+_PATIENCE_SECONDS = 10.0
 
 
 class Speed:
@@ -45,6 +47,7 @@ class Restorer:
         # Whose prompt is being restored.
         self.sequence: Sequence | None = None
         self._slot = self._reached = self._length = 0
+        self._moved_at = 0.0
         self._unasked: deque[Entry] = deque()
         self._asked: deque[tuple[Entry, Future[tuple[Saved, float]] | Saved | None]] = deque()
 
@@ -77,6 +80,9 @@ class Restorer:
             entry, source = self._asked[0]
             patience = max(0, deadline - time.perf_counter()) if may_wait else 0
             if isinstance(source, Future) and not wait([source], patience).done:
+                if time.monotonic() - self._moved_at > _PATIENCE_SECONDS:
+                    log.warning("a cached prompt will be read again: the disk does not answer")
+                    self._end()
                 return
             try:
                 self._put(entry, self._take(entry, source))
@@ -126,7 +132,7 @@ class Restorer:
             self._end()
 
     def _read_ahead(self) -> None:
-        disk = self._store.disk
+        disk, self._moved_at = self._store.disk, time.monotonic()
         while self._unasked and sum(each.size for each, _ in self._asked) < _READ_AHEAD_BYTES:
             entry = self._unasked.popleft()
             if entry.data is None and disk and entry.path:
