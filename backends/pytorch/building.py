@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from backends.artifacts.checkpoint import Checkpoint
+from backends.artifacts.head import read_head
 from backends.artifacts.hf_tokenizer import HFTokenizer
 from backends.base import ModelInfo, Plan, TensorInfo
 from backends.engine.embedding import EmbeddingEngine
@@ -26,6 +27,7 @@ from backends.pytorch.fitting import Fit, shape_of, wanted_cache
 from backends.pytorch.linear import reroute_linears
 from backends.pytorch.packed_encoder import PackedEncoder, can_pack
 from backends.pytorch.runtime import Limits, TorchRuntime, bytes_per_token
+from backends.pytorch.tasks import choose_pooling, encoder_class
 from backends.pytorch.weights import load_config, load_weights
 from backends.spec import ModelSpec
 from backends.system.hardware import available_memory, usable_cores
@@ -41,8 +43,7 @@ def build(spec: ModelSpec, folder: Path) -> Engine:
     torch.set_num_threads(spec.threads or usable_cores())
     checkpoint, config = Checkpoint(folder), load_config(spec, folder)
     device = choose_device(spec.device)
-    reranks = checkpoint.is_reranker and type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-    pooling = "rank" if reranks else spec.pooling or checkpoint.pooling or _default_pooling(config)
+    pooling = choose_pooling(spec, checkpoint, config)
     if pooling:
         # Vectors are stored and compared for a long time, so they keep the weights' precision.
         stored = torch.float32 if config.dtype in (None, torch.float32) else None
@@ -51,13 +52,9 @@ def build(spec: ModelSpec, folder: Path) -> Engine:
             if spec.dtype == "auto" and stored
             else choose_dtype(spec.dtype, device, config.dtype)
         )
-        kind = (
-            transformers.AutoModelForSequenceClassification if reranks else transformers.AutoModel
-        )
         fit = _fit(spec, checkpoint, config, device, dtype, generates=False)
-        model = load_weights(spec, folder, kind, device, dtype)
+        model = load_weights(spec, folder, encoder_class(config, pooling), device, dtype)
         return _embedder(spec, checkpoint, model, pooling, fit)
-    preparation.check_config(config)
     dtype = choose_dtype(spec.dtype, device, config.dtype)
     fit = _fit(spec, checkpoint, config, device, dtype, generates=True)
     model = load_weights(spec, folder, transformers.AutoModelForCausalLM, device, dtype, "eager")
@@ -84,16 +81,6 @@ def _fit(
     return Fit(shape, offered_memory(spec, gpus, is_unified=device.type == "mps"), spec)
 
 
-def _default_pooling(config: Any) -> str | None:
-    names = config.architectures or []
-    if config.is_encoder_decoder or any("Classification" in name for name in names):
-        raise LoadError(
-            f"it is a {' '.join(names)}; only causal models, embedders and rerankers are served"
-        )
-    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-    return "mean" if is_encoder and not getattr(config, "is_decoder", False) else None
-
-
 def _embedder(
     spec: ModelSpec, checkpoint: Checkpoint, model: Any, pooling: str, fit: Fit | None
 ) -> Engine:
@@ -117,9 +104,13 @@ def _embedder(
     # For large products, oneDNN is ahead only where it has AVX-512, which MKL spares on AMD.
     if spec.fast_path and torch.backends.cpu.get_cpu_capability() == "AVX512":
         reroute_linears(model, lay_out=True)
-    dimensions = encoder.encode([[0]]).shape[1]
+    head, conventions = read_head(checkpoint), checkpoint.conventions
+    dimensions = head.dimensions(encoder.encode([[0]]).shape[1])
+    if conventions.reranks:
+        info, squash = dataclasses.replace(info, task="rerank", context=context), conventions.squash
+        return EmbeddingEngine(info, encoder, tokenizer, normalize=False, squash=squash, head=head)
     info = dataclasses.replace(info, task="embed", context=context, dimensions=dimensions)
-    return EmbeddingEngine(info, encoder, tokenizer, normalize=checkpoint.conventions.normalize)
+    return EmbeddingEngine(info, encoder, tokenizer, normalize=conventions.normalize, head=head)
 
 
 def _generator(spec: ModelSpec, checkpoint: Checkpoint, model: Any, fit: Fit | None) -> Engine:
