@@ -89,7 +89,7 @@ class ServerSettings(BaseSettings):
 
     @property
     def cache_folder(self) -> Path:
-        return self.home / "cache"
+        return self.home / "prompt-cache"
 
     @property
     def adapter_folder(self) -> Path:
