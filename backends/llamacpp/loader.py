@@ -10,18 +10,17 @@ from typing import Self
 from pydantic import ByteSize, model_validator
 
 from backends.artifacts.checkpoint import Checkpoint
-from backends.base import ModelInfo, Task
-from backends.engine.embedding import EmbeddingEngine
+from backends.base import ModelInfo
 from backends.engine.generation import GenerationEngine
 from backends.engine.runtime import Engine
 from backends.errors import LoadError
 from backends.llamacpp.convert.cache import fetch_gguf, find_converted
 from backends.llamacpp.devices import GPU, Division, gpus_for
-from backends.llamacpp.keys import POOLING_TYPES
+from backends.llamacpp.embedders import embedding_engine, pooling_of, with_task
 from backends.llamacpp.library import device, lib
 from backends.llamacpp.measuring import shape_of, survey_unconverted
 from backends.llamacpp.model import GGUFModel
-from backends.llamacpp.runtime import LlamaEncoder, LlamaRuntime
+from backends.llamacpp.runtime import LlamaRuntime
 from backends.planning.memory import Memory
 from backends.planning.offer import check_download, offered_memory
 from backends.planning.planner import plan
@@ -54,14 +53,8 @@ def load(spec: ModelSpec, home: Path) -> Engine:
     model = GGUFModel(path, division=Division(gpus, chosen, spec))
     info = with_plan(_describe(model, spec), chosen)
     info = replace(info, device=device() if any(chosen.gpu_layers) else "cpu")
-    if pooling := _pooling(model, spec):
-        encoder = LlamaEncoder(model, spec, chosen.context, pooling)
-        if pooling == "rank":
-            squash = model.conventions.squash
-            return EmbeddingEngine(info, encoder, model.tokenizer, normalize=False, squash=squash)
-        return EmbeddingEngine(
-            info, encoder, model.tokenizer, normalize=model.conventions.normalize
-        )
+    if pooling := pooling_of(model, spec):
+        return embedding_engine(model, spec, info, pooling)
     sizes = {"cache_tokens": chosen.cache_tokens, "max_running": chosen.max_running}
     runtime = LlamaRuntime(model, spec.model_copy(update=sizes), chosen.context)
     info = replace(info, cache_bytes_per_token=runtime.bytes_per_token())
@@ -93,7 +86,7 @@ def _with_checkpoint_memory(spec: ModelSpec, memory: Memory) -> ModelSpec:
 
 def _shapes(dry: GGUFModel, spec: ModelSpec) -> Callable[[int | None], Shape]:
     _check_servable(dry)
-    return partial(shape_of, dry, spec, _pooling(dry, spec))
+    return partial(shape_of, dry, spec, pooling_of(dry, spec))
 
 
 def _check_servable(model: GGUFModel) -> None:
@@ -101,36 +94,16 @@ def _check_servable(model: GGUFModel) -> None:
         "an encoder-decoder model": lib.llama_model_has_encoder(model.handle)
         and lib.llama_model_has_decoder(model.handle),
         "a diffusion model": lib.llama_model_is_diffusion(model.handle),
-        "a reranker built on a causal model": _own_pooling(model) == "rank"
-        and model.hyperparameter("attention.causal") != "false",
     }
     for kind, applies in kinds.items():
         if applies:
             raise LoadError(f"{model.path} is {kind}, which is not served")
 
 
-def _pooling(model: GGUFModel, spec: ModelSpec) -> str | None:
-    own = _own_pooling(model)
-    return own if own == "rank" else spec.pooling or own
-
-
-def _own_pooling(model: GGUFModel) -> str | None:
-    # llama.cpp's own converter marks BERT rerankers only by their head.
-    has_head = any(tensor.name in ("cls.weight", "cls.output.weight") for tensor in model.tensors)
-    if has_head and lib.llama_model_n_cls_out(model.handle) == 1:
-        return "rank"
-    names = {str(number): name for name, number in POOLING_TYPES.items()}
-    bidirectional = model.hyperparameter("attention.causal") == "false"
-    is_encoder = bidirectional or lib.llama_model_has_encoder(model.handle)
-    return names.get(model.hyperparameter("pooling_type") or "", "mean" if is_encoder else None)
-
-
 def _describe(model: GGUFModel, spec: ModelSpec) -> ModelInfo:
     """The plan gives its limits."""
-    pooling = _pooling(model, spec)
-    task: Task = "rerank" if pooling == "rank" else "embed" if pooling else "generate"
-    return ModelInfo(
-        task=task,
+    info = ModelInfo(
+        task="generate",
         backend="llama",
         architecture=model.architecture,
         parameters=lib.llama_model_n_params(model.handle),
@@ -143,6 +116,6 @@ def _describe(model: GGUFModel, spec: ModelSpec) -> ModelInfo:
         chat_template=model.metadata("tokenizer.chat_template"),
         tool_template=model.metadata("tokenizer.chat_template.tool_use"),
         sampling_defaults=model.conventions.sampling_defaults,
-        dimensions=lib.llama_model_n_embd_out(model.handle) if task == "embed" else None,
         tensors=model.tensors,
     )
+    return with_task(info, model, pooling_of(model, spec))

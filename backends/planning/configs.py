@@ -71,6 +71,7 @@ def describe(checkpoint: Checkpoint, spec: ModelSpec, backend: str) -> ModelInfo
     size = config.get("vocab_size", 0)
     tokenizer = HFTokenizer(checkpoint.tokenizer, size, checkpoint.conventions)
     task = task_of(checkpoint, spec)
+    dimensions = checkpoint.modules.dimensions or config.get("hidden_size")
     return ModelInfo(
         task=task,
         backend=backend,
@@ -84,12 +85,12 @@ def describe(checkpoint: Checkpoint, spec: ModelSpec, backend: str) -> ModelInfo
         vocabulary=tokenizer.vocabulary,
         chat_template=checkpoint.chat_template,
         tool_template=checkpoint.chat_templates.get("tool_use"),
-        dimensions=config.get("hidden_size") if task == "embed" else None,
+        dimensions=dimensions if task == "embed" else None,
     )
 
 
 def task_of(checkpoint: Checkpoint, spec: ModelSpec) -> Task:
-    if checkpoint.is_reranker:
+    if checkpoint.is_reranker or checkpoint.conventions.reranks:
         return "rerank"
     names = checkpoint.config.get("architectures") or []
     is_encoder = any("bert" in name.lower() or "MaskedLM" in name for name in names)
