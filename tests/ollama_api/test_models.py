@@ -78,7 +78,8 @@ def test_show_follows_the_template_and_the_settings(front):
     shown, far = map(sdk(front, ADMIN).show, ("pinned", "far"))
     assert "thinking" in shown.capabilities
     assert re.search(r"^num_predict\s+99$", shown.parameters, re.MULTILINE)
-    assert (far.modelinfo["unknown.context_length"], ".Suffix" in far.template) == (2000, False)
+    assert far.modelinfo["unknown.context_length"] == 2000
+    assert far.capabilities == ["completion", "tools", "insert"]
 
 
 def test_a_model_that_is_set_to_stay_is_not_unloaded_by_a_key(team):
@@ -94,7 +95,9 @@ def test_an_admin_can_unload_such_a_model_but_only_on_purpose(front):
     client = sdk(front, ADMIN)
     assert client.generate("pinned", keep_alive="30m").done_reason == "load"
     assert hours_left(front, "pinned") > 500_000
+    shown = client.show("pinned")
     assert client.chat("pinned", keep_alive=0).done_reason == "unload"
+    assert client.show("pinned") == shown
     assert hours_left(front, "pinned") is None
 
 

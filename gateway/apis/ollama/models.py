@@ -52,7 +52,7 @@ async def ollama_tags(catalog: CurrentCatalog, account: CurrentAccount) -> Tags:
                 **_listed(name, target, facts),
                 size=facts.size_bytes or 0,
                 modified_at=_modified_at(target.model),
-                capabilities=_capabilities(target.model, facts),
+                capabilities=_capabilities(facts),
             )
             for target, facts in zip(targets, described, strict=True)
             for name in target.names
@@ -70,7 +70,7 @@ async def ollama_ps(catalog: CurrentCatalog, account: CurrentAccount) -> Running
 async def ollama_show(body: NamedModel, catalog: CurrentCatalog, account: CurrentAccount) -> Shown:
     managed = catalog.find(body.model, account.key.models).model
     facts = await facts_of(managed)
-    capabilities, family = _capabilities(managed, facts), facts.architecture or "unknown"
+    capabilities, family = _capabilities(facts), facts.architecture or "unknown"
     info = {
         "general.architecture": family,
         "general.basename": body.model.removesuffix(":latest"),
@@ -118,10 +118,7 @@ def _modified_at(managed: ManagedModel) -> datetime:
     return datetime.fromtimestamp(managed.created, UTC)
 
 
-def _capabilities(managed: ManagedModel, facts: ModelFacts) -> list[str]:
-    """An upstream cannot be asked, and clients offer no model that claims nothing."""
-    if managed.upstream:
-        return ["completion", "tools"]
+def _capabilities(facts: ModelFacts) -> list[str]:
     return [each for each in _CAPABILITIES if each in facts.capabilities]
 
 
