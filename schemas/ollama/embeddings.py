@@ -12,6 +12,9 @@ class EmbedRequest(ModelRequest):
     input: Annotated[str | Items[str], expecting("a string or a list of strings")] = []
     truncate: bool = Field(True, description="Cut an input that is longer than the context.")
     dimensions: int = Field(0, ge=0)
+    input_type: str | None = Field(
+        None, max_length=256, description='Not Ollama\'s: "query", "document" or a prompt\'s name.'
+    )
 
 
 class EmbedReply(BaseModel):

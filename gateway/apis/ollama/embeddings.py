@@ -56,9 +56,10 @@ async def _embed(
     if not texts:
         await load_or_unload(attempt, body, "embed")
         return [], []
+    kind = body.input_type if isinstance(body, EmbedRequest) else None
     if attempt.is_upstream(body.model):
-        return await embed_upstream(attempt, body.model, texts, dimensions), []
-    result = await embed(attempt, body.model, texts, dimensions, truncate=truncate)
+        return await embed_upstream(attempt, body.model, texts, dimensions, kind), []
+    result = await embed(attempt, body.model, texts, dimensions, input_type=kind, truncate=truncate)
     keep_alive(attempt, body)
     return (struct.unpack(f"<{len(each) // 4}f", each) for each in result.vectors), result.cut
 

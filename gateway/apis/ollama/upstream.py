@@ -68,9 +68,10 @@ async def _steps(attempt: Attempt, chunks: AsyncIterator[Json]) -> AsyncIterator
 
 
 async def embed_upstream(
-    attempt: Attempt, name: str, texts: list[str], dimensions: int | None
+    attempt: Attempt, name: str, texts: list[str], dimensions: int | None, input_type: str | None
 ) -> list[list[float]]:
     fields = {"model": name, "input": texts} | ({"dimensions": dimensions} if dimensions else {})
+    fields |= {"input_type": input_type} if input_type else {}
     body = await Relay(attempt, "embed", "/embeddings", fields).whole()
     try:
         rows = msgspec.convert(body["data"], list[_Row])
