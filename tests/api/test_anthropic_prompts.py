@@ -73,6 +73,8 @@ def test_what_is_not_text_is_refused_except_in_a_result(block):
         decoded([turn("user", text("See"), block)])
     note = f"[The tool's {block['type']} is left out, as this model reads only text.]"
     assert texts([turn("user", result(text("Shot:"), block))]) == [("tool", f"Shot:\n\n{note}")]
+    page = {"type": "document", "source": {"type": "content", "content": [block]}}
+    assert texts([turn("user", result(page))]) == [("tool", note)]
 
 
 def test_documents_and_search_results_of_text_are_read():

@@ -1,7 +1,7 @@
 """From the system prompt and the turns of a request to a conversation's messages."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 
 from gateway.apis.anthropic.signatures import thought_in
@@ -66,20 +66,20 @@ def _result(result: Block, place: str) -> Message:
 
 def _text_or_note(placed: Placed) -> str:
     """An agent cannot take a tool's result back, so a refusal would end its conversation."""
-    if (text := _read(*placed)) is None:
+    if (text := _read(*placed, _text_or_note)) is None:
         return f"[The tool's {placed[0].type[:40]} is left out, as this model reads only text.]"
     return text
 
 
 def _text(placed: Placed) -> str:
     block, place = placed
-    if (text := _read(block, place)) is None:
+    if (text := _read(block, place, _text)) is None:
         message = f"`{place}` is a block of type {quoted(block.type)}, and only text can be read."
         raise GatewayError(f"{message} Leave it out.", param=place, code="unsupported_parameter")
     return text
 
 
-def _read(block: Block, place: str) -> str | None:
+def _read(block: Block, place: str, read_inner: Callable[[Placed], str]) -> str | None:
     """None for a block that is not text."""
     match block.type, block.source:
         case "text", _:
@@ -92,10 +92,10 @@ def _read(block: Block, place: str) -> str | None:
         case "document", DocumentSource(type="text", data=data):
             return _joined([block.title, block.context, data])
         case "document", DocumentSource(type="content", content=content):
-            texts = map(_text, _placed(content, f"{place}.source.content"))
+            texts = map(read_inner, _placed(content, f"{place}.source.content"))
             return _joined([block.title, block.context, *texts])
         case "search_result", str(source):
-            texts = map(_text, _placed(block.content, f"{place}.content"))
+            texts = map(read_inner, _placed(block.content, f"{place}.content"))
             return _joined([block.title, source, *texts])
     return None
 
