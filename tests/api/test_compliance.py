@@ -15,8 +15,8 @@ pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore:jsonschema.R
 
 @pytest.fixture(scope="module")
 def steady(tmp_path_factory, home):
-    """The checks set no limit, and a small model that samples may talk on to its context's end."""
-    settings = "threads = 1\ncontext = 1024\ndefaults = {temperature = 0}"
+    """The checks set no limit, and a small model left to itself may repeat a call for ever."""
+    settings = "threads = 1\ncontext = 1024\ndefaults = {temperature = 0, frequency_penalty = 1}"
     config = f'[models.chat]\nsource = "{CHAT_MODEL}"\n{settings}'
     with serving(tmp_path_factory.mktemp("steady"), config, home=home) as server:
         yield server
