@@ -13,10 +13,13 @@ from tests.support.tiny_deepseek import deepseek_runtime
 from tests.support.tiny_gguf import GGUF_KINDS, RARE_KINDS
 
 CAPACITY = 2048
-_HEAVY = [pytest.param(kind, marks=pytest.mark.heavy) for kind in [*RARE_KINDS, "compressed"]]
+KINDS = [
+    pytest.param(kind, marks=() if kind in ("window", "delta-hybrid") else pytest.mark.heavy)
+    for kind in [*GGUF_KINDS, *RARE_KINDS, "compressed"]
+]
 
 
-@pytest.fixture(scope="module", params=[*GGUF_KINDS, *_HEAVY])
+@pytest.fixture(scope="module", params=KINDS)
 def runtimes(request, tmp_path_factory):
     folders = [tmp_path_factory.mktemp("runtime") for _ in range(2)]
     if request.param == "compressed":

@@ -215,6 +215,7 @@ def test_the_windows_of_real_models_take_a_small_part_of_a_large_cache(
     assert (size.max_running, size.settings["n_seq_max"]) == (running, ids)
 
 
+@pytest.mark.heavy
 def test_a_window_cache_is_window_sized_and_serves_many_long_sequences(tmp_path, caplog):
     caplog.set_level("DEBUG", "backends.llamacpp.library")
     runtime = llama_runtime("window", tmp_path, 4096, max_running=None)

@@ -7,7 +7,7 @@ import pytest
 from backends.base import Sampling, Thinking
 from backends.engine.thought import Thought, kept_for_answer
 from tests.support import scripted
-from tests.support.driving import assert_idle, greedy, run
+from tests.support.driving import Eager, assert_idle, greedy, run
 from tests.support.grammars import compiled
 from tests.support.scripted import DRIFT, say
 
@@ -40,6 +40,17 @@ def written(request):
 )
 def test_where_a_budget_cuts(reply, limits, expected):
     assert written(scripted_request(reply, budget=3, **limits)) == (expected or reply)
+
+
+def test_a_hybrid_closes_its_thought_in_the_middle_of_a_draft():
+    engine = scripted.engine(runtime := scripted.ScriptedRuntime(**scripted.CACHE_KINDS[-1]))
+    engine.speculator.most, engine.speculator._pricing = 6, Eager()
+    reply, grammar = "abcdef</think>\n\nX, forced", 'start: /[^X]*X/ ", forced"'
+    request = scripted_request(reply, grammar=grammar, budget=3)
+    [outcome] = run(engine, replace(request, prediction=list(reply.encode())))
+    assert outcome.texts[0] == f"abc{CLOSING}X, forced"
+    assert engine.speculator.kept < engine.speculator.drafted
+    assert_idle(engine, runtime)
 
 
 def test_a_closer_that_the_model_has_begun_is_not_written_twice():
