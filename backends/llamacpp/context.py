@@ -6,7 +6,7 @@ from typing import Any
 
 from backends.engine.runtime import CacheFullError, Chunk
 from backends.errors import BackendError, LoadError
-from backends.llamacpp.library import lib, take_error
+from backends.llamacpp.library import lib, logged, take_error
 from backends.llamacpp.model import GGUFModel
 from backends.spec import ModelSpec
 from backends.system.hardware import usable_cores
@@ -29,7 +29,10 @@ class Context:
         params.kv_unified = True
         for name, value in settings.items():
             setattr(params, name, value)
-        handle = lib.llama_init_from_model(model.handle, params)
+        with logged() as lines:
+            handle = lib.llama_init_from_model(model.handle, params)
+        # Only its log says whether attention can pass over one sequence's cells alone.
+        self.attends_to_all_cells = not any("over K/V rows enabled" in line for line in lines)
         if not handle:
             cause, advice = take_error(), "if memory is short, lower `context` and `cache_tokens`"
             if spec.kv_cache in ("int8", "mixed") and "cache" in cause and "allocate" not in cause:

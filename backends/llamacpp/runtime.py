@@ -39,6 +39,7 @@ class LlamaRuntime:
         self.batch_tokens, self.batch_rows = size.batch_tokens, size.batch_rows
         self._context = Context(model, spec, **size.settings)
         self.use_threads = self._context.use_threads
+        self.attends_to_all_cells = self._context.attends_to_all_cells
         self._memory = memory = Memory(model, self._context, scratch=size.slots)
         self.fork, self.truncate, self.can_resume = memory.fork, memory.truncate, memory.can_resume
         self.shift, self.checkpoint, self.resume = memory.shift, memory.checkpoint, memory.resume
