@@ -100,6 +100,12 @@ def test_vectors_match_with_each_prompt(served, references, name):
         assert embed(served, name, TEXTS, **fields) == pytest.approx(expected, abs=0.01)
 
 
+def test_ollamas_route_takes_the_input_type_too(served, references):
+    body = {"model": "last", "input": QUERY, "input_type": "query"}
+    [vector] = served.http.post("/api/embed", json=body).json()["embeddings"]
+    assert vector == pytest.approx(references["last"].encode_query(QUERY), abs=0.01)
+
+
 def test_an_unknown_prompt_is_refused_with_the_known_ones(served):
     error = refused(served, "/v1/embeddings", model="last", input="a", input_type="poem")
     assert (error["param"], "query, document, topic" in error["message"]) == ("input_type", True)
