@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Sequence
 from functools import lru_cache, partial
+from importlib.metadata import version
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from backends.engine.draws import draw_on_host
 from backends.engine.runtime import Chunk
 from backends.engine.sampler import Floats
 from backends.llamacpp.context import Context
-from backends.llamacpp.library import kernels, lib, llama_cpp
+from backends.llamacpp.library import kernels, lib
 from backends.llamacpp.memory import Memory
 from backends.llamacpp.model import GGUFModel
 from backends.llamacpp.sizing import ENCODER_BATCH_TOKENS, encoder_settings, sizing
@@ -108,7 +109,7 @@ def _cache_format(model: GGUFModel, spec: ModelSpec, context: Context) -> str:
     has_long_rope = any("rope_factors_long" in tensor.name for tensor in model.tensors)
     is_long = has_long_rope and lib.llama_n_ctx(context.handle) > int(original or 0)
     settings = f"kv_cache={spec.kv_cache} flash={spec.flash_attention} long_rope={is_long}"
-    return f"llama-cpp-python {llama_cpp.__version__} {settings}"
+    return f"llama-cpp-python {version('llama-cpp-python')} {settings}"
 
 
 class LlamaEncoder:
