@@ -48,15 +48,18 @@ def meter(status: Status, file: str) -> "type[tqdm[None]]":
         def __init__(self, total: int | None = None, initial: int = 0, **_: object) -> None:
             look = {"desc": f"{status} {file}", "unit": "B", "unit_scale": True, "disable": None}
             super().__init__(total=total, initial=initial, **look)  # type: ignore[call-overload]
-            self._completed, self._reported = initial, time.monotonic()
+            self._completed, self._total, self._reported = initial, total, time.monotonic()
             report(Progress(status, file, initial, total))
 
         def update(self, n: float | None = 1) -> None:
             super().update(n)
             self._completed += int(n or 0)
-            if self._completed == self.total or time.monotonic() > self._reported + _REPORT_SECONDS:
+            if (
+                self._completed == self._total
+                or time.monotonic() > self._reported + _REPORT_SECONDS
+            ):
                 self._reported = time.monotonic()
-                report(Progress(status, file, self._completed, self.total))
+                report(Progress(status, file, self._completed, self._total))
 
         def update_transfer(self, *_: object, **__: object) -> None:
             """Without these two, the hub's client opens a second bar for the network's bytes."""

@@ -49,7 +49,7 @@ def _check_quantization(config: Any) -> None:
     """transformers would say the same, once the weights were here."""
     settings = getattr(config, "quantization_config", None)
     try:
-        if settings and AutoHfQuantizer.supports_quant_method(settings):
+        if settings and AutoHfQuantizer.supports_quant_method(settings):  # type: ignore[no-untyped-call]
             quantizer = AutoHfQuantizer.from_config(settings, pre_quantized=True)
             quantizer.validate_environment(device_map=None, weights_only=True)
     except (ImportError, ValueError, RuntimeError) as error:
