@@ -15,11 +15,15 @@ if TYPE_CHECKING:
     from gateway.settings import Settings
 
 _LISTED = ("name", "source", "task", "quantization", "size", "context", "state", "from")
-_RUNNING = ("name", "state", "device", "memory", "context", "running", "queued", "idle_seconds")
+_RUNNING = (
+    *("name", "state", "device", "memory", "gpu_memory", "context"),
+    *("running", "queued", "idle_seconds"),
+)
+_SIZES = {"size": "bytes", "memory": "memory_bytes", "gpu_memory": "gpu_bytes"}
 _SHOWN = (
     *("id", "aliases", "source", "state", "error", "task", "capabilities", "architecture"),
     *("parameters", "quantization", "size", "context", "dimensions", "tool_format", "thinking"),
-    *("backend", "device", "memory", "plan", "adapters"),
+    *("backend", "device", "memory", "gpu_memory", "adapters"),
 )
 
 
@@ -54,7 +58,9 @@ def ps(
     """Show the models that a running server has in memory."""
     status = find_server(read_settings(config), url, api_key, config).get("/admin/models")
     rows = [
-        _named(model) | {"running": model["active_requests"], "queued": model["queued_requests"]}
+        _named(model)
+        | {"running": model["active_requests"], "queued": model["queued_requests"]}
+        | {"idle_seconds": None if model["idle_seconds"] is None else int(model["idle_seconds"])}
         for model in status["data"]
         if model["state"] not in ("unloaded", "failed") and model["backend"] != "openai"
     ]
@@ -80,6 +86,7 @@ def show(
         return
     row = _with_units(_named(model)) | {"adapters": [each["name"] for each in model["adapters"]]}
     facts = [(label, row[label]) for label in _SHOWN if row.get(label)]
+    facts += [("plan", reason) for reason in (model["plan"] or {}).get("reasons", [])]
     facts += [("settings", f"{k} = {json.dumps(v)}") for k, v in model["settings"].items()]
     for label, value in facts:
         text = ", ".join(value) if isinstance(value, list) else value
@@ -140,7 +147,7 @@ def _path_of(name: str) -> str:
 
 
 def _named(model: Row) -> Row:
-    return model | {"name": model["id"], "size": model["bytes"], "memory": model["memory_bytes"]}
+    return model | {"name": model["id"]} | {ours: model[its] for ours, its in _SIZES.items()}
 
 
 def _rows_of(model: Row) -> list[Row]:
@@ -161,7 +168,7 @@ def _print(columns: tuple[str, ...], rows: list[Row], form: Format) -> None:
 
 
 def _with_units(row: Row) -> Row:
-    return row | {name: _size(row[name]) if row.get(name) else None for name in ("size", "memory")}
+    return row | {name: _size(row[name]) if row.get(name) else None for name in _SIZES}
 
 
 def _size(count: int) -> str:

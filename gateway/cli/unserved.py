@@ -35,6 +35,7 @@ def status(settings: Settings) -> Row:
 
     async def describe() -> list[Row]:
         states = await asyncio.gather(*(status_of(catalog, m) for m in catalog.models.values()))
+        await catalog.close()
         return [each.model_dump(mode="json") for each in states]
 
     catalog = _catalog(settings)

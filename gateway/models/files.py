@@ -9,7 +9,11 @@ from backends.artifacts import progress, storage
 from backends.artifacts.sources import Source
 from backends.process.worker import Worker
 from gateway.models.machine import Machine
+from gateway.models.managed import ManagedModel
 from gateway.settings import ModelSettings
+
+# A worker does not say when it has all its files. If no other follows this soon, it is loading.
+_NEXT_FILE_SECONDS = 1.0
 
 
 class Progress(NamedTuple):
@@ -20,27 +24,49 @@ class Progress(NamedTuple):
     total: int | None = None
 
     @property
-    def is_downloading_weights(self) -> bool:
-        is_weights = (self.file or "").lower().endswith((".gguf", ".safetensors"))
-        return is_weights and self.status == "downloading"
+    def is_part_way(self) -> bool:
+        return self.status == "downloading" and self.completed != self.total
 
 
-async def fetch(name: str, model: ModelSettings, machine: Machine) -> AsyncIterator[Progress]:
-    """In a process of its own, which ends if this is not read to its end. Raises LoadError."""
-    if machine.ray_address:
-        # Each node fetches for itself.
-        return
-    server, news = machine.settings, asyncio.Queue[progress.Progress | None]()
-    worker = Worker(name, model, server.home, server.log_level, server.log_format)
-    worker.on_progress = news.put_nowait
-    fetching = asyncio.create_task(worker.fetch())
-    fetching.add_done_callback(lambda _: news.put_nowait(None))
+async def load(managed: ManagedModel) -> AsyncIterator[Progress]:
+    """Raises LoadError. It is one step, so that what cannot fit is refused before its download."""
+    news = asyncio.Queue[progress.Progress | None]()
+    managed.on_progress = news.put_nowait
+    loading = asyncio.create_task(_load(managed))
+    loading.add_done_callback(lambda _: news.put_nowait(None))
+    patience: float | None = None
     try:
-        while step := await news.get():
+        while True:
+            try:
+                step = await asyncio.wait_for(news.get(), patience)
+            except TimeoutError:
+                patience = None
+                yield Progress("loading")
+                continue
+            if step is None:
+                break
+            patience = _NEXT_FILE_SECONDS if step.total and step.completed == step.total else None
             yield Progress(step.status, step.file, step.completed, step.total)
-        fetching.result()
+        loading.result()
     finally:
-        fetching.cancel()
+        loading.cancel()
+        managed.on_progress = None
+
+
+async def _load(managed: ManagedModel) -> None:
+    await managed.acquire()
+    managed.release()
+
+
+async def fetch(name: str, model: ModelSettings, machine: Machine) -> None:
+    """Raises LoadError. On a cluster it does nothing, as each node fetches for itself."""
+    if machine.ray_address:
+        return
+    server = machine.settings
+    worker = Worker(name, model, server.home, server.log_level, server.log_format)
+    try:
+        await worker.fetch()
+    finally:
         await worker.close()
 
 

@@ -4,16 +4,18 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from backends.artifacts.progress import Progress
 from backends.base import Backend, ModelInfo
 from backends.errors import LoadError
 from backends.planning.room import Room
 from backends.process.replicas.group import Replicas
+from backends.process.worker import Worker
 from gateway.models.placement import new_backend
 from gateway.models.queue import Queue
 from gateway.models.served import ServedModel
@@ -63,6 +65,7 @@ class ManagedModel:
         self.users = 0
         self.last_used = 0.0
         self.restarts_before = 0
+        self.on_progress: Callable[[Progress], None] | None = None
         self._machine = machine
         self._retry_at = self._retry_seconds = 0.0
         self._loading: asyncio.Task[None] | None = None
@@ -245,6 +248,9 @@ class ManagedModel:
             backend = await new_backend(
                 self.name, self.settings, machine.settings, machine.ray_address, self.room
             )
+            for worker in backend.members if isinstance(backend, Replicas) else [backend]:
+                if isinstance(worker, Worker):
+                    worker.on_progress = self._hear_progress
             self.served = await self._start(backend)
             self.failure, self._retry_at, self._retry_seconds = None, 0.0, 0.0
         except Exception as error:
@@ -271,6 +277,10 @@ class ManagedModel:
             await served.warm_grammars()
         self.queue.capacity = served.info.max_running + self.settings.max_queue
         return served
+
+    def _hear_progress(self, progress: Progress) -> None:
+        if self.on_progress:
+            self.on_progress(progress)
 
     def _after_restart(self, served: ServedModel, info: ModelInfo) -> None:
         self.info, self.queue.capacity = info, info.max_running + self.settings.max_queue

@@ -97,16 +97,13 @@ class ModelManager:
             return
         machine, sources = self.catalog.machine, files.sources_of([settings])
         machine.models.append(candidate := ManagedModel(row.name, settings, machine))
-        self.adding[row.name] = Progress("downloading")
+        self.adding[row.name] = Progress("loading")
         try:
             sources = await asyncio.to_thread(files.missing, sources, machine.settings.home)
-            async for progress in files.fetch(row.name, settings, machine):
+            yield self.adding[row.name]
+            async for progress in files.load(candidate):
                 self.adding[row.name] = progress
                 yield progress
-            self.adding[row.name] = Progress("loading")
-            yield self.adding[row.name]
-            await candidate.acquire()
-            candidate.release()
             self._check_new(row.name, settings)
             await self._change(additions.put, row, tried=candidate)
             log.info("%s: added", row.name)
@@ -114,7 +111,7 @@ class ModelManager:
             raise unavailable(f"The model {quoted(row.name)} was not added: {error}.") from error
         except LoadError as error:
             # A download that broke off can go on from there, as can one that a shutdown ended.
-            if not (self.adding[row.name].is_downloading_weights or candidate.is_closed):
+            if not (self.adding[row.name].is_part_way or candidate.is_closed):
                 await self._free(sources, but_for=candidate)
             message = f"The model {quoted(row.name)} was not added: {error}."
             raise GatewayError(message, param="source", code="invalid_model") from error

@@ -93,8 +93,7 @@ class Reloader:
 
     async def _fetch(self, id_: str, model: ModelSettings) -> None:
         try:
-            async for _ in files.fetch(id_, model, self._catalog.machine):
-                pass
+            await files.fetch(id_, model, self._catalog.machine)
         except LoadError as error:
             raise ConfigError(f"[models.{id_}] {error}") from error
 

@@ -221,7 +221,7 @@ def test_a_download_shows_its_progress_and_is_deleted_if_it_does_not_load(tmp_pa
         (repo / "stall").touch()
         with server.http.stream("POST", "/admin/models", json=body) as abandoned:
             lines = abandoned.iter_lines()
-            assert json.loads(next(lines).removeprefix("data:"))["status"] == "downloading"
+            assert any('"downloading"' in line for line in lines)
             [adding] = server.http.get("/admin/models").json()["adding"]
             assert (adding["id"], adding["total"]) == ("tiny-GGUF:Q8_0", size)
         wait_for(lambda: len(server.workers) == 1)
@@ -233,10 +233,8 @@ def test_a_download_shows_its_progress_and_is_deleted_if_it_does_not_load(tmp_pa
         assert (names(server), on_disk(), len(server.workers)) == (["script"], 0, 1)
 
         *steps, last = events(server.http.post("/admin/models", json=body).text)
-        assert [(each["status"], each.get("completed")) for each in steps[-2:]] == [
-            ("downloading", size),
-            ("loading", None),
-        ]
+        counts = [each["completed"] for each in steps if each["status"] == "downloading"]
+        assert (counts[0], counts[-1]) == (0, size)
         assert (last["status"], last["model"]["backend"], on_disk()) == ("ready", "llama", size)
         assert remove(server, "tiny-GGUF:Q8_0", files=True).json()["freed_bytes"] == size
         assert on_disk() == 0
