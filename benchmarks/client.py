@@ -2,6 +2,7 @@
 
 import asyncio
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -49,7 +50,8 @@ async def measure(server: Server, workload: Workload, bodies: list[Body], stream
 
 
 def _addressed(body: Body, server: Server, workload: Workload) -> Body:
-    is_free = not workload.embeds and "response_format" not in body
+    # llama-server cannot be made to write on under a grammar.
+    is_free = not (workload.embeds or body.keys() & {"response_format", "tools"})
     return body | {"model": server.model, "extra_body": server.peer.full_length if is_free else {}}
 
 
@@ -116,7 +118,9 @@ async def _sit(server: Server, api: AsyncOpenAI, bodies: list[Body]) -> Result:
         second.move_slots("restore")
         restoring = time.perf_counter() - ready
         after = [await _stream(api, body) for body in bodies[restart + 1 :]]
-        read = sum(each.read for each in before + after)
+        replies = before + after
+        print(f"{server.name} wrote {sum(r.tokens for r in replies)} tokens", file=sys.stderr)
+        read = sum(each.read for each in replies)
         return Result(time.perf_counter() - start, restoring + after[0].wait, read)
 
 
