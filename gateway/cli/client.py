@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from pathlib import Path
@@ -76,7 +76,7 @@ class Client:
         with self._response(method, path, body) as response:
             return self._parse(response.read())
 
-    def events(self, path: str, body: Any) -> Iterator[Any]:
+    def events(self, path: str, body: Any) -> Generator[Any, None, None]:
         """The JSON of each event of a stream. Closing it hangs up, which stops the work."""
         with self._response("POST", path, body) as response:
             for line in response:

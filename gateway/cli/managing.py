@@ -139,7 +139,7 @@ def _remove(name: str, with_files: bool, client: Client, settings: "Settings") -
 
 def _names_in(status: Row) -> set[str]:
     rows = (row for model in status["data"] for row in _rows_of(model))
-    return {row["name"] for row in rows} | status["not_served"].keys()
+    return {row["name"] for row in rows} | set(status["not_served"])
 
 
 def _path_of(name: str) -> str:

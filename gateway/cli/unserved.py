@@ -51,7 +51,8 @@ def model_status(settings: Settings, name: str) -> Row:
             raise _unknown(name)
         id_, models = source.name, {source.name: ModelSettings(source=str(source))}
         settings = Settings(server=settings.server, models=models)
-    return next(each for each in status(settings)["data"] if each["id"] == id_)
+    models_there: list[Row] = status(settings)["data"]
+    return next(each for each in models_there if each["id"] == id_)
 
 
 def unused_sources(settings: Settings, served: list[Row]) -> dict[str, int]:
