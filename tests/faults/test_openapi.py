@@ -36,7 +36,8 @@ def before_call(context, case, kwargs):
 def test_no_request_gets_a_5xx(tmp_path, full):
     config = scripted.config(model="context = 128")
     (tmp_path / "hooks.py").write_text(HOOKS)
-    with serving(tmp_path, config, "--api-key", ADMIN) as server:
+    # A made-up source must not be looked for on the hub.
+    with serving(tmp_path, config, "--api-key", ADMIN, HF_HUB_OFFLINE="1") as server:
         command = [
             *(Path(sys.executable).with_name("schemathesis"), "run"),
             *(f"{server.origin}/openapi.json", "--header", f"Authorization: Bearer {ADMIN}"),
