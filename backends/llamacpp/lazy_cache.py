@@ -1,4 +1,4 @@
-"""Keeps a cache in main memory from taking pages before tokens are written to them.
+"""Keeps libllama from holding pages of main memory that it does not use.
 
 libllama zeroes its whole cache at the start, which touches every page. A fresh mapping reads as
 zeros too, and costs nothing until it is written. So ggml's CPU buffers get another `clear`.
@@ -6,7 +6,9 @@ zeros too, and costs nothing until it is written. So ggml's CPU buffers get anot
 
 import ctypes
 import mmap
+import sys
 from ctypes import c_int, c_size_t, c_void_p
+from pathlib import Path
 
 # From ggml-backend-impl.h, and so for `CHECKED_RELEASES` only: where these two stand among the
 # function pointers that a buffer type and a buffer begin with.
@@ -51,6 +53,19 @@ def fill(start: int, size: int, value: int) -> None:
         return
     ctypes.memset(start, 0, head)
     ctypes.memset(pages + length, 0, tail)
+
+
+def release_pages(files: list[Path]) -> None:
+    """Those of mapped files. Any that are still needed come back from the system's file cache."""
+    if sys.platform == "linux":
+        paths = {str(file.resolve()) for file in files}
+        for line in Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines():
+            addresses, access, *_, path = line.split(maxsplit=5)
+            if path in paths and access == "r--s":
+                start, end = (int(each, 16) for each in addresses.split("-"))
+                ctypes.CDLL(None).madvise(
+                    c_void_p(start), c_size_t(end - start), mmap.MADV_DONTNEED
+                )
 
 
 def _pointers(address: int) -> "ctypes._Pointer[c_void_p]":

@@ -10,13 +10,15 @@ import msgspec
 
 from backends.artifacts.checkpoint import Conventions
 from backends.artifacts.hf_tokenizer import HFTokenizer
+from backends.artifacts.sources import split_parts
 from backends.base import TensorInfo
 from backends.engine.runtime import Tokenizer
 from backends.errors import LoadError
 from backends.llamacpp.devices import Division
 from backends.llamacpp.inventory import list_tensors
 from backends.llamacpp.keys import CONVENTIONS_KEY, SAMPLING_KEYS, TOKENIZER_KEY
-from backends.llamacpp.library import lib, take_error
+from backends.llamacpp.lazy_cache import release_pages
+from backends.llamacpp.library import lib, logged, take_error
 from backends.llamacpp.tokenizer import GGUFTokenizer
 
 _NO_DEVICES = (ctypes.c_void_p * 1)()
@@ -43,9 +45,13 @@ class GGUFModel:
             params.devices = ctypes.addressof(_NO_DEVICES)
         if division:
             self._arrays = division.apply(params)
-        handle = lib.llama_model_load_from_file(os.fsencode(path), params)
+        with logged() as lines:
+            handle = lib.llama_model_load_from_file(os.fsencode(path), params)
         if not handle:
             raise LoadError(f"cannot load {path}: {take_error()}")
+        # Weights that were repacked for the CPU or sent to a GPU have a buffer of their own.
+        if not dry and any("model buffer size" in each and "_Mapped" not in each for each in lines):
+            release_pages([path.with_name(name) for name in split_parts(path.name)])
         self.path = path
         self.handle = handle
         self.vocab = lib.llama_model_get_vocab(handle)

@@ -11,6 +11,7 @@ from backends.artifacts.checkpoint import Checkpoint
 from backends.artifacts.hf_tokenizer import HFTokenizer
 from backends.base import ModelInfo, Task
 from backends.errors import LoadError
+from backends.planning.positions import context_limits
 from backends.planning.shape import Buffer, Layer, Shape
 from backends.spec import ModelSpec
 
@@ -24,17 +25,6 @@ _INT8_WIDTH = 1 + 2 / 32
 
 def text_config(checkpoint: Checkpoint) -> dict[str, Any]:
     return {**checkpoint.config, **(checkpoint.config.get("text_config") or {})}
-
-
-def context_limits(config: dict[str, Any]) -> tuple[int, int | None]:
-    """The most tokens that the model can take, and fewer that it is exact for, if any."""
-    most = _first(config, "max_position_embeddings", "n_positions") or 2048
-    rope = config | (config.get("rope_parameters") or config.get("rope_scaling") or {})
-    kind = rope.get("rope_type") or rope.get("type")
-    original = rope.get("original_max_position_embeddings")
-    if kind == "yarn" and original and rope.get("factor"):
-        most = max(most, int(original * rope["factor"]))
-    return most, original if kind == "longrope" else None
 
 
 def shape_of(

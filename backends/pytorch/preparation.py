@@ -10,7 +10,7 @@ from torch import Tensor
 
 from backends.engine.runtime import Chunk
 from backends.errors import LoadError
-from backends.planning import configs
+from backends.planning import positions
 from backends.pytorch import attention
 from backends.pytorch.attention import Layer
 from backends.pytorch.devices import is_out_of_memory
@@ -41,7 +41,7 @@ def check_config(config: Any) -> None:
 
 def context_limits(config: Any) -> tuple[int, int | None]:
     """The most tokens that the model can take, and fewer that it is exact for, if any."""
-    return configs.context_limits(config.get_text_config().to_dict())
+    return positions.context_limits(config.get_text_config().to_dict())
 
 
 def unannounced_window(config: Any, layers: Sequence[Layer]) -> int | None:
