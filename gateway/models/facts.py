@@ -150,8 +150,8 @@ def _facts(info: ModelInfo, own: ChatFormat) -> ModelFacts:
         quantization=info.quantization,
         context=info.context or None,
         dimensions=info.dimensions,
-        chat_template=chat and chat.source,
-        tool_format=reply and reply.tool_format.name,
-        thinking=reply and reply.thinking_style,
+        chat_template=chat.source if chat else None,
+        tool_format=reply.tool_format.name if reply else None,
+        thinking=reply.thinking_style if reply else None,
         capabilities=tuple(capabilities),
     )
