@@ -92,7 +92,7 @@ def read_tree(lark: str) -> Tree:
     """Raises SchemaError for what only llguidance has, such as `%json`."""
     try:
         return _LarkReader(lark).read()
-    except (IndexError, ValueError):
+    except (IndexError, TypeError, ValueError):
         raise SchemaError("a rule that `start` does not use is malformed") from None
 
 

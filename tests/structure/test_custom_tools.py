@@ -149,13 +149,14 @@ def test_common_terminals_are_llguidances(name):
         ("regex", "(?=a)b", "look-around"),
         ("regex", "(?x) a", "flags"),
         ("lark", 'start: "a"\nunused: /(/', "malformed"),
+        ("lark", 'start: "a"\nunused: "ab".."z"', "malformed"),
         (
             "lark",
             "start: a0\n" + "".join(f'a{i}: "x" a{i + 1}\n' for i in range(400)) + "a400:",
             "",
         ),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_grammar_that_cannot_be_enforced_is_refused(syntax, definition, cause):
     with pytest.raises(GatewayError, match=re.escape(cause) or "nest") as caught:
