@@ -121,3 +121,5 @@ class Conversation(Struct, kw_only=True):
     prediction: str = ""
     # Drop the oldest turns of a conversation that is too long, whatever the model's settings say.
     truncate: bool = False
+    # The last message is the server's own. What is dropped is chosen as if it were not there.
+    ends_with_aside: bool = False

@@ -76,7 +76,8 @@ async def _drop_turns(
     executor: LocalExecutor, conversation: Conversation, whole: _Reading
 ) -> tuple[_Reading, int]:
     """As few groups as will do, found by halving. If none will, all of them."""
-    groups, room = droppable(conversation.messages), _room(executor.model, conversation.settings)
+    groups = droppable(conversation.messages[: -1 if conversation.ends_with_aside else None])
+    room = _room(executor.model, conversation.settings)
     best, too_few, enough = (whole, 0), 0, len(groups) + 1
     while enough - too_few > 1:
         count = (too_few + enough) // 2

@@ -32,6 +32,8 @@ class InputFormat(RequestModel):
 
     @model_validator(mode="after")
     def _has_its_grammar(self) -> Self:
+        if self.type == "text" and self.definition is not None:
+            raise refusal("type", 'A format with a `definition` needs the type "grammar"')
         for name in ("syntax", "definition"):
             if self.type == "grammar" and getattr(self, name) is None:
                 raise refusal(name, "Field required", "missing_required_parameter")

@@ -7,6 +7,7 @@ import openai
 import pytest
 from openai.types.responses import CompactedResponse, ResponseItemList
 
+from gateway.apis.openai.responses.items import unseal
 from gateway.chat.formats.generic import GENERIC
 from tests.support.patches import FORMAT, PATCH
 from tests.support.responses import PATH, count, create, post, stream
@@ -150,6 +151,12 @@ def test_a_tool_that_a_search_found_can_be_called_and_the_prompt_keeps_its_start
     assert create(script, input=calling("hidden"), tools=[hidden]).output[0].name == "hidden"
 
 
+def test_a_grammar_is_not_ignored_for_want_of_its_type(script):
+    for form in (FORMAT, {"type": "text", **FORMAT}):
+        detail = error(post(script, input="Hi", tools=[EDIT | {"format": form}]), 400)
+        assert detail["param"] == "tools[0].format.type"
+
+
 def test_tools_may_come_in_an_item(script):
     item = {"type": "additional_tools", "role": "developer", "tools": [FILES]}
     assert create(script, input=[item, *user(calling("files__look"))]).output[0].name == "look"
@@ -209,6 +216,16 @@ def test_compaction_takes_a_conversation_that_is_too_long_and_fails_if_it_has_no
     assert (reply["dropped"]["messages"], len(reply["output"])) == (2, 3)
     with pytest.raises(openai.InternalServerError, match="no summary"):
         script.client.responses.compact(model="chat", input=say(" "))
+
+
+def test_compaction_of_one_long_task_loses_only_its_first_steps(script):
+    history = user("Do it.")
+    for at, output in enumerate(["x" * 2500, "y" * 600, say("all done")]):
+        call = {"type": "function_call", "call_id": f"c{at}", "name": "look"}
+        history += [call, {"type": "function_call_output", "call_id": f"c{at}", "output": output}]
+    reply = script.http.post(f"{PATH}/compact", json={"model": "chat", "input": history}).json()
+    assert reply["dropped"]["messages"] == 2
+    assert unseal(reply["output"][-1]["encrypted_content"]) == "all done"
 
 
 def test_a_response_gives_the_sampling_that_it_used(script):

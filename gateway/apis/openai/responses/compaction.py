@@ -28,6 +28,8 @@ def for_summary(conversation: Conversation) -> Conversation:
         settings=replace(settings, max_tokens=settings.max_tokens or SUMMARY_TOKENS),
         # A conversation that no longer fits is the one that most needs this.
         truncate=True,
+        # An agent's whole task is one turn, which must not go as one.
+        ends_with_aside=True,
     )
 
 
