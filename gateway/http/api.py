@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from pydantic import BaseModel
@@ -40,6 +41,8 @@ class API:
     own_header: str | None = None
     # Where its clients look for the request's id, if not in `x-request-id`.
     id_header: str | None = None
+    # It answers for the paths that start with one of these, and that no API has.
+    own_prefixes: tuple[str, ...] = ()
 
     @cached_property
     def routes(self) -> list[Route]:
@@ -76,7 +79,10 @@ class APIFinder:
         if named and named.has_route(method, path):
             return named
         matches = (api for api in self._apis if api.has_route(method, path))
-        return self._exact.get((method, path)) or next(matches, named or self._apis[0])
+        owners = (api for api in self._apis if path.startswith(api.own_prefixes))
+        return self._exact.get((method, path)) or next(
+            chain(matches, owners), named or self._apis[0]
+        )
 
 
 def api_of(scope: Scope) -> API:

@@ -71,8 +71,8 @@ async def _handle_error(request: Request, error: Exception) -> Response:
 def _from_routing(request: Request, error: HTTPException) -> GatewayError:
     route = quoted(f"{request.method} {request.scope['path']}")
     if error.status_code == 404:
-        hint = "The base URL should end in /v1, and /docs lists the routes"
-        message = f"There is no route {route}. {hint}."
+        hint = "The base URL ends in /v1 for OpenAI's clients, but not for Anthropic's or Ollama's"
+        message = f"There is no route {route}. {hint}. /docs lists the routes."
         return GatewayError(message, kind="not_found", code="unknown_url")
     allowed = (error.headers or {}).get("Allow")
     message = f"{route}: {error.detail}." + (f" Use {allowed}." if allowed else "")

@@ -2,10 +2,11 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from schemas.anthropic.tools import ChangedTool
 from schemas.common import Items, RequestModel, refusal
+from schemas.openai.chat import MAX_PARTS
 
 _REQUIRED = {
     "text": ("text",),
@@ -24,12 +25,13 @@ def _as_blocks(content: Any) -> Any:
 
 
 _AS_BLOCKS = BeforeValidator(_as_blocks)
+_LIMIT = Field(max_length=MAX_PARTS)
 
 
 class DocumentSource(RequestModel):
     type: str
     data: str = ""
-    content: Annotated[Items["Block"], _AS_BLOCKS] = []
+    content: Annotated[Items["Block"], _LIMIT, _AS_BLOCKS] = []
 
 
 class Block(RequestModel):
@@ -45,7 +47,7 @@ class Block(RequestModel):
     input: dict[str, Any] = {}
     # Of a call's result.
     tool_use_id: str = ""
-    content: Annotated[Items["Block"], _AS_BLOCKS] = []
+    content: Annotated[Items["Block"], _LIMIT, _AS_BLOCKS] = []
     is_error: bool = False
     # Of a reference to a tool, and of an addition or a removal.
     tool_name: str = ""
@@ -62,4 +64,4 @@ class Block(RequestModel):
         return self
 
 
-Content = Annotated[Items[Block], _AS_BLOCKS]
+Content = Annotated[Items[Block], _LIMIT, _AS_BLOCKS]

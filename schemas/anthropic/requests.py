@@ -6,8 +6,10 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator
 
 from schemas.anthropic.blocks import Content
-from schemas.anthropic.tools import MAX_TOOLS, ToolDefinition, ToolSelection
+from schemas.anthropic.tools import ToolDefinition, ToolSelection
 from schemas.common import MAX_USER_LENGTH, Items, RequestModel
+from schemas.openai.chat import MAX_MESSAGES
+from schemas.openai.tools import MAX_TOOLS
 from schemas.sampling import MAX_STOP_LENGTH, MAX_STOPS, TokenLimit
 
 
@@ -41,7 +43,7 @@ class MessagesPrompt(RequestModel):
     """The fields that go into the prompt."""
 
     model: str
-    messages: Items[Turn]
+    messages: Items[Turn] = Field(max_length=MAX_MESSAGES)
     system: Content = []
     tools: Items[ToolDefinition] = Field([], max_length=MAX_TOOLS)
     tool_choice: ToolSelection = ToolSelection()

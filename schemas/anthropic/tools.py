@@ -5,16 +5,14 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from schemas.common import RequestModel, refusal
-
-MAX_TOOLS = 512
-_NAME = r"^[\w.:/-]{1,128}$"
+from schemas.openai.tools import ToolName
 
 
 class ToolDefinition(RequestModel):
     type: str = Field(
         "custom", pattern=r"^[A-Za-z0-9_.-]{1,64}$", description="Any other is left out."
     )
-    name: str = Field("", pattern=_NAME)
+    name: ToolName = ""
     description: str | None = None
     input_schema: Any = Field(None, description="A JSON Schema for an object.")
     strict: bool = False

@@ -7,6 +7,7 @@ from pydantic import BaseModel, BeforeValidator, Field, StrictBool
 
 from schemas.common import Dropped, Items, Omitted, TokenIds, expecting
 from schemas.ollama.common import ModelRequest, OllamaModel
+from schemas.openai.chat import MAX_MESSAGES, MAX_PARTS
 from schemas.openai.tools import MAX_TOOLS, Function
 from schemas.sampling import MAX_TOP_LOGPROBS, Stops
 
@@ -71,7 +72,7 @@ class PastMessage(OllamaModel):
     ]
     content: str = ""
     thinking: str | None = None
-    tool_calls: Items[PastCall] = []
+    tool_calls: Items[PastCall] = Field([], max_length=MAX_PARTS)
     tool_name: str | None = None
     tool_call_id: str | None = None
 
@@ -81,7 +82,9 @@ class OfferedTool(OllamaModel):
 
 
 class OllamaChatRequest(GenerationRequest):
-    messages: Items[PastMessage] = Field([], description="With none, the model is only loaded.")
+    messages: Items[PastMessage] = Field(
+        [], max_length=MAX_MESSAGES, description="With none, the model is only loaded."
+    )
     tools: Items[OfferedTool] = Field([], max_length=MAX_TOOLS)
 
 

@@ -190,3 +190,14 @@ def test_each_sdk_gets_the_model_list_in_its_own_shape(team):
         client_of(team, "wrong").models.list()
     # A route that only OpenAI has stays OpenAI's.
     error(team.http.post("/v1/embeddings", headers={"anthropic-version": "2023-06-01"}), 401)
+
+
+def test_the_limits_on_messages_and_blocks_are_those_of_chat(client):
+    for messages in (user("") * 10_001, user([{"type": "text", "text": ""}] * 10_001)):
+        status, _, message = failure(client, messages=messages)
+        assert (status, "at most 10000" in message) == (400, True)
+
+
+def test_a_base_url_that_ends_in_v1_is_told_so(script):
+    mistaken = anthropic.Anthropic(base_url=script.base_url, api_key="any")
+    assert "not for Anthropic's" in failure(mistaken)[2]

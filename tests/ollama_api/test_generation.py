@@ -294,3 +294,15 @@ def test_langchain_reads_calls_and_thoughts(script):
     assert [(call["name"], call["args"]) for call in reply.tool_calls] == CALLS
     reply = model.invoke(say("<think>one</think>\n\nYes.", 0.02))
     assert (reply.additional_kwargs["reasoning_content"], reply.content) == ("one", "Yes.")
+
+
+def test_the_limits_on_messages_and_calls_are_those_of_chat():
+    calls = [{"function": {"name": "clock"}}] * 10_001
+    for messages in (user("") * 10_001, [{"role": "assistant", "tool_calls": calls}]):
+        with pytest.raises(GatewayError, match="at most 10000"):
+            decoded(messages=messages)
+
+
+def test_an_unknown_route_and_a_wrong_method_get_ollamas_error(script):
+    assert "no route" in refusal(post(script, "status"), 404)
+    assert "Use POST" in refusal(script.http.get("/api/chat"), 405)

@@ -1,5 +1,6 @@
 """GET /v1/models, in Anthropic's shape. OpenAI's has the same path, and is the one in /docs."""
 
+import asyncio
 from datetime import UTC, datetime
 from typing import Annotated
 
@@ -20,10 +21,12 @@ async def list_models(
     query: Annotated[ModelsQuery, Query()], account: CurrentAccount, catalog: CurrentCatalog
 ) -> ModelPage:
     """Those that write text, since this API has no route for the others."""
+    permitted = catalog.permitted(account.key.models)
+    described = await asyncio.gather(*(facts_of(target.model) for target in permitted))
     targets = {
         name: target
-        for target in catalog.permitted(account.key.models)
-        if (await facts_of(target.model)).task in (None, "generate")
+        for target, facts in zip(permitted, described, strict=True)
+        if facts.task in (None, "generate")
         for name in target.names
     }
     names = list(targets)

@@ -7,7 +7,7 @@ from gateway.constraints import budget
 from gateway.errors import GatewayError, quoted
 from schemas.anthropic.blocks import Block
 from schemas.anthropic.requests import MessagesPrompt
-from schemas.anthropic.tools import MAX_TOOLS
+from schemas.openai.tools import MAX_TOOLS
 
 
 def decode_tools(body: MessagesPrompt) -> list[Tool]:

@@ -8,4 +8,5 @@ api = API(
     [routes.router, embeddings.router, models.router, changes.router],
     word_error,
     public_paths=frozenset({"/api/version"}),
+    own_prefixes=("/api/",),
 )
