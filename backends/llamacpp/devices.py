@@ -63,7 +63,8 @@ class Division(NamedTuple):
         counts = self.plan.gpu_layers or self.spec.tensor_split
         params.tensor_split = shares = (ctypes.c_float * lib.llama_max_devices())(*counts)
         patterns = [rf"^blk\.{at}{EXPERTS}".encode() for at in range(self.plan.cpu_experts)]
-        overrides = (_Override * (len(patterns) + 1))(*((p, _main_memory()) for p in patterns))
+        rules = [_Override(pattern, _main_memory()) for pattern in patterns]
+        overrides = (_Override * (len(rules) + 1))(*rules)
         params.tensor_buft_overrides = ctypes.addressof(overrides)
         return devices, shares, overrides
 

@@ -42,7 +42,8 @@ def _on_log(level: int, text: bytes, _: object) -> None:
 @contextmanager
 def logged() -> Iterator[list[str]]:
     """The lines that libllama logs meanwhile."""
-    _listeners.append(lines := [])
+    lines: list[str] = []
+    _listeners.append(lines)
     try:
         yield lines
     finally:
