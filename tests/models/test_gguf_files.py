@@ -116,7 +116,8 @@ def test_the_settings_for_several_gpus_reach_libllama(tmp_path, monkeypatch):
     load, seen = lib.llama_model_load_from_file, []
 
     def watched(path, params):
-        seen.append((params.split_mode, params.main_gpu, params.tensor_split[:3]))
+        if not params.no_alloc:
+            seen.append((params.split_mode, params.main_gpu, params.tensor_split[:3]))
         return load(path, params)
 
     monkeypatch.setattr(lib, "llama_model_load_from_file", watched)
