@@ -18,7 +18,7 @@ import jsonschema
 from openai import APIStatusError, AsyncOpenAI
 
 from backends.system.files import read_text
-from benchmarks.peers import OURS, Peer, program
+from benchmarks.peers import OURS, ours_with
 from benchmarks.servers import running
 
 COLUMNS = ("schemas", "refused", "valid", "invalid", "cut", "failed")
@@ -75,12 +75,9 @@ def main() -> None:
     arguments = parser.parse_args()
     cases = [json.loads(line) for line in read_text(arguments.file).split("\n") if line.strip()]
     with TemporaryDirectory() as folder:
-        config = Path(folder, "config.toml")
         # Some schemas are longer than the model's context, and the grammar is what is on trial.
-        settings = f'backend = "{arguments.backend}"\ndescribe_schema = false'
-        config.write_text(f"[models.model]\nsource = {json.dumps(arguments.model)}\n{settings}\n")
-        command = f'"{program(OURS)}" serve --config "{config}" --port {{port}}'
-        with running(OURS, Peer(command), "model") as server:
+        model = {"source": arguments.model, "backend": arguments.backend, "describe_schema": False}
+        with running(OURS, ours_with(Path(folder), model=model), "model") as server:
             counts = asyncio.run(survey(server.base_url, cases, arguments.max_tokens))
     print(f"| Set | {' | '.join(COLUMNS)} |\n|---{'|---' * len(COLUMNS)}|")
     for name, count in counts.items():
