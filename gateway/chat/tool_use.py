@@ -63,5 +63,5 @@ def declare(tool: Tool) -> dict[str, Any]:
 def _offer(tool: Tool, param: str, builder: GrammarBuilder) -> Signature:
     param = tool.param or param
     parameters = builder.read_parameters(_parameters(tool), param, tool.strict)
-    text = tool.grammar and InputRules(tool.grammar, param, builder)
+    text = InputRules(tool.grammar, param, builder) if tool.grammar else None
     return Signature(tool.name, parameters, param, tool.strict, text)

@@ -6,6 +6,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from gateway.chat.formats.generic import GENERIC
+from gateway.inference.upstream.chat import fitting_limit
 from tests.support.accounts import ADMIN, ledger
 from tests.support.comply import failures
 from tests.support.messages import WEATHER, body, client_of, create, failure, prompt_tokens
@@ -94,6 +95,13 @@ def test_an_upstream_answers_in_blocks_and_is_billed(front):
     prefill = [*user(say("Roses are red.")), {"role": "assistant", "content": "Roses are"}]
     assert create(client, messages=prefill, max_tokens=32000).content[0].text == " red."
     assert create(client, "one two", max_tokens=1).stop_reason == "max_tokens"
+
+
+def test_an_upstream_is_never_sent_more_than_the_limit_that_was_asked_for():
+    assert fitting_limit(500, 8000, 7000) == 500
+    assert fitting_limit(32_000, 8000, 1000) == 6686
+    assert fitting_limit(2000, 8000, 7000) == 500
+    assert fitting_limit(10, 8000, 9000) == 10
 
 
 def test_an_upstreams_prompt_is_estimated_and_its_overflow_reworded(front):

@@ -27,10 +27,13 @@ from schemas.openai.tools import ToolCallDelta
 async def chat_upstream(
     attempt: Attempt, name: str, conversation: Conversation, user: str
 ) -> Generation:
-    fields = await attempt.prepare(lambda: _request(conversation) | {"user": user or None})
+    fields: Json = await attempt.prepare(lambda: _request(conversation) | {"user": user or None})
     grammars = await read_grammars(attempt, conversation.tools)
-    if await _exceeds_context(attempt, name, fields):
-        fields["max_tokens"] = None
+    context, limit = attempt.find(name).model.settings.context, conversation.settings.max_tokens
+    if context and limit:
+        fields["max_tokens"] = fitting_limit(
+            limit, context, await estimate(attempt, prompt_of(fields))
+        )
     own = {"model": name, "stream": True, "stream_options": {"include_usage": True}}
     chunks = await Relay(attempt, "generate", "/chat/completions", _given(fields) | own).chunks()
     steps = with_inputs_checked(
@@ -47,10 +50,16 @@ async def count_upstream(attempt: Attempt, name: str, conversation: Conversation
     return await estimate(attempt, prompt_of(fields))
 
 
-async def _exceeds_context(attempt: Attempt, name: str, fields: Json) -> bool:
-    """Agents ask for 32,000 tokens of any model, and vLLM refuses a limit that does not fit."""
-    context, limit = attempt.find(name).model.settings.context, fields["max_tokens"]
-    return bool(context and limit and limit > context - await estimate(attempt, prompt_of(fields)))
+def fitting_limit(limit: int, context: int, prompt: int) -> int:
+    """Agents ask for 32,000 tokens of any model, and vLLM refuses a limit that does not fit.
+
+    It is lowered and not left out, since the upstream may have more room than `context` says.
+    """
+    room = context - prompt
+    if limit <= room or room < 2:
+        return limit
+    # `prompt` is only a guess.
+    return room - min(prompt // 4 + 64, room // 2)
 
 
 def _request(conversation: Conversation) -> Json:
