@@ -17,7 +17,7 @@ _MOST_FAILURES = 4
 
 
 class _Span(NamedTuple):
-    index: int
+    message: int
     start: int
     end: int
 
@@ -40,10 +40,10 @@ def locate(token: int, prompt: Prompt, earlier: Prompt, conversation: Conversati
         return Parting(token=token, tool=tool)
     if span is None:
         return Parting(token=token)
-    message = conversation.messages[span.index]
+    message = conversation.messages[span.message]
     indent = len(message.text) - len(message.text.lstrip())
     character = at - span.start + indent if at >= span.start and not message.calls else None
-    return Parting(token=token, message=span.index, role=message.role, character=character)
+    return Parting(token=token, message=span.message, role=message.role, character=character)
 
 
 def _spans_backwards(text: str, messages: Sequence[Message]) -> Iterator[_Span]:
