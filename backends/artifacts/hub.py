@@ -78,7 +78,7 @@ def _on_disk(source: Source, home: Path) -> Download:
         # The home folder may lie inside it, and a conversion there may be out of date.
         top, ours = path.resolve(), home.resolve() / "models"
         names = [name for name in _names_in(path) if top == ours or (top / name).parent != ours]
-        root, files = path, choose_files(names, source)
+        root, files = path, _choose_nearest(names, source)
     elif path.suffix.lower() == ".safetensors":
         root, files = path.parent, [each.name for each in path.parent.glob(f"*{path.suffix}")]
     else:
@@ -86,6 +86,14 @@ def _on_disk(source: Source, home: Path) -> Download:
     if missing := [root / name for name in files if is_gguf(name) and not (root / name).exists()]:
         raise LoadError(f"{missing[0]} is missing; a split model needs all {len(files)} parts")
     return Download(str(root), files)
+
+
+def _choose_nearest(names: list[str], source: Source) -> list[str]:
+    """A subfolder may hold quite another model, so it counts only if the folder has none."""
+    with suppress(LoadError):
+        if is_gguf((files := choose_files([n for n in names if "/" not in n], source))[0]):
+            return files
+    return choose_files(names, source)
 
 
 def _names_in(folder: Path) -> list[str]:
@@ -148,8 +156,9 @@ def _download(repo: str, home: Path, root: Path, names: list[str]) -> None:
 
     for name in (name for name in names if not (root / name).exists()):
         with _hub_errors(repo):
-            records.claim(repo, home, root / name)
             hf_hub_download(repo, name, revision=root.name, tqdm_class=meter("downloading", name))
+            # Only now: if ours broke off, the file that turns up later is another program's.
+            records.claim(repo, home, root / name)
 
 
 def _size(repo: str, root: Path, name: str) -> int:

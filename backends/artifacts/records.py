@@ -51,7 +51,7 @@ def write_record(record: Path, download: Download) -> None:
 
 
 def claim(repo: str, home: Path, file: Path) -> None:
-    """Notes that `file` is about to be our download: other programs share the cache."""
+    """Notes that `file` is our download: other programs share the cache."""
     path = _claims_path(repo, home)
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a", encoding="ascii") as claims:

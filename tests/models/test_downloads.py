@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest.mock import Mock
 
 import pytest
 from huggingface_hub import constants, hf_hub_download
@@ -127,3 +128,22 @@ def test_a_checkpoint_goes_with_the_last_of_its_conversions(asked, tmp_path):
     assert storage.free(source("q5_0"), tmp_path) == 7
     assert storage.free(source("q5_1"), tmp_path) == 7 + downloaded
     assert cached_bytes(tmp_path) == 0
+
+
+def test_a_file_that_we_failed_to_fetch_is_not_ours_when_another_program_does(
+    asked, tmp_path, monkeypatch
+):
+    with monkeypatch.context() as patch:
+        patch.setattr("huggingface_hub.hf_hub_download", Mock(side_effect=ConnectionError))
+        with pytest.raises(LoadError, match="cannot download"):
+            hub.locate(source("q6_k"), tmp_path)
+    hf_hub_download(REPO, "m-Q6_K.gguf")
+    assert storage.free(source("q6_k"), tmp_path) == 0 < cached_bytes(tmp_path)
+
+
+def test_a_folders_own_model_comes_before_one_in_a_subfolder(tmp_path):
+    (tmp_path / "older").mkdir()
+    for name in ("chat-Q8_0.gguf", "older/other-Q4_K_M.gguf"):
+        (tmp_path / name).touch()
+    assert hub.locate(Source(str(tmp_path)), tmp_path).name == "chat-Q8_0.gguf"
+    assert hub.locate(Source(str(tmp_path), "q4_k_m"), tmp_path).name == "other-Q4_K_M.gguf"
