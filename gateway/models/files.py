@@ -80,7 +80,12 @@ def missing(sources: Iterable[Source], home: Path) -> list[Source]:
     return [source for source in sources if not storage.stored_files(source, home)]
 
 
-def free(sources: Iterable[Source], others: Iterable[ModelSettings], home: Path) -> int:
-    """Deletes what was downloaded or converted for them, unless one of `others` uses it."""
-    keep = sources_of(others)
+def free(
+    sources: Iterable[Source],
+    others: Iterable[ModelSettings],
+    home: Path,
+    spared: Iterable[Source] = (),
+) -> int:
+    """Deletes what was downloaded or converted for them, unless `others` or `spared` use it."""
+    keep = [*sources_of(others), *spared]
     return sum(storage.free(source, home, keep) for source in sources)

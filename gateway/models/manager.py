@@ -6,11 +6,12 @@ gateway that shares the store does the second step when it sees the first.
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
 from backends.artifacts.sources import Source
+from backends.artifacts.storage import stored_sources
 from backends.errors import LoadError
 from gateway.errors import GatewayError, quoted, unavailable
 from gateway.models import files
@@ -100,6 +101,8 @@ class ModelManager:
         self.adding[row.name] = Progress("loading")
         try:
             sources = await asyncio.to_thread(files.missing, sources, machine.settings.home)
+            # Its files may be here under another name, with or without a quantisation.
+            earlier = await asyncio.to_thread(stored_sources, machine.settings.home)
             yield self.adding[row.name]
             async for progress in files.load(candidate):
                 self.adding[row.name] = progress
@@ -112,7 +115,7 @@ class ModelManager:
         except LoadError as error:
             # A download that broke off can go on from there, as can one that a shutdown ended.
             if not (self.adding[row.name].is_part_way or candidate.is_closed):
-                await self._free(sources, but_for=candidate)
+                await self._free(sources, but_for=candidate, spared=earlier)
             message = f"The model {quoted(row.name)} was not added: {error}."
             raise GatewayError(message, param="source", code="invalid_model") from error
         finally:
@@ -167,7 +170,12 @@ class ModelManager:
             newcomers = catalog.arrange(catalog.configured, rows, tried)
         catalog.in_background(catalog.preload(newcomers))
 
-    async def _free(self, sources: list[Source], but_for: ManagedModel | None = None) -> int:
+    async def _free(
+        self,
+        sources: list[Source],
+        but_for: ManagedModel | None = None,
+        spared: Iterable[Source] = (),
+    ) -> int:
         machine = self.catalog.machine
         others = [each.settings for each in machine.models if each is not but_for]
-        return await asyncio.to_thread(files.free, sources, others, machine.settings.home)
+        return await asyncio.to_thread(files.free, sources, others, machine.settings.home, spared)

@@ -236,5 +236,11 @@ def test_a_download_shows_its_progress_and_is_deleted_if_it_does_not_load(tmp_pa
         counts = [each["completed"] for each in steps if each["status"] == "downloading"]
         assert (counts[0], counts[-1]) == (0, size)
         assert (last["status"], last["model"]["backend"], on_disk()) == ("ready", "llama", size)
+        assert remove(server, "tiny-GGUF:Q8_0").is_success
+        # Without its quantisation, the repo gives the same file, which was there before.
+        failed = server.http.post("/admin/models", json={"source": REPO, "context": 9999})
+        assert (failed.status_code, on_disk()) == (400, size)
+
+        assert server.http.post("/admin/models", json={"source": body["source"]}).is_success
         assert remove(server, "tiny-GGUF:Q8_0", files=True).json()["freed_bytes"] == size
         assert on_disk() == 0
