@@ -33,7 +33,7 @@ def load(spec: ModelSpec, home: Path) -> Engine:
 
 def _with_loader(spec: ModelSpec, home: Path, refresh: bool, work: Callable[[Loader], T]) -> T:
     source = spec.parsed_source
-    name, reason = choose(spec, describe(source, home, refresh=refresh), home)
+    name, reason = choose(spec, describe(source, home, refresh=refresh), home, refresh=refresh)
     log.info("%s: using the %s backend, as %s", source.name, name, reason)
     try:
         return work(loader_named(name))
@@ -44,7 +44,9 @@ def _with_loader(spec: ModelSpec, home: Path, refresh: bool, work: Callable[[Loa
     return work(loader_named("torch"))
 
 
-def choose(spec: ModelSpec, folder: Path | None, home: Path) -> tuple[str, str]:
+def choose(
+    spec: ModelSpec, folder: Path | None, home: Path, *, refresh: bool = False
+) -> tuple[str, str]:
     """`folder` has a checkpoint's config, and perhaps no weights yet. It is None for a GGUF."""
     if folder is None:
         return "llama", "it is a GGUF file"
@@ -56,7 +58,7 @@ def choose(spec: ModelSpec, folder: Path | None, home: Path) -> tuple[str, str]:
         return "torch", "`tensor_parallel` is set"
     if (reason := _reason_for_torch(spec, folder)) and not _torch_obstacle(spec, folder):
         return "torch", reason
-    if not (obstacle := _conversion_obstacle(spec, folder, home)):
+    if not (obstacle := _conversion_obstacle(spec, folder, home, refresh)):
         if reason:
             return "llama", "the torch backend cannot serve it"
         return "llama", "torch has no CUDA GPU here" if is_installed() else "torch is not installed"
@@ -83,10 +85,12 @@ def _torch_obstacle(spec: ModelSpec, folder: Path) -> str | None:
     return None
 
 
-def _conversion_obstacle(spec: ModelSpec, folder: Path, home: Path) -> str | None:
+def _conversion_obstacle(spec: ModelSpec, folder: Path, home: Path, refresh: bool) -> str | None:
     try:
-        from backends.llamacpp.convert.cache import check_convertible
+        from backends.llamacpp.convert.cache import check_convertible, earlier_failure
 
+        if not refresh and (cause := earlier_failure(folder, spec.parsed_source, home)):
+            return f"the last try failed, and `hearthgate pull` makes another: {cause}"
         check_convertible(folder, spec.parsed_source, home)
     except LoadError as error:
         return str(error)

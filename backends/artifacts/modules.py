@@ -35,6 +35,9 @@ class Modules:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         listed = read_json(folder / "modules.json", [])
+        for path in (Path(each["path"]) for each in listed):
+            if path.is_absolute() or ".." in path.parts:
+                raise self._refusal("has a module outside its folder")
         self.all = [Module(each["type"].rsplit(".")[-1], folder / each["path"]) for each in listed]
         self.settings: dict[str, Any] = read_json(folder / "config_sentence_transformers.json", {})
         self.transformer: dict[str, Any] = read_json(folder / "sentence_bert_config.json", {})

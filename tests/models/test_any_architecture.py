@@ -3,6 +3,7 @@
 import json
 import logging
 from importlib.metadata import version
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -52,6 +53,8 @@ def test_a_source_package_with_another_hash_is_not_unpacked(tmp_path, monkeypatc
     ("changes", "is_ours"),
     [
         ({"unsloth_version": "1", "attention_dropout": 0.1, "is_causal": True, "new": None}, True),
+        ({"num_beams": 1, "torchscript": False, "pruned_heads": {}, "min_length": 0}, True),
+        ({"pruned_heads": {"0": [1]}}, False),
         ({"is_causal": False}, False),
         ({"attention_multiplier": 0.5}, False),
         ({"auto_map": {"AutoModel": "own.Model"}}, False),
@@ -107,6 +110,36 @@ def test_auto_turns_to_torch_if_the_converter_fails(tmp_path, monkeypatch, caplo
     assert "odd tensor" in caplog.text
     with pytest.raises(ConverterError):
         auto.fetch(ModelSpec(source=f"{tmp_path}:Q4_0"), tmp_path)
+
+
+@pytest.mark.parametrize("is_lasting", [True, False])
+def test_auto_tries_a_failed_conversion_again_only_if_it_may_now_work(
+    tmp_path, monkeypatch, is_lasting
+):
+    described(folder := tmp_path / "model", novelty=1)
+    converter = Mock(side_effect=ConverterError("it met an odd tensor", is_lasting=is_lasting))
+    monkeypatch.setattr(writer, "run", converter)
+    monkeypatch.setattr(auto, "_torch_has_cuda", lambda: False)
+
+    def tries(refresh=False, **settings):
+        converter.reset_mock()
+        spec = ModelSpec(source=str(folder), **settings)
+        assert auto.fetch(spec, tmp_path, refresh=refresh) == folder
+        return converter.called
+
+    assert (tries(), tries()) == (True, not is_lasting)
+    assert tries(refresh=True)
+    described(folder, novelty=22)
+    assert (tries(), tries(), tries(trust_remote_code=True)) == (True, not is_lasting, True)
+
+
+@pytest.mark.parametrize("path", ["../other", "/other"])
+def test_a_module_outside_the_models_folder_is_refused(tmp_path, path):
+    checkpoint = described(tmp_path)
+    modules = [{"type": "Transformer", "path": ""}, {"type": "Pooling", "path": path}]
+    (tmp_path / "modules.json").write_text(json.dumps(modules))
+    with pytest.raises(LoadError, match="outside its folder"):
+        official_architecture(checkpoint)
 
 
 @pytest.mark.heavy

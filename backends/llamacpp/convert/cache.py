@@ -11,6 +11,8 @@ from backends.artifacts.hub import describe, locate
 from backends.artifacts.sources import Source
 from backends.artifacts.storage import conversion_stem, digest, note_conversion
 from backends.llamacpp.convert.formats import choose_format
+from backends.llamacpp.convert.official.job import ConverterError
+from backends.llamacpp.convert.official.package import VERSION
 from backends.llamacpp.inventory import is_whole
 
 log = logging.getLogger(__name__)
@@ -43,6 +45,13 @@ def find_converted(folder: Path, source: Source, home: Path) -> Path | None:
     return target if is_whole(target := _target(stem, folder)) else None
 
 
+def earlier_failure(folder: Path, source: Source, home: Path) -> str | None:
+    """Why llama.cpp's converter failed on these very files, if it did."""
+    stem = conversion_stem(source, choose_format(Checkpoint(folder), source.quant), home)
+    note = _failure_note(_target(stem, folder), source)
+    return note.read_text("utf-8", "replace") if note.exists() else None
+
+
 def converted(folder: Path, source: Source, home: Path) -> Path:
     if target := find_converted(folder, source, home):
         return target
@@ -59,7 +68,12 @@ def converted(folder: Path, source: Source, home: Path) -> Path:
             for stale in stem.parent.glob(f"{glob.escape(stem.name)}-*"):
                 stale.unlink()
             log.info("converting %s to GGUF, once", source.name)
-            convert(checkpoint, target, quant, source.name, trusted=source.code)
+            try:
+                convert(checkpoint, target, quant, source.name, trusted=source.code)
+            except ConverterError as error:
+                if error.is_lasting:
+                    _failure_note(target, source).write_text(str(error), "utf-8", "replace")
+                raise
             note_conversion(source, quant, home)
     return target
 
@@ -68,3 +82,8 @@ def _target(stem: Path, folder: Path) -> Path:
     files = sorted(path for pattern in _INPUTS for path in folder.glob(pattern))
     stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     return Path(f"{stem}-{digest(repr((CONVERTER_VERSION, stamps)))}.gguf")
+
+
+def _failure_note(target: Path, source: Source) -> Path:
+    """Another release of the converter, or the repo's own tokenizer, deserves another try."""
+    return target.with_suffix(f".{VERSION}{'+py' * source.code}.failed")

@@ -20,6 +20,11 @@ _WITHOUT_EFFECT = re.compile(
     r"|initializer_range|use_cache|gradient_checkpointing|pretraining_tp|attn_implementation"
     r"|return_dict|tokenizer_class|finetuning_task|directionality|is_llama_config"
     r"|do_sample|temperature|top_[kp]|max_length|transformers\.js_config"
+    # Older releases of transformers could save all of these with any model.
+    r"|(min|max_sequence|model_max)_length|num_(beams|beam_groups|return_sequences)|typical_p"
+    r"|(diversity|length|repetition)_penalty|(encoder_)?no_repeat_ngram_size|early_stopping"
+    r"|return_dict_in_generate|remove_invalid_values|task_specific_params|torchscript"
+    r"|use_bfloat16|tf_legacy_loss|chunk_size_feed_forward|tie_encoder_decoder"
 )
 # Known at this value only.
 _USUAL: dict[str, Any] = {
@@ -29,6 +34,7 @@ _USUAL: dict[str, Any] = {
     "use_mrope": False,
     "add_cross_attention": False,
     "is_encoder_decoder": False,
+    "pruned_heads": {},
 }
 
 

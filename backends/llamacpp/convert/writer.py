@@ -93,7 +93,8 @@ def _check_loads(path: Path, name: str) -> None:
     params = lib.llama_model_default_params()
     params.no_alloc, params.load_mode, params.n_gpu_layers = True, lib.LLAMA_LOAD_MODE_NONE, 0
     if not (model := lib.llama_model_load_from_file(os.fsencode(path), params)):
-        raise ConverterError(f"libllama cannot load the conversion of {name} ({take_error()})")
+        problem = f"libllama cannot load the conversion of {name} ({take_error()})"
+        raise ConverterError(problem, is_lasting=True)
     lib.llama_model_free(model)
 
 

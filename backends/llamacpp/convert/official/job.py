@@ -8,6 +8,11 @@ from backends.errors import LoadError
 class ConverterError(LoadError):
     """llama.cpp's converter knows the architecture, and failed on this checkpoint."""
 
+    def __init__(self, message: str, *, is_lasting: bool = False) -> None:
+        super().__init__(message)
+        # Whether the checkpoint is the cause, and not the machine.
+        self.is_lasting = is_lasting
+
 
 class Job(msgspec.Struct):
     tree: str

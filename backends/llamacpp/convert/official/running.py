@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 _PROGRAM = "backends.llamacpp.convert.official.program"
 _PACKAGES = {"google": "protobuf", "yaml": "pyyaml"}
+_OF_THE_MACHINE = ("OSError", "MemoryError", "ImportError")
 
 
 def run(job: Job) -> None:
@@ -44,7 +45,8 @@ def run(job: Job) -> None:
     if last.error or child.returncode or not Path(job.output).exists():
         cause = one_line(last.error or f"it ended with status {child.returncode}")[:400]
         raise ConverterError(
-            f"llama.cpp's converter failed on {job.name} ({cause}). Serve a GGUF repo of it"
+            f"llama.cpp's converter failed on {job.name} ({cause}). Serve a GGUF repo of it",
+            is_lasting=bool(last.error) and not cause.startswith(_OF_THE_MACHINE),
         )
 
 
