@@ -17,8 +17,10 @@ def stamp(path: Path) -> str:
 
     The time of a file's last change is in it, which no copying tool can set back.
     """
-    parts = [path.with_name(name) for name in split_parts(path.name)]
-    files = sorted(filter(Path.is_file, path.iterdir())) if path.is_dir() else parts
+    if path.is_dir():
+        files = sorted(filter(Path.is_file, path.iterdir()))
+    else:
+        files = [path.with_name(name) for name in split_parts(path.name)]
     statuses = ((bytes(file.resolve()), file.stat()) for file in files)
     return digest([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in statuses])
 
