@@ -79,7 +79,11 @@ def encoder_settings(
     inputs = 4 if model.has_state else 64
     room = max(context, spec.batch_tokens or ENCODER_BATCH_TOKENS, inputs)
     sizes = {"n_ctx": room, "n_batch": room, "n_ubatch": room, "n_seq_max": inputs}
-    return {"embeddings": True, "pooling_type": POOLING_TYPES[pooling], **sizes}
+    settings = {"embeddings": True, "pooling_type": POOLING_TYPES[pooling], **sizes}
+    # A file of T5's encoder does not say that it attends both ways, and would be run causally.
+    if lib.llama_model_has_encoder(model.handle):
+        settings["attention_type"] = lib.LLAMA_ATTENTION_TYPE_NON_CAUSAL
+    return settings
 
 
 def _places(spec: ModelSpec, window: int, capacity: int, *, has_state: bool) -> tuple[int, int]:
