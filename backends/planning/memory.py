@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 # Kept clear on each device, for drivers, for other programs and for the estimate's error.
 _MARGIN, _MOST_MARGIN = 0.1, 2**30
+FREE = "that is free"
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,8 +21,8 @@ class Memory:
     copies: int = 1
     gpu_copies: int = 1
     # Where the two figures come from, for messages.
-    host_origin: str = "that is free"
-    gpu_origin: str = "that is free"
+    host_origin: str = FREE
+    gpu_origin: str = FREE
 
     def usable(self) -> "Memory":
         return replace(self, host=_usable(self.host), gpus=tuple(map(_usable, self.gpus)))

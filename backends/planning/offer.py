@@ -8,7 +8,7 @@ from backends.artifacts.hub import describe, find_local, weights_bytes
 from backends.artifacts.sources import Source
 from backends.errors import LoadError
 from backends.planning import wording
-from backends.planning.memory import Memory
+from backends.planning.memory import FREE, Memory
 from backends.planning.room import given_room
 from backends.spec import ModelSpec
 from backends.system.hardware import plannable_memory
@@ -58,7 +58,7 @@ def _limit(
     free: int, own: int | None, budget: int | None, copies: int, gpu: str
 ) -> tuple[int, str]:
     """A model's own setting may exceed what is free, since the system can page weights in."""
-    limit, origin = (own, f"that `{gpu or 'host_'}memory` gives") if own else (free, "that is free")
+    limit, origin = (own, f"that `{gpu or 'host_'}memory` gives") if own else (free, FREE)
     if budget and budget // copies < limit:
         return budget // copies, f"that `{gpu}memory_budget` allows"
     return limit, origin

@@ -1,7 +1,7 @@
 """Says what a plan chose and why, or why there is none."""
 
 from backends.base import Plan
-from backends.planning.memory import Memory, with_margin
+from backends.planning.memory import FREE, Memory, with_margin
 from backends.planning.placement import Placement
 from backends.planning.shape import Shape, bits_of
 from backends.spec import ModelSpec
@@ -84,14 +84,22 @@ def refusal(
     )
     if fixes:
         return f"{problem}. It would fit with {', or with '.join(fixes)}"
-    return f"{problem}. {_smaller_weights(shape.weights - (need - free), shape.parameters)}"
+    advice = _smaller_weights(shape.weights - (need - free), shape.parameters)
+    return f"{problem}. {advice}{_way_round(memory) if room == _host_room(memory) else ''}"
 
 
 def download_refusal(weights: int, parameters: int, memory: Memory, room: int) -> str:
     rooms = [_host_room(memory), *[_gpu_room(memory)] * bool(memory.gpus and not memory.is_unified)]
     problem = f"it was not downloaded: its {size(weights)} of weights do not fit in"
     # A fifth is for the cache and the process.
-    return f"{problem} {' and '.join(rooms)}. {_smaller_weights(room * 4 // 5, parameters)}"
+    advice = _smaller_weights(room * 4 // 5, parameters)
+    return f"{problem} {' and '.join(rooms)}. {advice}{_way_round(memory)}"
+
+
+def _way_round(memory: Memory) -> str:
+    """Weights can be paged in from the disk, which some prefer to a smaller model."""
+    is_measured = memory.host_origin == FREE
+    return ". To try it anyway, set `host_memory` above what is free" if is_measured else ""
 
 
 def _smaller_weights(most: int, parameters: int) -> str:

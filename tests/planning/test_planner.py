@@ -148,7 +148,7 @@ def test_settings_beat_the_planner(planned):
     [
         ("Llama-3.1-8B", "8 GB laptop", {}, r"needs 5\.\d GB.* such as this model in Q2_K"),
         ("gpt-oss-120b", "8 GB card", {}, "beyond what the GPU takes. A smaller model would fit"),
-        ("Llama-3.3-70B", "32 GB Mac", {}, "24.0 GB of main memory that is free"),
+        ("Llama-3.3-70B", "32 GB Mac", {}, "24.0 GB of main memory that is free.*`host_memory`"),
         ("Llama-3.1-8B", "8 GB card", {"gpu_layers": 99, "context": 32_768}, "no `gpu_layers`"),
         ("GLM-4.7-Flash", "32 GB laptop", {"context": 202_752}, '`kv_cache = "int8"`'),
     ],
