@@ -100,7 +100,8 @@ def _layer(module: Module) -> Layer:
     if module.kind == "Normalize":
         return Layer(module.kind, save({}))
     if not (path := module.folder / "model.safetensors").exists():
-        raise LoadError(f"{path} is missing; save the model again with sentence-transformers")
+        fix = "`hearthgate pull` the model, or save it again with sentence-transformers"
+        raise LoadError(f"{path} is missing; {fix}")
     with safe_open(path, "numpy") as file:
         named = {name: np.asarray(file.get_tensor(name), np.float32) for name in file.keys()}  # noqa: SIM118
     has_residual = bool(module.config.get("use_residual"))

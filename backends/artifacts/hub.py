@@ -12,7 +12,7 @@ from backends.artifacts import records
 from backends.artifacts.progress import meter
 from backends.artifacts.records import Download
 from backends.artifacts.selection import choose_files, is_weights
-from backends.artifacts.sources import Source, is_gguf, split_parts
+from backends.artifacts.sources import Source, is_companion, is_gguf, split_parts
 from backends.errors import LoadError
 from backends.system.files import read_json
 from backends.system.logs import one_line
@@ -65,7 +65,8 @@ def _local(source: Source, home: Path) -> Download | None:
     if source.is_local:
         return _on_disk(source, home)
     known = records.read_record(records.record_path(source, home))
-    return known if known and known.is_whole else None
+    # An earlier release may have recorded a draft as the model.
+    return known if known and known.is_whole and not is_companion(known.files[0]) else None
 
 
 def _on_disk(source: Source, home: Path) -> Download:

@@ -56,6 +56,10 @@ def is_gguf(name: str) -> bool:
     return name.lower().endswith(".gguf")
 
 
+def is_companion(name: str) -> bool:
+    return is_gguf(name) and bool(_COMPANION.search(name))
+
+
 def split_stem(name: str) -> str:
     """The name that a split file would have in one piece."""
     match = _SPLIT_PART.fullmatch(name)
@@ -91,7 +95,7 @@ def choose_gguf(names: list[str], quant: str | None, where: str) -> list[str]:
 def _models(names: list[str], where: str) -> dict[str, str]:
     """One part of each model, by the name that the model would have in one piece."""
     files = sorted(filter(is_gguf, names))
-    possible = [name for name in files if not _COMPANION.search(name)]
+    possible = [name for name in files if not is_companion(name)]
     if not possible:
         raise LoadError(f"{where} has no model, only drafts or projectors such as {files[0]}")
     certain = [name for name in possible if not _PERHAPS_COMPANION.search(name)]

@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 from huggingface_hub import constants, hf_hub_download
 
-from backends.artifacts import hub, storage
+from backends.artifacts import hub, records, storage
 from backends.artifacts.progress import Progress, reporting
 from backends.artifacts.sources import Source
 from backends.errors import LoadError
@@ -147,3 +147,10 @@ def test_a_folders_own_model_comes_before_one_in_a_subfolder(tmp_path):
         (tmp_path / name).touch()
     assert hub.locate(Source(str(tmp_path)), tmp_path).name == "chat-Q8_0.gguf"
     assert hub.locate(Source(str(tmp_path), "q4_k_m"), tmp_path).name == "other-Q4_K_M.gguf"
+
+
+def test_a_draft_that_an_earlier_release_took_for_the_model_is_not_served(asked, tmp_path):
+    (tmp_path / "eagle3-Q4_K_M.gguf").touch()
+    mistake = records.Download(str(tmp_path), ["eagle3-Q4_K_M.gguf"])
+    records.write_record(records.record_path(source("q4_k_m"), tmp_path), mistake)
+    assert hub.locate(source("q4_k_m"), tmp_path).name == "m-Q4_K_M.gguf"
