@@ -185,12 +185,23 @@ class Scheduler:
 
     def _admit_into(self, batch: Batch, queue: Turns) -> None:
         for sequence in queue.in_order(self.running):
+            if queue is self.waiting and self._is_place_kept_from(sequence):
+                break
             if self._admit(sequence, batch):
                 if self._adapters and batch.adapter is None:
                     batch.adapter = sequence.adapter
                 batch.add(sequence)
                 if not self._has_room(batch, queue):
                     break
+
+    def _is_place_kept_from(self, sequence: Sequence) -> bool:
+        """For an owner who runs fewer, and waits for a prefix to be computed or restored.
+
+        Or it would be taken away again at once, and in a full cache that would never end.
+        """
+        live = [each for each in self.running if not each.background]
+        is_scarce = self.waiting in self._crowded or len(live) + 1 == self._runtime.max_running
+        return is_scarce and self.waiting.has_one_with_fewer(sequence.owner, live)
 
     def _admit(self, sequence: Sequence, batch: Batch) -> bool:
         if following := self._leaders.get(sequence):

@@ -28,6 +28,10 @@ class Turns:
         most = max(places.values(), default=0)
         return any(places[owner] + 2 <= most for owner in self._queues)
 
+    def has_one_with_fewer(self, owner: str, running: list[Sequence]) -> bool:
+        places = Counter(each.owner for each in running)
+        return any(places[other] < places[owner] for other in self._queues)
+
     def add(self, sequence: Sequence, *, first: bool = False) -> None:
         queue = self._queues.setdefault(sequence.owner, OrderedDict())
         queue[sequence] = None

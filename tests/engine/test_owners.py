@@ -104,6 +104,25 @@ def test_a_full_cache_preempts_the_owner_who_runs_the_most():
     assert [sequence.owner for sequence in engine.scheduler.running] == list("aaab")
 
 
+@pytest.mark.parametrize("max_running", [5, 8])
+def test_a_full_cache_does_not_spin_while_an_owner_waits_for_a_prefix(max_running):
+    class Impatient(ScriptedRuntime):
+        tries = 0
+
+        def forward(self, chunks):
+            self.tries += 1
+            assert self.tries < 1000
+            return super().forward(chunks)
+
+    for capacity in (205, 215):
+        engine = scripted.engine(runtime := Impatient(capacity, max_running, batch_tokens=512))
+        engine.add(0, greedy([1], 12, n=6, owner="a"), 0.0)
+        events = [event for _ in range(8) for event in engine.step()]
+        engine.add(1, greedy(range(195), 2, n=2, owner="b"), 0.0)
+        assert [each.error for each in finish(engine, events).values()] == [None, None]
+        assert_idle(engine, runtime)
+
+
 def test_scopes_share_nothing_even_when_they_arrive_together():
     engine = scripted.engine(ScriptedRuntime())
     for expected in ([0, 0, 99], [99, 99, 99]):

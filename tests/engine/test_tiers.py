@@ -268,9 +268,7 @@ def test_two_servers_share_a_folder_while_it_is_being_cleared(folder):
     assert replies == [expected] * 8
 
 
-def test_others_are_stepped_while_the_disk_is_slow(filled, reply, monkeypatch):
-    may_read, read = threading.Event(), files.read
-    monkeypatch.setattr(files, "read", lambda path: may_read.wait(60) and read(path))
+def test_others_are_stepped_while_the_disk_is_slow(filled, reply, may_read):
     engine = Tiered(filled).engine
     engine.add(0, greedy(PROMPT, 4), 0.0)
     engine.add(1, greedy(text(1, 10), 20), 0.0)
@@ -309,6 +307,27 @@ def test_a_request_can_be_cancelled_while_it_is_restored(filled):
     assert tiered.engine.cancel(0)[0].done
     tiered.idle()
     assert_idle(tiered.engine, tiered.runtime)
+
+
+@pytest.fixture
+def may_read(monkeypatch):
+    """The disk gives nothing until this is set."""
+    event, read = threading.Event(), files.read
+    monkeypatch.setattr(files, "read", lambda path: event.wait(60) and read(path))
+    yield event
+    event.set()
+
+
+def test_a_place_is_kept_for_an_owner_whose_prompt_is_being_restored(filled, reply, may_read):
+    tiered = Tiered(filled, ScriptedRuntime(CAPACITY, max_running=2))
+    engine = tiered.engine
+    engine.add(0, greedy([1], 20, n=2, owner="ann"), 0.0)
+    events = engine.step()
+    engine.add(1, greedy(PROMPT, 4, owner="bob"), 0.0)
+    events += [event for _ in range(10) for event in engine.step()]
+    assert engine.load().preemptions == 1
+    may_read.set()
+    assert finish(engine, events)[1].texts == reply
 
 
 @pytest.mark.heavy
