@@ -35,6 +35,8 @@ class PrefixCache:
         self.free = list(reversed(range(runtime.slots)))
         # Finished sequences, by slot.
         self.parked: dict[int, Parked] = {}
+        # Slots that are being restored, with the tokens that they have taken from others.
+        self.restoring: dict[int, int] = {}
         # Parked slots that a request in progress will come back to. They leave last, in order.
         self._pinned: dict[int, None] = {}
         # For a parked slot, where its reply begins.
@@ -223,4 +225,4 @@ class PrefixCache:
 
     def _lengths(self, running: Iterable[Sequence]) -> dict[int, int]:
         parked = {slot: len(each.tokens) for slot, each in self.parked.items()}
-        return parked | {each.slot: each.position for each in running}
+        return parked | self.restoring | {each.slot: each.position for each in running}

@@ -318,6 +318,29 @@ def may_read(monkeypatch):
     event.set()
 
 
+def test_tokens_that_a_restore_has_taken_from_a_sliding_reply_are_not_moved(
+    filled, reply, may_read
+):
+    tiered = Tiered(filled)
+    tiered.runtime.can_shift, engine = True, tiered.engine
+    sliding = greedy(PROMPT[:400] + text(1, 620), 10, anchor=4)
+    engine.add(0, sliding, 0.0)
+    may_read.set()
+    events = []
+    while not any(each.is_writing for each in engine.scheduler.running):
+        events += engine.step()
+    # Or the parked start of the reply would show that its tokens are shared.
+    tiered.empty_live_cache()
+    may_read.clear()
+    engine.add(1, greedy(PROMPT, 4), 0.0)
+    while not any(event.done for event in events):
+        events += engine.step()
+    may_read.set()
+    outcomes = finish(engine, events)
+    assert outcomes[0].usage.dropped_tokens
+    assert (source(outcomes[1]), outcomes[1].texts) == (("disk", ALL), reply)
+
+
 def test_a_place_is_kept_for_an_owner_whose_prompt_is_being_restored(filled, reply, may_read):
     tiered = Tiered(filled, ScriptedRuntime(CAPACITY, max_running=2))
     engine = tiered.engine

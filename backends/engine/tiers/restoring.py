@@ -69,6 +69,7 @@ class Restorer:
         except (CacheFullError, BackendError):
             return
         self.sequence, self._reached, self._length = sequence, match.length, length
+        self._cache.restoring[self._slot] = match.length
         sequence.tier = "disk" if any(each.data is None for each in entries) else "memory"
         self._unasked = deque(entries)
         self._read_ahead()
@@ -154,5 +155,6 @@ class Restorer:
             if isinstance(source, Future):
                 source.cancel()
         self.sequence = None
+        self._cache.restoring.clear()
         self._asked.clear()
         self._unasked.clear()
