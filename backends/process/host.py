@@ -94,8 +94,10 @@ class Host:
 
     def _next_delivery(self) -> tuple[wire.Command, float] | None:
         while self._tiers and self._inbox.empty():
+            seconds = self._tiers.while_idle()
+            # Even with all done, other replicas may be saving the prompt that comes next.
             with suppress(queue.Empty):
-                return self._inbox.get(timeout=self._tiers.while_idle())
+                return self._inbox.get(timeout=wire.PULSE_SECONDS if seconds is None else seconds)
         return self._inbox.get()
 
     def _save_and_exit(self) -> NoReturn:

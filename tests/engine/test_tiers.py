@@ -268,6 +268,16 @@ def test_two_servers_share_a_folder_while_it_is_being_cleared(folder):
     assert replies == [expected] * 8
 
 
+def test_an_idle_worker_finds_what_another_has_saved(folder):
+    idle = Tiered(folder)
+    Tiered(folder).ask(PROMPT)
+    idle.tiers.store.disk._next_scan = 0
+    idle.idle()
+    # A scan that begins with the request comes too late for it.
+    idle.tiers.store.disk.scan_if_due = lambda: None
+    assert source(idle.ask(PROMPT)) == ("disk", ALL)
+
+
 def test_others_are_stepped_while_the_disk_is_slow(filled, reply, may_read):
     engine = Tiered(filled).engine
     engine.add(0, greedy(PROMPT, 4), 0.0)

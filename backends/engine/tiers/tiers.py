@@ -63,8 +63,6 @@ class Tiers:
         """Takes about as long as the last step did, at most."""
         last_step_seconds = self._scheduler.pace.last_step_seconds
         self._look_around()
-        if self.store.disk:
-            self.store.disk.scan_if_due()
         if self._restorer.sequence:
             is_alone = not self._scheduler.running
             seconds = _POLL_SECONDS if is_alone else last_step_seconds
@@ -131,6 +129,8 @@ class Tiers:
         return cleared
 
     def _look_around(self) -> None:
+        if self.store.disk:
+            self.store.disk.scan_if_due()
         self.store.collect()
         self._saver.notice(self._scheduler.running)
 
