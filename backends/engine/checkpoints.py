@@ -4,6 +4,7 @@ A recurrent state holds only the present, and a sliding window only the last tok
 is a copy of those at one length. The keys and values of the other layers stay in the slot.
 """
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,6 +12,9 @@ from typing import cast
 
 from backends.engine.marks import LIKELY
 from backends.engine.runtime import Resumes, Runtime, Saved
+from backends.errors import BackendError
+
+log = logging.getLogger(__name__)
 
 MOST_IN_A_SLOT = 32
 # As a chance: it serves only until the slot's next checkpoint.
@@ -75,7 +79,11 @@ class Checkpoints:
     def take(self, slot: int, length: int, chance: float) -> None:
         """Of a slot that holds `length` tokens."""
         if self.budget and all(each.length != length for each in self.of(slot)):
-            self.add(slot, length, self._resumes.checkpoint(slot), chance)
+            try:
+                self.add(slot, length, self._resumes.checkpoint(slot), chance)
+            except (BackendError, MemoryError) as error:
+                # No reply depends on it.
+                log.warning("cannot take a checkpoint: %r", error)
 
     def adopt(self, slot: int, length: int, saved: Saved) -> None:
         """Let a slot whose tokens were restored go on from `length`. An error leaves it empty."""

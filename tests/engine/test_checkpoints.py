@@ -8,6 +8,7 @@ from backends.base import Ask, Sampling, Score, Stretch
 from backends.engine.checkpoints import MOST_IN_A_SLOT
 from backends.engine.marks import find_marks
 from backends.engine.runtime import CacheFullError, Resumes
+from backends.errors import BackendError
 from tests.support import scripted
 from tests.support.chats import OPENING, START, SYSTEM, THINK, text, turn
 from tests.support.driving import assert_idle, computed, finish, greedy, run
@@ -93,6 +94,17 @@ def test_a_checkpoint_that_finds_no_room_is_a_miss():
             raise CacheFullError
 
     engine, runtime = hybrid(kind=Cramped)
+    assert [reused(engine, SYSTEM + OPENING) for _ in range(2)] == [0, 0]
+    assert_idle(engine, runtime)
+
+
+@pytest.mark.parametrize("error", [MemoryError, BackendError("no")])
+def test_a_checkpoint_that_cannot_be_taken_is_a_miss(error):
+    class Failing(ScriptedRuntime):
+        def checkpoint(self, slot):
+            raise error
+
+    engine, runtime = hybrid(kind=Failing)
     assert [reused(engine, SYSTEM + OPENING) for _ in range(2)] == [0, 0]
     assert_idle(engine, runtime)
 
