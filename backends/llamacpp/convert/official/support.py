@@ -11,7 +11,7 @@ from backends.llamacpp.convert.official.package import source_tree
 from backends.system.extras import INSTALL_COMMAND, missing
 
 _QUANT_METHODS = ("bitnet", "compressed-tensors", "fp8", "gptq", "modelopt", "mxfp4", "mxfp8")
-# The converter's modules for diffusion models, and for T5, whose encoder gave wrong vectors.
+# The converter's modules for diffusion models, and for T5, which stays on torch.
 _UNSERVED = ("dream", "llada", "t5")
 # libllama runs other encoders' classifiers with a layer missing, or the wrong activation.
 _ENCODER_RERANKERS = ("roberta", "xlm-roberta", "modernbert")
