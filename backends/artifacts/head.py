@@ -10,7 +10,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401 (it lets safetensors give numpy a bfloat16 tensor)
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
@@ -96,13 +95,20 @@ def read_head(checkpoint: Checkpoint) -> Head:
         raise LoadError(f"the weights in {where} are truncated or damaged ({error})") from error
 
 
+def _open(path: Path) -> Any:
+    # This lets safetensors give numpy a bfloat16 tensor. It takes up to a second to import.
+    import ml_dtypes  # noqa: F401
+
+    return safe_open(path, "numpy")
+
+
 def _layer(module: Module) -> Layer:
     if module.kind == "Normalize":
         return Layer(module.kind, save({}))
     if not (path := module.folder / "model.safetensors").exists():
         fix = "`hearthgate pull` the model, or save it again with sentence-transformers"
         raise LoadError(f"{path} is missing; {fix}")
-    with safe_open(path, "numpy") as file:
+    with _open(path) as file:
         named = {name: np.asarray(file.get_tensor(name), np.float32) for name in file.keys()}  # noqa: SIM118
     has_residual = bool(module.config.get("use_residual"))
     return Layer(module.kind, save(named), module.activation, has_residual)
@@ -123,7 +129,7 @@ def _row(files: list[Path], names: list[str], index: int) -> Array:
     """Of the first of these matrices that the checkpoint has, without reading the rest of it."""
     for name in names:
         for path in files:
-            with safe_open(path, "numpy") as file:
+            with _open(path) as file:
                 for key in (key for key in file.keys() if f".{key}".endswith(f".{name}")):  # noqa: SIM118
                     return np.asarray(file.get_slice(key)[index : index + 1], np.float32)
     raise LoadError(f"the weights in {files[0].parent} lack {names[0]}")
