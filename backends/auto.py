@@ -74,7 +74,17 @@ def _reason_for_torch(spec: ModelSpec, folder: Path) -> str | None:
     classes = read_json(folder / "config.json").get("auto_map") or {}
     if spec.trust_remote_code and any(name.startswith("AutoModel") for name in classes):
         return "it has code of its own, which is trusted"
+    if spec.peft_adapters and not _takes_peft_on_llama(folder):
+        return "it may be given PEFT adapters (`peft_adapters`), which it cannot take on llama"
     return "there is a CUDA GPU" if _torch_has_cuda() else None
+
+
+def _takes_peft_on_llama(folder: Path) -> bool:
+    """Adapters are converted as our own converter lays weights out."""
+    from backends.artifacts.checkpoint import Checkpoint
+    from backends.llamacpp.convert.architectures import obstacle
+
+    return obstacle(Checkpoint(folder)) is None
 
 
 def _torch_obstacle(spec: ModelSpec, folder: Path) -> str | None:

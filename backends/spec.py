@@ -73,6 +73,7 @@ class ModelSpec(BaseModel):
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], AnyCase] = "auto"
     memory_fraction: float | None = Field(None, gt=0, le=1)
     fast_path: bool = True
+    peft_adapters: bool | None = None
     allow_pickle: bool = False
     trust_remote_code: bool = False
 

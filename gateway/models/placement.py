@@ -9,6 +9,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from backends.artifacts.adapters import PEFT_CONFIG
 from backends.base import Backend
 from backends.errors import LoadError
 from backends.planning.room import Room
@@ -33,6 +34,9 @@ async def new_backend(
     room: Callable[[], Room],
 ) -> Backend:
     """`room` is asked at each start of a worker, since other models come and go."""
+    if model.backend == "auto" and model.peft_adapters is None:
+        found = await asyncio.to_thread(any, server.adapter_folder.rglob(PEFT_CONFIG))
+        model = model.model_copy(update={"peft_adapters": found or None})
     if ray_address:
         members = await asyncio.to_thread(_on_ray, name, model, server, ray_address)
     elif model.replicas > 1:

@@ -181,6 +181,8 @@ def test_gguf_is_not_for_torch(tmp_path):
         ("llama", {"quantize": "q4_0"}, True, "llama"),
         ("llama", {"dtype": "float32"}, False, "torch"),
         ("gemma2", {}, False, "llama"),
+        ("gemma2", {"peft_adapters": True}, False, "torch"),
+        ("llama", {"peft_adapters": True}, False, "llama"),
         ("helium", {}, False, "torch"),
         ("lfm2", {}, True, "llama"),
     ],
@@ -194,8 +196,16 @@ def test_auto_chooses(tmp_path, monkeypatch, model_type, settings, cuda, expecte
 
 
 @pytest.mark.heavy
+def test_a_peft_adapter_in_the_folder_keeps_gpt2_on_torch(tmp_path):
+    (adapter := tmp_path / "adapters" / "team" / "poet").mkdir(parents=True)
+    (adapter / "adapter_config.json").write_text("{}")
+    with serving(tmp_path, "", GPT2) as server:
+        assert server.client.models.retrieve("gpt2").backend == "torch"
+
+
+@pytest.mark.heavy
 def test_auto_converts_gpt2_on_a_cpu_and_logs_why(tmp_path, home):
-    with serving(tmp_path, "", GPT2, home=home) as server:
+    with serving(tmp_path, "", GPT2, home=home, HEARTHGATE_ADAPTER_DIR=str(tmp_path)) as server:
         reply = complete(server, "One, two, three,", model="gpt2", temperature=0, max_tokens=1)
         assert reply.choices[0].text == " four"
         assert "using the llama backend, as torch has no CUDA GPU" in server.log

@@ -1,5 +1,6 @@
 """The latest prompts of each key, kept in memory to compare the next one with."""
 
+import sys
 from array import array
 from bisect import bisect, insort
 from collections import deque
@@ -70,7 +71,8 @@ class _Prompts:
 
 
 def _size(prompt: Prompt) -> int:
-    return _OVERHEAD_BYTES + len(prompt.packed) + len(prompt.text) + 8 * len(prompt.tool_hashes)
+    contents = len(prompt.packed) + sys.getsizeof(prompt.text) + 40 * len(prompt.tool_hashes)
+    return _OVERHEAD_BYTES + contents
 
 
 class PromptHistory:
