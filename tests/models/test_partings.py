@@ -3,8 +3,10 @@
 import pytest
 from msgspec import json
 
+from backends.base import Usage
 from gateway.chat.conversation import Conversation, Message, Text, Tool, ToolCall
 from gateway.chat.plan import plan_chat
+from gateway.inference.misses.explanation import compare, explain
 from gateway.inference.misses.history import PROMPTS_A_KEY, Prompt, PromptHistory
 from gateway.inference.misses.places import locate, tool_hashes
 from tests.support.histories import PARAMETERS, real
@@ -44,6 +46,12 @@ def test_each_change_is_found_in_its_own_message_or_tool(template):
         "call": (None, 4, None),
         "result": (None, 5, len("It has ")),
     }
+
+
+@pytest.mark.parametrize(("cached", "miss"), [(7763, "new"), (7753, "new"), (7000, "evicted")])
+def test_a_next_turn_that_resumes_from_the_last_checkpoint_is_no_eviction(cached, miss):
+    precedent = compare(Prompt.of([1] * 7933), Prompt.of([1] * 7763), None)
+    assert explain(Usage(prompt_tokens=7933, cached_tokens=cached), precedent).miss == miss
 
 
 def test_a_long_conversation_takes_one_place_and_the_oldest_prompt_goes_first():

@@ -10,6 +10,8 @@ from schemas.common import CacheMiss, CacheReport, Parting
 
 # Templates rewrite the last few tokens of a prompt once it has been answered.
 _SLACK_TOKENS = 8
+# A hybrid model resumes from a checkpoint, which may lie this far before a turn's start.
+_REREAD_TOKENS = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +42,8 @@ def explain(usage: Usage, precedent: Precedent | None) -> CacheReport:
     lost = precedent.shared - usage.cached_tokens
     # Another key's prompt, or one from before a restart, may have given more.
     parting = precedent.parting if lost >= 0 else None
-    miss: CacheMiss = "evicted" if lost > _SLACK_TOKENS else "new"
+    is_evicted = lost > (_REREAD_TOKENS if source else _SLACK_TOKENS)
+    miss: CacheMiss = "evicted" if is_evicted else "new"
     if parting and (miss == "new" or lost < usage.prompt_tokens - precedent.shared):
         miss = "parted"
     return CacheReport(source=source, miss=miss, parted_at=parting)
