@@ -177,6 +177,14 @@ def test_a_model_answers_to_its_aliases_and_its_source(server, name):
     assert chat(server, model=name, max_tokens=1).model == name
 
 
+def test_the_list_gives_the_context_under_each_name_that_clients_look_for(script):
+    listed = script.http.get("/v1/models").json()
+    names = "context_length", "context_window", "max_context_length", "max_model_len"
+    assert [listed["data"][0][name] for name in names] == [4096] * 4
+    assert {"chat", "tools", "insert"} <= set(listed["data"][0]["capabilities"])
+    assert listed["models"] == []
+
+
 def test_every_reply_has_its_own_request_id(script):
     replies = [script.client.completions.create(model="chat", prompt=say("a")) for _ in range(2)]
     assert len({reply._request_id for reply in replies} - {None}) == 2
