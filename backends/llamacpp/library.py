@@ -10,7 +10,8 @@ from typing import Any
 
 from backends.errors import LoadError
 from backends.llamacpp import amx
-from backends.llamacpp.kernels import CHECKED_RELEASES, Kernels
+from backends.llamacpp.kernels import Kernels
+from backends.llamacpp.kernels.building import CHECKED_RELEASES
 from backends.llamacpp.lazy_cache import clear_lazily
 
 kernels = Kernels()

@@ -10,7 +10,8 @@ import pytest
 from backends.artifacts import hub
 from backends.artifacts.records import Download
 from backends.artifacts.sources import Source
-from backends.llamacpp import kernels, loader
+from backends.llamacpp import loader
+from backends.llamacpp.kernels import building
 from backends.spec import ModelSpec
 from tests.support import tiny
 from tests.support.kernels import require_kernels
@@ -26,7 +27,7 @@ DAMAGE = {
 def test_a_truncated_kernel_library_does_not_crash_the_start(tmp_path):
     require_kernels()
     (folder := tmp_path / "hearthgate").mkdir()
-    os.truncate(shutil.copy(kernels._built(), folder), 5000)
+    os.truncate(shutil.copy(building.built(), folder), 5000)
     code = "from backends.llamacpp.library import kernels; assert not kernels.obstacle"
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
     subprocess.run([sys.executable, "-c", code], env=environment, check=True)
@@ -34,11 +35,11 @@ def test_a_truncated_kernel_library_does_not_crash_the_start(tmp_path):
 
 def test_a_kernel_library_with_any_changed_byte_is_not_loaded(tmp_path):
     require_kernels()
-    data, copy = kernels._built().read_bytes(), tmp_path / "copy.so"
+    data, copy = building.built().read_bytes(), tmp_path / "copy.so"
     flipped = data[:9000] + bytes([data[9000] ^ 1]) + data[9001:]
     for content in (data, flipped, *(damage(data) for damage in DAMAGE.values())):
         copy.write_bytes(content)
-        assert kernels._is_whole(copy) == (content == data)
+        assert building.is_whole(copy) == (content == data)
 
 
 def test_a_damaged_conversion_is_made_again(tmp_path):

@@ -3,7 +3,6 @@
 import ctypes
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,7 +17,6 @@ from tests.support import ggml, tiny
 from tests.support.kernels import require_kernels
 
 TOKENS = np.random.default_rng(0).integers(10, 300, 400).tolist()
-HAS_VNNI = sys.platform == "linux" and "avx512_vnni" in Path("/proc/cpuinfo").read_text()
 
 
 @pytest.fixture(autouse=True)
@@ -26,12 +24,10 @@ def _loaded():
     require_kernels()
 
 
-@pytest.fixture(params=["avx2", *["vnni"] * HAS_VNNI])
+@pytest.fixture(params=kernels.usable)
 def instructions(request):
-    switch = ctypes.c_int.in_dll(ctypes.CDLL(None), "hearthgate_vnni_switch")
-    switch.value = request.param == "vnni"
-    yield
-    switch.value = True
+    with kernels.limited_to(request.param):
+        yield
 
 
 def mixed_passes(runtime):

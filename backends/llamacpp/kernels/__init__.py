@@ -1,50 +1,70 @@
-"""Builds this folder's x86 kernels, once, and puts them in the place of ggml's.
+"""Puts this folder's x86 kernels in the place of ggml's.
 
 Linux binds a library's calls to the first definition that was loaded, so ours are loaded before
 ggml is. Wherever that cannot be done, ggml's own run.
 """
 
 import ctypes
-import hashlib
 import logging
 import os
-import shutil
-import subprocess
-from importlib.metadata import PackageNotFoundError, distribution
-from pathlib import Path
-
-import platformdirs
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import PackageNotFoundError
+from itertools import count, takewhile
 
 from backends.engine.sampler import QuickDraw
-from backends.system.files import atomic
+from backends.llamacpp.kernels.building import FILES, built
 from backends.system.logs import one_line
 
 log = logging.getLogger(__name__)
 
-# They rely on ggml's inner functions, which any release may change.
-CHECKED_RELEASES = ("0.3.38",)
-_STOCK = (
-    "ggml_backend_buffer_name",
-    "ggml_barrier",
-    "ggml_compute_forward_flash_attn_ext",
-    "ggml_cpu_extra_compute_forward",
-    "llamafile_sgemm",
-)
-_FILES = sorted(Path(__file__).parent.glob("*.[ch]"))
-_FEATURES = ("avx2", "fma", "f16c")
-_FLAGS = ("-O2", "-ffp-contract=fast", "-shared", "-fPIC", *(f"-m{each}" for each in _FEATURES))
+# In the order of `Instructions` in table.h. With "off", ggml's kernels do everything.
+INSTRUCTIONS = ("off", "avx2", "avx512", "amx")
+
+
+class _Row(ctypes.Structure):
+    """`Kernel` in table.h."""
+
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("op", ctypes.c_int),
+        ("typed", ctypes.c_int),
+        ("types", ctypes.c_uint64),
+        ("functions", ctypes.c_void_p * 3),
+        ("instructions", ctypes.c_int),
+        ("calls", ctypes.c_uint64),
+    )
 
 
 class Kernels:
     def __init__(self) -> None:
         self._library: ctypes.CDLL | None = None
+        self._rows: list[_Row] = []
+        self._chosen = ctypes.c_int()
         # Why ggml's own run, if they do.
         self.obstacle: str | None = None
+        # The instruction sets that can be chosen here, the best last.
+        self.usable: tuple[str, ...] = ()
         try:
-            self._library = ctypes.CDLL(str(_built()), ctypes.RTLD_GLOBAL)
+            self._load(os.environ.get("HEARTHGATE_KERNELS", "").lower())
         except (OSError, PackageNotFoundError) as error:
             self.obstacle = one_line(error)
             log.debug("using ggml's kernels: %s", self.obstacle)
+
+    def _load(self, setting: str) -> None:
+        if setting in ("0", "false", "off", "no"):
+            raise OSError("HEARTHGATE_KERNELS turns them off")
+        self._library = library = ctypes.CDLL(str(built()), ctypes.RTLD_GLOBAL)
+        library.hearthgate_kernel.restype = ctypes.POINTER(_Row)
+        self._rows = [at[0] for at in takewhile(bool, map(library.hearthgate_kernel, count()))]
+        best = library.hearthgate_usable_instructions()
+        if setting in INSTRUCTIONS:
+            best = min(best, INSTRUCTIONS.index(setting))
+        self.usable = INSTRUCTIONS[1 : best + 1]
+        self._chosen = ctypes.c_int.in_dll(library, "hearthgate_instructions")
+        self._chosen.value = best
 
     @property
     def quick_draw(self) -> QuickDraw | None:
@@ -57,7 +77,8 @@ class Kernels:
 
     def fall_back_on(self, libllama: ctypes.CDLL) -> None:
         """A lookup through libllama's handle finds ggml's definition, and not ours."""
-        for name in _STOCK:
+        sources = "".join(file.read_text() for file in FILES)
+        for name in set(re.findall(r"\(\*stock_(\w+)\)", sources)):
             # A build that lacks one never calls it.
             if self._library and hasattr(libllama, name):
                 stock = ctypes.cast(getattr(libllama, name), ctypes.c_void_p)
@@ -65,44 +86,19 @@ class Kernels:
 
     def switch(self, on: bool) -> None:
         """For the whole process, between passes."""
-        if self._library:
-            ctypes.c_int.in_dll(self._library, "hearthgate_switch").value = on
+        self._chosen.value = len(self.usable) if on else 0
 
+    @contextmanager
+    def limited_to(self, instructions: str) -> Iterator[None]:
+        """One of `usable`, or "off". For the whole process, between passes."""
+        before, self._chosen.value = self._chosen.value, ("off", *self.usable).index(instructions)
+        try:
+            yield
+        finally:
+            self._chosen.value = before
 
-def _built() -> Path:
-    package, cpu = distribution("llama-cpp-python"), Path("/proc/cpuinfo")
-    if os.environ.get("HEARTHGATE_KERNELS", "").lower() in ("0", "false", "off", "no"):
-        raise OSError("HEARTHGATE_KERNELS turns them off")
-    if not (cpu.exists() and set(_FEATURES) <= set(cpu.read_text().split())):
-        raise OSError("they are for Linux on a processor with AVX2")
-    if package.version not in CHECKED_RELEASES or "LLAMA_CPP_LIB_PATH" in os.environ:
-        raise OSError(f"they are for llama-cpp-python {' and '.join(CHECKED_RELEASES)}")
-    if (
-        b"libggml-cpu.so"
-        not in Path(str(package.locate_file("llama_cpp/lib/libggml.so"))).read_bytes()
-    ):
-        raise OSError("they are not for a build that picks its CPU backend as it starts")
-    digest = hashlib.sha256(repr((package.version, _FLAGS, *map(Path.read_bytes, _FILES))).encode())
-    target = platformdirs.user_cache_path("hearthgate") / f"kernels-{digest.hexdigest()[:16]}.so"
-    if not _is_whole(target):
-        _compile(Path(str(package.locate_file("include"))), target)
-    return target
-
-
-def _is_whole(library: Path) -> bool:
-    """Loading a damaged library kills the process, so ours ends with a checksum of the rest."""
-    data = library.read_bytes() if library.exists() else b""
-    return data[-32:] == hashlib.sha256(data[:-32]).digest()
-
-
-def _compile(headers: Path, target: Path) -> None:
-    if (compiler := shutil.which("cc")) is None:
-        raise OSError("they need a C compiler, `cc`")
-    sources = [str(file) for file in _FILES if file.suffix == ".c"]
-    with atomic(target) as partial:
-        command = [compiler, *_FLAGS, f"-I{headers}", *sources, "-o", str(partial)]
-        result = subprocess.run(command, capture_output=True, text=True, check=False)
-        if result.returncode:
-            raise OSError(f"they did not compile: {result.stderr[:300]}")
-        data = partial.read_bytes()
-        partial.write_bytes(data + hashlib.sha256(data).digest())
+    def calls(self) -> Counter[tuple[str, str]]:
+        """How many nodes each kernel has computed so far, by its name and its instructions."""
+        return Counter(
+            {(row.name.decode(), INSTRUCTIONS[row.instructions]): row.calls for row in self._rows}
+        )

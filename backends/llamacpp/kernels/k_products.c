@@ -5,11 +5,10 @@
 
 #include "k_blocks.h"
 #include "k_vnni.h"
+#include "table.h"
 
 enum { ROWS = 2 * LANES, GROUP = 4, PANEL = 32, FEW_TOKENS = 2, AHEAD = 2 };
 
-bool (*stock_ggml_cpu_extra_compute_forward)(const Thread *, Tensor *);
-void (*stock_ggml_barrier)(void *);
 const char *(*stock_ggml_backend_buffer_name)(struct ggml_backend_buffer *);
 
 // Adds one block of ROWS rows by `n` tokens to the totals. Each scale covers `span` quads, of
@@ -132,20 +131,21 @@ static int is_repacked(const Tensor *weights) {
         && !strcmp(stock_ggml_backend_buffer_name(weights->buffer), "CPU_REPACK");
 }
 
-static int is_covered(const Thread *thread, const Tensor *node) {
+static bool is_covered(const Tensor *node) {
     if (node->op != GGML_OP_MUL_MAT || node->op_params[1]) return 0;
     const Tensor *weights = node->src[0], *inputs = node->src[1];
     int is_q4 = weights->type == GGML_TYPE_Q4_K && is_repacked(weights);
     int is_q6 = weights->type == GGML_TYPE_Q6_K && !weights->extra;
     return (is_q4 || (is_q6 && weights->nb[1] == weights->ne[0] / BLOCK * sizeof(Q6)))
         && weights->ne[1] % ROWS == 0 && node->ne[2] * node->ne[3] == 1
-        && inputs->type == GGML_TYPE_F32 && inputs->nb[0] == sizeof(float)
-        && thread->scratch_bytes >= inputs->ne[1] * inputs->ne[0] / BLOCK * sizeof(Token);
+        && inputs->type == GGML_TYPE_F32 && inputs->nb[0] == sizeof(float);
 }
 
-// ggml offers each node to this first. Every thread calls it, and takes its share of the rows.
-bool ggml_cpu_extra_compute_forward(const Thread *thread, Tensor *node) {
-    if (!hearthgate_switch || !is_covered(thread, node)) return stock_ggml_cpu_extra_compute_forward(thread, node);
+static size_t scratch(const Tensor *node, int threads) {
+    return node->src[1]->ne[1] * node->src[1]->ne[0] / BLOCK * sizeof(Token);
+}
+
+static void run(const Thread *thread, Tensor *node) {
     const Tensor *inputs = node->src[1];
     int64_t count = inputs->ne[1], blocks = inputs->ne[0] / BLOCK, groups = node->ne[0] / ROWS;
     Token *tokens = thread->scratch;
@@ -156,5 +156,6 @@ bool ggml_cpu_extra_compute_forward(const Thread *thread, Tensor *node) {
         for (int64_t group = share(thread, groups, 0); group < share(thread, groups, 1); group++)
             if (count <= FEW_TOKENS) for (int t = 0; t < count; t++) dot_rows(node, tokens + t, group * ROWS, t);
             else multiply_rows(node, tokens, group * ROWS, first, least(PANEL, count - first));
-    return true;
 }
+
+KERNEL(products, GGML_OP_MUL_MAT, .types = TYPE(Q4_K) | TYPE(Q6_K), is_covered, scratch, run);

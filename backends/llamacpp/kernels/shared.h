@@ -15,8 +15,8 @@
 typedef struct { int number, count; size_t scratch_bytes; void *scratch, *pool; } Thread;
 typedef struct ggml_tensor Tensor;
 
-// While it is 0, ggml's kernels do everything.
-__attribute__((weak)) int hearthgate_switch = 1;
+extern int hearthgate_instructions;
+#define hearthgate_switch hearthgate_instructions
 
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 

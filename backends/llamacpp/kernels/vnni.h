@@ -5,10 +5,7 @@
 #define VNNI __attribute__((target("avx512f,avx512vnni")))
 #define ALL(i, n) _Pragma("GCC unroll 8") for (int i = 0; i < (n); i++)
 
-// While it is 0, the AVX2 kernels run on any processor.
-__attribute__((weak)) int hearthgate_vnni_switch = 1;
-
-INLINE int has_vnni(void) { return hearthgate_vnni_switch && __builtin_cpu_supports("avx512vnni"); }
+INLINE int has_vnni(void) { return hearthgate_instructions > 1; }
 
 VNNI INLINE __m512i join(__m256i low, __m256i high) {
     return _mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1);
