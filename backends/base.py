@@ -1,5 +1,6 @@
 """The per-request seam: what the gateway asks of a backend and what it hears back."""
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
@@ -11,6 +12,7 @@ FinishReason = Literal["stop", "length"]
 ThoughtCut = Literal["budget", "token_limit", "loop"]
 Pooling = Literal["mean", "cls", "last"]
 CacheTier = Literal["live", "memory", "disk"]
+Detail = Literal["low", "high"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,6 +129,10 @@ class ModelInfo:
     gpu_bytes: int = 0
     # With one, the worker takes the figure for main memory from it.
     plan: Plan | None = None
+    # Whether it takes images.
+    sees: bool = False
+    # If it was trained to, and still does not: why, as a clause that names the cure.
+    why_blind: str = ""
 
     @property
     def capabilities(self) -> frozenset[Task]:
@@ -191,6 +197,21 @@ class Thinking:
 
 
 @dataclass(frozen=True, slots=True)
+class Image:
+    """A picture's file as its sender gave it. The worker decodes it only when it has to."""
+
+    data: bytes = field(repr=False, compare=False)
+    # Of `data`.
+    digest: bytes
+    # "low" is the fewest tokens that the model reads a picture in.
+    detail: Detail = "high"
+
+    @classmethod
+    def of(cls, data: bytes, detail: Detail = "high") -> "Image":
+        return cls(data, hashlib.sha256(data).digest(), detail)
+
+
+@dataclass(frozen=True, slots=True)
 class Generate:
     """`n` continuations of each prompt. Choice `p * n + i` is sample `i` of prompt `p`."""
 
@@ -228,6 +249,8 @@ class Generate:
     # Whether a seeded or greedy request follows the draws that it made before: see engine/seeds.py.
     remember_draws: bool = True
     thinking: Thinking | None = None
+    # Those whose tokens are in the prompts: see `TokenizeImage`.
+    images: list[Image] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
@@ -257,6 +280,7 @@ class Score:
     owner: str = ""
     scope: str = ""
     adapter: Adapter | None = None
+    images: list[Image] = field(default_factory=list)
 
     @property
     def inputs(self) -> list[list[int]]:
@@ -283,6 +307,19 @@ class Tokenize:
 
 
 @dataclass(frozen=True, slots=True)
+class TokenizeImage:
+    """Asks for the tokens that stand for an image in a prompt, or for what is wrong with it.
+
+    They are the model's own markers, around negative ids that are made from the image's digest.
+    So whatever compares prompts also tells images apart. A prompt must have all of them or none.
+    """
+
+    image: Image
+    scope: str = ""
+    owner: str = ""
+
+
+@dataclass(frozen=True, slots=True)
 class Detokenize:
     inputs: list[list[int]]
     owner: str = ""
@@ -298,6 +335,7 @@ Request = (
     | Score
     | Embed
     | Tokenize
+    | TokenizeImage
     | Detokenize
     | Grammar
     | Inspect

@@ -1,16 +1,19 @@
 """The per-step seam: all that differs from one way of running a model to another."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from backends.base import Adapter, Event, Load, ModelInfo, Vocabulary
+from backends.base import Adapter, Detail, Event, Load, ModelInfo, Vocabulary
 from backends.engine.draws import Draw, Drawn
 from backends.engine.sampler import Floats
 from backends.errors import BackendError
+
+if TYPE_CHECKING:
+    from PIL.Image import Image as Picture
 
 # A piece of a cache, outside it. Nobody writes to it once it is made.
 Saved = NDArray[np.uint8]
@@ -25,6 +28,28 @@ class OutOfMemoryError(BackendError):
 
 
 @dataclass(frozen=True, slots=True)
+class Tile:
+    """A part of an image that the model reads as one run of embeddings."""
+
+    tokens: int
+    # How far it moves the positions of what follows. With M-RoPE that is less than `tokens`.
+    positions: int
+    # False if its tokens attend to each other both ways. Then no chunk has only a part of it.
+    is_causal: bool = True
+    # Anything small that the runtime wants back, such as its rows and columns.
+    grid: Any = None
+
+
+@dataclass(frozen=True, slots=True)
+class PlacedTile:
+    # Of its first token in the slot, which may be before the chunk's.
+    start: int
+    tile: Tile
+    # As `Tower.encode` gave them, for the whole tile.
+    embeddings: Any
+
+
+@dataclass(frozen=True, slots=True)
 class Chunk:
     """Tokens that continue `slot` from position `start`. Its last `rows` get logits."""
 
@@ -33,6 +58,10 @@ class Chunk:
     tokens: Sequence[int]
     rows: int
     adapter: str = ""
+    # They stand for its negative tokens.
+    tiles: Sequence[PlacedTile] = ()
+    # Tokens less positions, over the tiles that end at or before `start`.
+    lag: int = 0
 
 
 class Runtime(Protocol):
@@ -130,6 +159,27 @@ class Saves(Protocol):
         After CacheFullError or BackendError, nothing has changed. A runtime that needs
         checkpoints must `resume` the slot before it goes on.
         """
+
+
+class Tower(Protocol):
+    """Turns pictures, which are RGB, into embeddings. Both calls may raise BackendError."""
+
+    def lay_out(self, picture: "Picture", detail: Detail) -> list[int | Tile]:
+        """Its tiles, among the tokens that mark them. Called from several threads at once."""
+
+    def encode(self, picture: "Picture", detail: Detail, pause: Callable[[], None]) -> list[Any]:
+        """For each tile, an array or a tensor with a row for each token.
+
+        It runs on a thread of its own, and calls `pause` often, such as after each layer. The
+        runtime and other calls of `encode` run only during those pauses.
+        """
+
+
+@runtime_checkable
+class Sees(Protocol):
+    """A Runtime whose chunks may have tiles. No fork or truncation ends inside one."""
+
+    tower: Tower | None
 
 
 @runtime_checkable
