@@ -1,10 +1,10 @@
-"""/admin/models, /admin/reload, /v1/load_lora_adapter and /v1/unload_lora_adapter"""
+"""/admin/models, /admin/disk, /admin/requests, /admin/reload and the routes for adapters"""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from schemas.common import Omitted, RequestModel
+from schemas.common import Omitted, RequestModel, Timings
 from schemas.keys import ModelName
 from schemas.openai.models import Model
 
@@ -126,3 +126,37 @@ class Tensor(BaseModel):
 class TensorList(BaseModel):
     object: Literal["list"] = "list"
     data: list[Tensor]
+
+
+class ModelFiles(BaseModel):
+    downloaded_bytes: int
+    converted_bytes: int
+
+
+class DiskUse(BaseModel):
+    models: dict[str, ModelFiles] = Field(description="A shared file counts for each model.")
+    free_bytes: int = Field(description="On the disk that holds `home`.")
+
+
+class RecentRequest(BaseModel):
+    id: str
+    ended_at: float = Field(description="Unix seconds.")
+    route: str
+    key_id: str
+    key_name: str
+    model: str | None = Field(description="Null if it was refused before one was found.")
+    status: int
+    outcome: Literal["ok", "cancelled", "failed"]
+    error: str | None = Field(description="The error's code.")
+    total_ms: float
+    load_ms: float
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    is_estimated: bool = False
+    timings: Timings | None = Field(None, description="Null unless a local model worked on it.")
+
+
+class RecentRequestList(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[RecentRequest]

@@ -42,6 +42,10 @@ class KeyTerms(BaseModel):
     expires_at: int | None = Field(None, ge=0, le=LAST_SECOND, description="Unix seconds.")
 
 
+class KeyChange(KeyTerms):
+    name: Name | None = Field(None, description="A new name.")
+
+
 class NewKey(KeyTerms):
     name: Name
 
@@ -65,3 +69,4 @@ class CreatedKey(Key):
 class KeyList(BaseModel):
     object: Literal["list"] = "list"
     data: list[Key]
+    has_server_key: bool = Field(False, description="It has an `api_key`, which is an admin too.")

@@ -1,4 +1,4 @@
-"""POST /tokenize, POST /detokenize and GET /tokenizer_info, in the shapes that lm-eval uses."""
+"""/tokenize, /detokenize and /tokenizer_info, as lm-eval uses them, and /apply-template."""
 
 from typing import Self
 
@@ -36,6 +36,10 @@ class DetokenizeRequest(RequestModel):
 
 class Text(BaseModel):
     prompt: str
+
+
+class AppliedTemplate(Text):
+    count: int = Field(description="Of tokens.")
 
 
 class TokenizerInfo(BaseModel):

@@ -3,6 +3,7 @@
 import re
 import sys
 import time
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
@@ -14,7 +15,7 @@ from gateway.cli.tables import Format, FormatOption, Row, print_rows
 
 if TYPE_CHECKING:
     from gateway.settings import Settings
-    from schemas.keys import KeyTerms
+    from schemas.keys import Key, KeyTerms
 
 app = typer.Typer(help="Hand out keys, cap them and revoke them.", no_args_is_help=True)
 
@@ -67,6 +68,7 @@ def create(
 @app.command()
 def update(
     name: Name,
+    new_name: Annotated[str | None, typer.Option("--name", help="A new name.")] = None,
     admin: Admin = None,
     models: Models = None,
     rpm: Rpm = None,
@@ -79,16 +81,22 @@ def update(
 ) -> None:
     """Change what a key may do. The value `none` lifts a limit, the expiry or the model list."""
     from gateway.accounts import keys
-    from schemas.keys import KeyTerms
+    from schemas.keys import KeyChange
 
     limits = {"rpm": rpm, "tpm": tpm, "concurrency": concurrency, "budget": budget}
-    terms = _terms(KeyTerms, limits, models, expires, admin=admin, period=budget_period)
+    terms = _terms(
+        KeyChange, limits, models, expires, name=new_name, admin=admin, period=budget_period
+    )
     if not terms.model_fields_set:
         raise ConfigError("nothing to change; `hearthgate keys update --help` lists the options")
     settings = read_settings(config)
     with open_store(settings) as store, store.writing() as connection:
+        was_admin = keys.find(connection, name).admin
         key = keys.change(connection, name, terms)
+        stored = keys.by_digest(connection).values()
     _note(f"Updated {key.name!r}.")
+    if was_admin:
+        _note_lockout(stored, settings)
     _note_unknown_models(terms, settings)
 
 
@@ -100,7 +108,10 @@ def revoke(name: Name, config: Config = None) -> None:
     settings = read_settings(config)
     with open_store(settings) as store, store.writing() as connection:
         key = keys.revoke(connection, name)
+        stored = keys.by_digest(connection).values()
     _note(f"Revoked {key.name!r}.")
+    if key.admin:
+        _note_lockout(stored, settings)
     Folder(settings.server.cache_folder).revoke(key.id)
 
 
@@ -160,6 +171,12 @@ def _note_unknown_models(terms: "KeyTerms", settings: "Settings") -> None:
     for name in terms.models or []:
         if settings.model_behind(name) is None:
             _note(f"Note: the settings have no model {name!r}, only {', '.join(settings.models)}.")
+
+
+def _note_lockout(stored: Iterable["Key"], settings: "Settings") -> None:
+    has_admin = any(key.admin and key.status(time.time()) == "active" for key in stored)
+    if not (has_admin or settings.server.api_key):
+        _note("Note: no admin key is left. `hearthgate keys create NAME --admin` makes one.")
 
 
 def _note(text: str) -> None:

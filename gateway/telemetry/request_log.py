@@ -8,12 +8,12 @@ from schemas.common import Parting
 log = logging.getLogger(__name__)
 
 # Machines and the console ask for these every few seconds.
-_POLLED = ("/health", "/metrics", "/admin/models")
+_POLLED = ("/health", "/metrics", "/admin/models", "/admin/disk", "/admin/requests")
 _LONGEST_PATH = 200
 
 
 def log_request(context: RequestContext) -> None:
-    polled = context.route in _POLLED and context.status in (200, 503)
+    polled = context.route in _POLLED and context.method != "POST" and context.status in (200, 503)
     level = logging.DEBUG if polled or context.recorder else logging.INFO
     if not log.isEnabledFor(level):
         return

@@ -17,6 +17,7 @@ FOR_ANY_KEY = {
     *("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/usage"),
     *("/v1/models", "/v1/models/x", "/tokenize", "/detokenize", "/tokenizer_info"),
     *("/docs/x", "/v1/decisions", "/v1/decisions/presets", "/console/x"),
+    *("/v1/decisions/fields", "/v1/connect", "/apply-template"),
     *(
         "/v1/responses",
         "/v1/responses/x",

@@ -12,7 +12,8 @@ from typer.testing import CliRunner
 from backends.errors import ConfigError
 from gateway.cli.commands import app
 from gateway.cli.launch import _warn_of_context
-from gateway.cli.launch.agents import AGENTS, Connection
+from gateway.clients.agents import AGENTS
+from gateway.clients.connection import Connection
 from tests.support.accounts import ADMIN, new_key
 from tests.support.server import run
 

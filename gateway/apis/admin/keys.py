@@ -3,8 +3,8 @@
 from fastapi import Response
 
 from gateway.accounts import keys
-from gateway.http.routing import CurrentAccounts, Router
-from schemas.keys import CreatedKey, Key, KeyList, KeyTerms, NewKey
+from gateway.http.routing import CurrentAccounts, CurrentSettings, Router
+from schemas.keys import CreatedKey, Key, KeyChange, KeyList, NewKey
 
 router = Router()
 
@@ -16,9 +16,10 @@ async def create_key(body: NewKey, accounts: CurrentAccounts, response: Response
 
 
 @router.get("/admin/keys")
-async def list_keys(accounts: CurrentAccounts) -> KeyList:
+async def list_keys(accounts: CurrentAccounts, settings: CurrentSettings) -> KeyList:
     """Oldest first, revoked ones included."""
-    return KeyList(data=list((await accounts.store.read(keys.by_digest)).values()))
+    stored = await accounts.store.read(keys.by_digest)
+    return KeyList(data=list(stored.values()), has_server_key=settings.api_key is not None)
 
 
 @router.get("/admin/keys/{name:path}")
@@ -27,7 +28,7 @@ async def retrieve_key(name: str, accounts: CurrentAccounts) -> Key:
 
 
 @router.patch("/admin/keys/{name:path}")
-async def update_key(name: str, body: KeyTerms, accounts: CurrentAccounts) -> Key:
+async def update_key(name: str, body: KeyChange, accounts: CurrentAccounts) -> Key:
     return await accounts.change(keys.change, name, body)
 
 

@@ -1,4 +1,4 @@
-"""GET /health and GET /metrics"""
+"""GET /health, GET /metrics and GET /admin/requests"""
 
 import asyncio
 
@@ -7,6 +7,7 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import generate_latest
 
 from gateway.http.routing import CurrentAccounts, CurrentCatalog, Router
+from schemas.admin import RecentRequestList
 from schemas.openai.models import Health
 
 router = Router()
@@ -28,3 +29,9 @@ async def metrics(request: Request, catalog: CurrentCatalog) -> Response:
     await asyncio.gather(*(r.served.inspect() for r in catalog.models.values() if r.served))
     text = generate_latest(request.app.state.metrics.registry)
     return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
+
+
+@router.get("/admin/requests")
+async def list_recent_requests(request: Request) -> RecentRequestList:
+    """The last 200 that this gateway has ended, newest first, without the lines of batches."""
+    return RecentRequestList(data=list(request.app.state.recent.newest_first))

@@ -1,7 +1,16 @@
 """Routes that OpenAI lacks, for any key. They take a key and word an error as OpenAI's do."""
 
-from gateway.apis.extensions import decisions, own_usage, rerank, tokenizer
+from gateway.apis.extensions import (
+    connect,
+    decision_fields,
+    decisions,
+    own_usage,
+    rerank,
+    tokenizer,
+)
 from gateway.apis.openai.errors import word_error
 from gateway.http.api import API
 
-api = API([each.router for each in (decisions, rerank, tokenizer, own_usage)], word_error)
+_MODULES = decisions, decision_fields, rerank, tokenizer, own_usage, connect
+
+api = API([each.router for each in _MODULES], word_error)

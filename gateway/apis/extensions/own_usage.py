@@ -3,10 +3,12 @@
 import time
 from collections import Counter
 
+from fastapi import Request
 from sqlalchemy import Connection
 
 from gateway.accounts.ledger import periods
 from gateway.accounts.reports import COUNTS, Report, totals
+from gateway.http.api import context_of
 from gateway.http.routing import (
     CurrentAccount,
     CurrentStore,
@@ -19,7 +21,7 @@ router = Router("any key")
 
 
 @router.get("/v1/usage")
-async def own_usage(account: CurrentAccount, store: CurrentStore) -> OwnUsage:
+async def own_usage(request: Request, account: CurrentAccount, store: CurrentStore) -> OwnUsage:
     """What the calling key has used, and what is left of its limits. It counts against none."""
     usage = await store.read(_by_period, account.key.id)
     key, resets_at = account.key, account.budget_resets_at
@@ -30,7 +32,8 @@ async def own_usage(account: CurrentAccount, store: CurrentStore) -> OwnUsage:
         budget=account.budget_left,
         budget_resets_at=int(resets_at.timestamp()) if resets_at and key.budget else None,
     )
-    return OwnUsage.model_validate({"key": key, "usage": usage, "remaining": remaining})
+    fields = {"key": key, "usage": usage, "remaining": remaining}
+    return OwnUsage.model_validate(fields | {"is_admin": context_of(request.scope).is_admin})
 
 
 def _by_period(connection: Connection, key_id: str) -> dict[str, Counter[str]]:

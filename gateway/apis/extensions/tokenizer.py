@@ -1,15 +1,20 @@
-"""POST /tokenize, POST /detokenize and GET /tokenizer_info"""
+"""POST /tokenize, POST /detokenize, POST /apply-template and GET /tokenizer_info"""
+
+from itertools import groupby
 
 from backends.base import Detokenize
-from gateway.apis.openai.chat.decode import decode_prompt, names_for
+from gateway.apis.openai.chat.decode import decode_chat, decode_prompt, names_for
 from gateway.chat.plan import plan_chat
 from gateway.chat.prompt import ChatFormat
 from gateway.errors import GatewayError, renaming
 from gateway.http.routing import CurrentAttempt, Router
 from gateway.inference.local import LocalExecutor
+from gateway.inference.overflow import fit_chat
 from gateway.inference.prompts import check_token_ids, verbatim
+from schemas.openai.chat import ChatRequest
 from schemas.tokenizer import (
     MAX_TOKENIZE_LENGTH,
+    AppliedTemplate,
     DetokenizeRequest,
     Text,
     TokenizeRequest,
@@ -39,6 +44,20 @@ async def detokenize(body: DetokenizeRequest, attempt: CurrentAttempt) -> Text:
     executor = await LocalExecutor.admit(attempt, body.model)
     check_token_ids(executor.model.info, body.tokens, "tokens")
     return Text(prompt=(await executor.ask(Detokenize([body.tokens]))).texts[0])
+
+
+@router.inference("/apply-template", None)
+async def apply_template(body: ChatRequest, attempt: CurrentAttempt) -> AppliedTemplate:
+    """The prompt that the model gets for this chat completion, without any turns that overflow."""
+    conversation = await attempt.prepare(lambda: decode_chat(body))
+    executor = await LocalExecutor.admit(attempt, body.model, "generate")
+    with renaming(names_for(body)):
+        _, tokens, _ = await fit_chat(executor, conversation)
+    # An image's tokens have negative ids, and no text.
+    runs = [list(run) for _, run in groupby(tokens, lambda token: token < 0)]
+    texts = iter((await executor.ask(Detokenize([run for run in runs if run[0] >= 0]))).texts)
+    parts = (next(texts) if run[0] >= 0 else f"[{len(run)} image tokens]" for run in runs)
+    return AppliedTemplate(prompt="".join(parts), count=len(tokens))
 
 
 @router.get("/tokenizer_info")

@@ -1,14 +1,14 @@
 """How each coding agent is pointed at a server, with variables and arguments alone."""
 
 import json
-import os
-from collections.abc import Callable
+import shlex
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from backends.errors import ConfigError
+from gateway.clients.connection import KEY_VARIABLE, Connection
 
-KEY_VARIABLE = "HEARTHGATE_API_KEY"
 _PROVIDER = "hearthgate"
 # What the agents themselves ask for.
 _LONGEST_REPLY = 32_000
@@ -17,19 +17,6 @@ _CLAUDE_MODELS = (
     *(f"ANTHROPIC_DEFAULT_{tier}_MODEL" for tier in ("FABLE", "OPUS", "SONNET", "HAIKU")),
     "CLAUDE_CODE_SUBAGENT_MODEL",
 )
-
-
-@dataclass(frozen=True)
-class Connection:
-    # Without /v1.
-    url: str
-    model: str
-    # The context of each model that can chat, where the server knows it.
-    contexts: dict[str, int | None]
-
-    @property
-    def context(self) -> int | None:
-        return self.contexts[self.model]
 
 
 @dataclass(frozen=True)
@@ -48,6 +35,26 @@ class Agent:
     key_variable: str = KEY_VARIABLE
     # These would send it elsewhere, or send this server another service's key.
     unset: tuple[str, ...] = ()
+
+    @property
+    def install(self) -> str:
+        return f"npm install -g {self.package}"
+
+    def context_warning(self, to: Connection) -> str | None:
+        if to.context and to.context >= self.least_context:
+            return None
+        size = f"{to.context:,} tokens" if to.context else "unknown size"
+        return (
+            f"The model {to.model!r} has a context of {size}, and {self.title} needs about "
+            f"{self.least_context:,}. Set its `context` on the server, or choose another model."
+        )
+
+    def as_shell(self, to: Connection, command: list[str], unset: Iterable[str]) -> str:
+        lines = [f"unset {name}" for name in unset]
+        variables = self.set_up(to).variables
+        lines += [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
+        key = f'"{to.shell_key}"' if to.needs_key else to.shell_key
+        return "\n".join([*lines, f"export {self.key_variable}={key}", shlex.join(command)])
 
 
 def _claude(to: Connection) -> Setup:
@@ -97,7 +104,7 @@ def _opencode(to: Connection) -> Setup:
         "options": {"baseURL": f"{to.url}/v1"},
         "models": models,
     }
-    config = _own_opencode_config()
+    config = _own_opencode_config(to)
     config |= dict.fromkeys(("model", "small_model"), f"{_PROVIDER}/{to.model}")
     # With no other provider, no saved choice of a model can send the work elsewhere.
     config |= {"provider": {_PROVIDER: provider}, "enabled_providers": [_PROVIDER]}
@@ -105,9 +112,9 @@ def _opencode(to: Connection) -> Setup:
     return Setup({"OPENCODE_CONFIG_CONTENT": json.dumps(config), **switches})
 
 
-def _own_opencode_config() -> dict[str, Any]:
+def _own_opencode_config(to: Connection) -> dict[str, Any]:
     try:
-        return {**json.loads(os.environ.get("OPENCODE_CONFIG_CONTENT") or "{}")}
+        return {**json.loads(to.environment.get("OPENCODE_CONFIG_CONTENT") or "{}")}
     except (ValueError, TypeError):
         raise ConfigError("OPENCODE_CONFIG_CONTENT is set, and is not a JSON object") from None
 
