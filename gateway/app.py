@@ -2,10 +2,12 @@
 
 import asyncio
 from collections.abc import Awaitable
+from functools import cached_property
 from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI
+from fastapi.openapi.utils import get_openapi
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -49,8 +51,13 @@ _EXPOSED_HEADERS = [
 
 class _API(FastAPI):
     def openapi(self) -> dict[str, Any]:
+        return self._document
+
+    @cached_property
+    def _document(self) -> dict[str, Any]:
         """Adds what FastAPI cannot see: the key, which middleware checks, and stream chunks."""
-        document = super().openapi()
+        routes = [each.built for api in APIS for each in api.routes]
+        document = get_openapi(title=self.title, version=self.version, routes=routes)
         chunk = ChatChunk.model_json_schema(
             ref_template="#/components/schemas/{model}", mode="serialization"
         )
@@ -129,8 +136,7 @@ def create_api() -> FastAPI:
         # FastAPI would hand failed requests, and so prompts, to any OpenTelemetry provider.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    for router in (router for each in APIS for router in each.routers):
-        api.include_router(router)
+    api.router.routes += [route for each in APIS for route in each.routes]
     return api
 
 

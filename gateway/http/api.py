@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 from pydantic import BaseModel
 from starlette.datastructures import Headers
-from starlette.routing import Route
 from starlette.types import Scope
 
 from gateway.errors import GatewayError
+from gateway.http.lazy_route import LazyRoute
 from gateway.inference.context import RequestContext
 
 if TYPE_CHECKING:
@@ -45,16 +45,12 @@ class API:
     own_prefixes: tuple[str, ...] = ()
 
     @cached_property
-    def routes(self) -> list[Route]:
-        return [
-            each for router in self.routers for each in router.routes if isinstance(each, Route)
-        ]
+    def routes(self) -> list[LazyRoute]:
+        routes = (each for router in self.routers for each in router.routes)
+        return [each for each in routes if isinstance(each, LazyRoute)]
 
     def has_route(self, method: str, path: str) -> bool:
-        return any(
-            method in (route.methods or ()) and route.path_regex.match(path)
-            for route in self.routes
-        )
+        return any(method in each.methods and each.path_regex.match(path) for each in self.routes)
 
 
 class APIFinder:
@@ -68,7 +64,7 @@ class APIFinder:
             (method, route.path): api
             for api in reversed(apis)
             for route in api.routes
-            for method in route.methods or ()
+            for method in route.methods
         }
         self._exact |= {
             (m, p): api for api in apis for p in api.public_paths for m in ("GET", "HEAD")

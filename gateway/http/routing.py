@@ -7,14 +7,14 @@ from typing import Annotated, Any, Literal, TypeVar, get_type_hints
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.routing import APIRoute
 from pydantic import BaseModel
-from starlette.routing import Match
-from starlette.types import Scope
+from starlette.routing import BaseRoute
 
 from gateway.accounts.limits import Account
 from gateway.accounts.registry import AccountRegistry
 from gateway.http.access import check_admin
-from gateway.http.api import api_of, context_of
+from gateway.http.api import context_of
 from gateway.http.endpoint import Endpoint, Handler
+from gateway.http.lazy_route import LazyRoute
 from gateway.inference.attempt import Attempt
 from gateway.inference.parsing import parse_json
 from gateway.models.catalog import Catalog
@@ -35,13 +35,6 @@ class _ParsedRequest(Request):
 
 
 class _JSONRoute(APIRoute):
-    def matches(self, scope: Scope) -> tuple[Match, Scope]:
-        """Two APIs may have the same path, and the request has been given to one of them."""
-        match, found = super().matches(scope)
-        if match is Match.FULL and not any(self is each for each in api_of(scope).routes):
-            return Match.NONE, {}
-        return match, found
-
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
@@ -83,6 +76,14 @@ class Router(APIRouter):
         route_class = _AdminRoute if callers == "admins" else _JSONRoute
         super().__init__(route_class=route_class, responses=failures)
         self.endpoints: list[Endpoint] = []
+
+    def add_api_route(self, path: str, endpoint: Callable[..., Any], **options: Any) -> None:
+        def build() -> BaseRoute:
+            router = APIRouter(route_class=self.route_class, responses=self.responses)
+            router.add_api_route(path, endpoint, **options)
+            return router.routes[0]
+
+        self.routes.append(LazyRoute(path, options.get("methods") or ["GET"], build))
 
     def inference(
         self,
