@@ -104,6 +104,9 @@ async def _run(
     try:
         # The first model loads meanwhile.
         gateway = await asyncio.to_thread(build, catalog, accounts, reloader)
+        # What is imported lives for good, and would only lengthen each collection.
+        gc.freeze()
+        gc.enable()
         async with listening(gateway, listener, settings, accounts) as (server, serving):
             try:
                 await asyncio.wait([loading, stop], return_when=asyncio.FIRST_COMPLETED)
@@ -134,8 +137,6 @@ def build(
 
 
 def _announce(base_url: str, catalog: Catalog, accounts: AccountRegistry) -> None:
-    # What is loaded by now lives for good, and would only lengthen each collection.
-    gc.freeze()
     print(banner(base_url, catalog.models.values(), has_key=not accounts.is_open), flush=True)
 
 

@@ -5,8 +5,7 @@ import os
 import msgspec
 
 from backends.artifacts.sources import Source
-
-_VARIABLE = "HEARTHGATE_ROOM"
+from backends.system.ipc import ROOM_VARIABLE
 
 
 class Room(msgspec.Struct, frozen=True, kw_only=True):
@@ -25,8 +24,8 @@ class Room(msgspec.Struct, frozen=True, kw_only=True):
     gpu_copies: int = 1
 
     def environment(self) -> dict[str, str]:
-        return {_VARIABLE: msgspec.json.encode(self).decode()}
+        return {ROOM_VARIABLE: msgspec.json.encode(self).decode()}
 
 
 def given_room() -> Room:
-    return msgspec.json.decode(os.environ.get(_VARIABLE, "{}"), type=Room)
+    return msgspec.json.decode(os.environ.get(ROOM_VARIABLE, "{}"), type=Room)

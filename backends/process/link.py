@@ -3,17 +3,18 @@
 import asyncio
 import os
 import signal
-import socket
-import sys
+import subprocess
 from contextlib import suppress
 from typing import Protocol
 
 import psutil
 
 from backends.process import wire
+from backends.process.spare import start_worker
 from backends.system import ipc
 
 EXIT_SECONDS = 1.0
+_POLL_SECONDS = 0.005
 
 
 class Link(Protocol):
@@ -32,7 +33,7 @@ class Link(Protocol):
 class LocalLink:
     def __init__(
         self,
-        process: asyncio.subprocess.Process,
+        process: subprocess.Popen[bytes],
         reader: asyncio.StreamReader,
         writer: asyncio.StreamWriter,
     ) -> None:
@@ -45,24 +46,7 @@ class LocalLink:
     async def spawn(
         cls, arguments: list[str], environment: dict[str, str] | None = None
     ) -> "LocalLink":
-        ours, theirs = socket.socketpair()
-        with theirs:
-            # -P keeps the working folder, which may hold a `backends` of its own, off the path.
-            # A new session keeps Ctrl-C for the gateway.
-            process = await asyncio.create_subprocess_exec(
-                *(
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "backends.process.host",
-                    str(theirs.fileno()),
-                    *arguments,
-                ),
-                stdin=asyncio.subprocess.DEVNULL,
-                env=environment,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
+        process, ours, _ = start_worker(arguments, environment or dict(os.environ))
         return cls(process, *await asyncio.open_connection(sock=ours))
 
     def send(self, command: wire.Command) -> None:
@@ -93,11 +77,11 @@ class LocalLink:
         # Closing would wait for a process that reads no more.
         self._writer.transport.abort()
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._process.wait(), patience)
+            await asyncio.wait_for(self._exit_status(), patience)
         # Its group has any other ranks of its model.
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
-        status = await self._process.wait()
+        status = await self._exit_status()
         if status == ipc.STUCK:
             return "hung in a step for longer than `step_timeout`"
         if status == ipc.RANK_LOST:
@@ -105,3 +89,9 @@ class LocalLink:
         if status == -signal.SIGKILL:
             return "was killed, perhaps for lack of memory"
         return f"crashed ({signal.strsignal(-status)})" if status < 0 else f"exited ({status})"
+
+    async def _exit_status(self) -> int:
+        """asyncio can wait only for its own processes, and a spare is older than the event loop."""
+        while (status := self._process.poll()) is None:
+            await asyncio.sleep(_POLL_SECONDS)
+        return status

@@ -8,3 +8,5 @@ HEADER = struct.Struct("<I")
 STUCK = 70
 # The exit status of a worker that has lost another rank of its model.
 RANK_LOST = 71
+# It has the `Room`, and is read only when a model loads, so a spare worker can be told it late.
+ROOM_VARIABLE = "HEARTHGATE_ROOM"

@@ -98,6 +98,6 @@ def test_a_replica_that_fails_to_start_joins_later(tmp_path):
 def test_every_process_is_ready_for_grammars_before_one_is_sent(tmp_path, replicas):
     config = scripted.config('log_level = "debug"', f"replicas = {replicas}")
     with serving(tmp_path, config) as server:
-        assert server.log.count("indexed the vocabulary") == replicas
+        wait_for(lambda: server.log.count("indexed the vocabulary") == replicas)
         server.workers[0].kill()
         wait_for(lambda: server.log.count("indexed the vocabulary") == replicas + 1)
