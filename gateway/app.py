@@ -34,6 +34,7 @@ from gateway.models.reloading import Reloader
 from gateway.settings import ServerSettings
 from gateway.store import files, responses
 from gateway.telemetry.metrics import Metrics
+from gateway.telemetry.recent import RecentRequests
 from gateway.telemetry.request_log import log_request
 from schemas.openai.chat import ChatChunk
 
@@ -78,7 +79,9 @@ class Gateway:
     ) -> None:
         api, service = create_api(), InferenceService(settings, catalog, accounts)
         api.state.service, api.state.metrics = service, Metrics(catalog)
-        observers = [api.state.metrics.observe, log_request, *_tracing(settings.otlp_endpoint)]
+        api.state.recent = recent = RecentRequests()
+        observers = [api.state.metrics.observe, recent.observe, log_request]
+        observers += _tracing(settings.otlp_endpoint)
         api.state.batches = self.batches = Runner(LineRunner(service, answer_line, observers))
         api.state.models = self.models = ModelManager(catalog, accounts.store)
         api.state.reloader = reloader = reloader or Reloader(catalog, lambda: catalog.configured)
