@@ -1,6 +1,7 @@
 """Guesses that a reply goes on as some text does: its own prompt, or a client's prediction."""
 
 from array import array
+from itertools import takewhile
 
 # A run of right guesses is the best sign of more. These are the chances of the next guess after
 # a run of 0, 1, 2-3, 4-7, 8-15, 16-31 and more, until a reply has shown its own.
@@ -26,7 +27,8 @@ class Follower:
         """Tokens, and for each the chance that it and all before it are right."""
         if self._cursor is None:
             return [], []
-        tokens = self._text[self._cursor : self._cursor + most].tolist()
+        # An image's tokens are negative, and no reply has them.
+        tokens = list(takewhile(lambda t: t >= 0, self._text[self._cursor : self._cursor + most]))
         chances, chance = [], 1.0
         for run in range(self._run, self._run + len(tokens)):
             chance *= self._chances[_grade(run)]
