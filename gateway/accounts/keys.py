@@ -42,10 +42,7 @@ def ids_for(known: dict[str, str], wanted: Collection[str]) -> list[str]:
 
 def create(connection: Connection, new: NewKey) -> CreatedKey:
     _check_terms(new)
-    in_use = select(keys.c.id).where(keys.c.name == new.name, keys.c.revoked_at.is_(None))
-    if new.name in (SERVER_KEY.name, ANONYMOUS.name) or connection.scalar(in_use):
-        message = f"The name {quoted(new.name)} is in use. Choose another."
-        raise GatewayError(message, param="name", code="name_in_use")
+    _check_name(connection, new.name)
     if connection.scalars(select(func.count()).select_from(keys)).one() >= MAX_KEYS:
         raise GatewayError(f"The store has {MAX_KEYS} keys, the most that it takes.")
     secret = f"hg-{secrets.token_hex(32)}"
@@ -73,7 +70,11 @@ def change(connection: Connection, name: str, terms: KeyTerms) -> Key:
         raise GatewayError(
             f"The key {quoted(name)} is revoked. Create another.", code="key_revoked"
         )
-    return _set(connection, key, terms.model_dump(exclude_unset=True))
+    values = terms.model_dump(exclude_unset=True)
+    if (new_name := values.pop("name", None)) and new_name != key.name:
+        _check_name(connection, new_name)
+        values["name"] = new_name
+    return _set(connection, key, values)
 
 
 def revoke(connection: Connection, name: str) -> Key:
@@ -85,6 +86,13 @@ def _set(connection: Connection, key: Key, values: dict[str, object]) -> Key:
     if values:
         connection.execute(update(keys).where(keys.c.id == key.id).values(values))
     return key.model_copy(update=values)
+
+
+def _check_name(connection: Connection, name: str) -> None:
+    in_use = select(keys.c.id).where(keys.c.name == name, keys.c.revoked_at.is_(None))
+    if name in (SERVER_KEY.name, ANONYMOUS.name) or connection.scalar(in_use):
+        message = f"The name {quoted(name)} is in use. Choose another."
+        raise GatewayError(message, param="name", code="name_in_use")
 
 
 def _check_terms(terms: KeyTerms) -> None:

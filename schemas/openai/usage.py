@@ -109,3 +109,4 @@ class OwnUsage(BaseModel):
     key: Key
     usage: dict[BudgetPeriod, Totals] = Field(description="Today, this month and ever, in UTC.")
     remaining: Remaining
+    is_admin: bool = Field(False, description="Whether this caller may use the admin routes.")
