@@ -1,6 +1,7 @@
 """Finds a backend by name, through the `hearthgate.backends` entry points."""
 
-from importlib.metadata import entry_points
+from functools import cache
+from importlib.metadata import EntryPoints, entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -40,8 +41,14 @@ class Loader:
             raise LoadError(where + problem["msg"].removeprefix("Value error, ")) from error
 
 
+@cache
+def _installed() -> EntryPoints:
+    """Finding them reads a file of every installed package."""
+    return entry_points(group=GROUP)
+
+
 def backend_names() -> list[str]:
-    return sorted(entry_points(group=GROUP).names)
+    return sorted(_installed().names)
 
 
 def loader_named(name: str) -> Loader:
@@ -49,4 +56,4 @@ def loader_named(name: str) -> Loader:
         raise LoadError(
             f"there is no backend {name!r}; the choices are {', '.join(backend_names())}"
         )
-    return Loader(entry_points(group=GROUP)[name].load())
+    return Loader(_installed()[name].load())

@@ -22,8 +22,9 @@ from backends.engine.tiers.limits import TierLimits
 from backends.engine.tiers.tiers import Tiers
 from backends.process import wire
 from backends.process.controls import Controls
-from backends.process.loading import fetched_bytes, load_engines
+from backends.process.loading import fetched_bytes, import_ahead, load_engines
 from backends.process.preparation import Preparer
+from backends.process.spare import wait_for_arguments
 from backends.process.tiering import Tiering
 from backends.spec import ModelSpec
 from backends.system import ipc
@@ -140,17 +141,21 @@ class Host:
             self._connection.sendall(wire.frame(message))
 
 
-def main(
-    descriptor: str, spec: str, home: str, log_level: str, log_format: str, tiers: str, mode: str
-) -> None:
+def main(descriptor: str, *arguments: str) -> None:
+    """A spare worker is given only a backend's name."""
     # A service manager signals every process at once, but running requests must finish first.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    configure_logging(log_level, log_format)
     # We tokenise one text a call, which its thread pool would only delay.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     threading.stack_size(_THREAD_STACK_BYTES)
-    host = Host(socket.socket(fileno=int(descriptor)))
+    connection = socket.socket(fileno=int(descriptor))
+    if len(arguments) == 1:
+        import_ahead(*arguments)
+        arguments = tuple(wait_for_arguments(connection))
+    spec, home, log_level, log_format, tiers, mode = arguments
+    configure_logging(log_level, log_format)
+    host = Host(connection)
     limits = msgspec.json.decode(tiers, type=TierLimits | None)
     host.run(ModelSpec.model_validate_json(spec), Path(home), limits, mode == "fetch")
 

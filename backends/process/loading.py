@@ -1,5 +1,6 @@
 """In a worker: loads a model with its draft model, warms them, and measures them."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +14,13 @@ from backends.engine.runtime import Engine
 from backends.errors import BackendError, LoadError
 from backends.registry import loader_named
 from backends.spec import ModelSpec
+
+
+def import_ahead(backend: str) -> None:
+    """`auto` mostly chooses llama. What fails here fails again, and is reported, at the load."""
+    for name in (backend, "llama") if backend == "auto" else (backend,):
+        with suppress(Exception):
+            loader_named(name)
 
 
 def load_engines(spec: ModelSpec, home: Path) -> list[Engine]:

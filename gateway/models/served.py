@@ -26,6 +26,7 @@ from gateway.settings import ModelSettings
 log = logging.getLogger(__name__)
 
 _INSPECT_SECONDS = 1
+_WARM_UP_DELAY_SECONDS = 0.25
 
 
 def chat_format(settings: ModelSettings, info: ModelInfo) -> tuple[ChatFormat, Escaper]:
@@ -76,11 +77,14 @@ class ServedModel:
         self._errands.add(task := asyncio.create_task(errand()))
         task.add_done_callback(self._errands.discard)
 
-    async def warm_grammars(self) -> None:
-        """The first grammar indexes the vocabulary, which would pause every running stream."""
+    def warm_grammars(self) -> None:
+        """The first grammar indexes the vocabulary, which would pause every running stream.
+
+        So it is sent now, but for a moment in which a waiting request gets its first token.
+        """
         if "generate" in self.info.capabilities:
-            with suppress(BackendError):
-                await self.ask(Grammar('start: "a"', self.chat.reply.markers, is_warm_up=True))
+            grammar = Grammar('start: "a"', self.chat.reply.markers, is_warm_up=True)
+            asyncio.get_running_loop().call_later(_WARM_UP_DELAY_SECONDS, self.tell, grammar)
 
     async def load_adapter(self, adapter: Adapter) -> None:
         if adapter.key not in self._adapters:
