@@ -53,7 +53,8 @@ class ServerSettings(BaseSettings):
     backend: Annotated[str | None, AnyCase] = None
     home: Path = Field(default_factory=default_home)
     database: SecretStr | None = None
-    max_body_mb: int = Field(16, ge=1, le=1024)
+    max_body_mb: int = Field(32, ge=1, le=1024)
+    image_hosts: Words = []
     client_timeout_seconds: float = Field(60, gt=0, le=86_400)
     heartbeat_seconds: float = Field(15, gt=0)
     shutdown_seconds: float = Field(120, ge=0)
@@ -136,6 +137,14 @@ class ServerSettings(BaseSettings):
                 )
         return origins
 
+    @field_validator("image_hosts")
+    @classmethod
+    def _are_bare_hosts(cls, hosts: list[str]) -> list[str]:
+        for host in hosts:
+            if not re.fullmatch(r"[\w.-]+|[\da-f]*:[\da-f]*:[\da-f:.]*", host, re.ASCII | re.I):
+                raise ValueError(f"{host!r} is not a bare name or address, such as files.lan")
+        return [host.lower() for host in hosts]
+
     @field_validator("otlp_endpoint")
     @classmethod
     def _is_a_url(cls, url: str | None) -> str | None:
@@ -211,6 +220,7 @@ class ModelSettings(ModelSpec):
     base_url: str | None = Field(None, pattern=r"(?i)^https?://[^\s/@?#]+(/[^\s?#]*)?$")
     api_key_env: str | None = Field(None, pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
     upstream_timeout: float = Field(600, gt=0, le=86_400)
+    vision: bool | None = None
 
     @property
     def is_upstream(self) -> bool:
@@ -222,6 +232,8 @@ class ModelSettings(ModelSpec):
             raise ValueError('`backend = "openai"` and `base_url` go together')
         if self.is_upstream and (self.adapters or self.replicas > 1):
             raise ValueError("An upstream has no `adapters` or `replicas`; see `fallbacks`")
+        if self.vision is not None and not self.is_upstream:
+            raise ValueError("`vision` is for an upstream. A local model's own files decide")
         if self.tensor_parallel > 1 and (self.adapters or self.draft_model):
             raise ValueError("`tensor_parallel` does not go with `adapters` or `draft_model`")
         return self
