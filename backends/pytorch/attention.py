@@ -4,9 +4,9 @@ The model sees one packed row of tokens and no mask. What each token may attend 
 to the `Step` that travels down to every layer as a keyword argument.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -15,10 +15,11 @@ from transformers import AttentionInterface
 from backends.errors import LoadError
 from backends.pytorch.layer_ops import LayerOps
 from backends.pytorch.pool import Pool
+from backends.pytorch.recurrence import Recurrence
 
 NAME = "hearthgate"
 # Arguments that change the result in ways that neither of our paths implements.
-_REFUSED = {"s_aux": "attention sinks", "position_bias": "an attention bias", "alibi": "ALiBi"}
+_REFUSED = {"position_bias": "an attention bias", "alibi": "ALiBi"}
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Layer:
     scale: float
     window: int | None = None
     softcap: float | None = None
+    # For each head, the score of a key that every token sees and that has no value.
+    sinks: Tensor | None = field(default=None, compare=False)
 
 
 class Method(Protocol):
@@ -38,18 +41,29 @@ class Method(Protocol):
         """`query` and the result are [tokens, heads, size]; `pool` already has the new tokens."""
 
 
-class Step:
-    """One forward pass. Layers are told apart by the order in which they call."""
+class Call(NamedTuple):
+    """What one attention call of a pass works with. Its new tokens go to `cells`."""
 
-    def __init__(
-        self, layers: Sequence[Layer], pools: Sequence[Pool], method: Method, ops: LayerOps
-    ) -> None:
-        self.method = method
+    layer: Layer
+    pool: Pool
+    method: Method
+    cells: Tensor
+
+
+class Step:
+    """One forward pass. Attention layers are told apart by the order in which they call."""
+
+    method: Method
+
+    def __init__(self, calls: Iterable[Call], ops: LayerOps, recurrence: Recurrence | None) -> None:
         self.ops = ops
-        self._upcoming = zip(layers, pools, strict=True)
+        self.recurrence = recurrence
+        self._upcoming = iter(calls)
 
     def next_layer(self) -> tuple[Layer, Pool]:
-        return next(self._upcoming)
+        """It also points `method` and `ops` at that layer's cells."""
+        layer, pool, self.method, self.ops.cells = next(self._upcoming)
+        return layer, pool
 
 
 class Survey:
@@ -63,11 +77,13 @@ class Survey:
             if options.get(name) is not None:
                 raise LoadError(f"it uses {what}")
         if key.shape != value.shape or key.shape[2] != query.shape[2]:
-            raise LoadError("its keys and values differ in shape")
+            raise LoadError("its keys and values differ in shape, as in latent attention")
         _, heads, _, size = query.shape
         scale = options.get("scaling") or size**-0.5
         window, softcap = options.get("sliding_window"), options.get("softcap")
-        self.layers.append(Layer(heads, key.shape[1], size, scale, window, softcap))
+        sinks = options.get("s_aux")
+        sinks = None if sinks is None else sinks.float()
+        self.layers.append(Layer(heads, key.shape[1], size, scale, window, softcap, sinks))
 
 
 def _attention(
@@ -82,6 +98,8 @@ def _attention(
     if step is None or attention_mask is not None:
         raise LoadError("its attention layers cannot be given a cache")
     if isinstance(step, Survey):
+        if not getattr(module, "is_causal", True):
+            raise LoadError("its attention looks both ways")
         step.record(query, key, value, options)
         return torch.zeros_like(query).transpose(1, 2).contiguous(), None
     layer, pool = step.next_layer()

@@ -12,25 +12,26 @@ import transformers
 from backends.artifacts.checkpoint import Checkpoint
 from backends.artifacts.head import read_head
 from backends.artifacts.hf_tokenizer import HFTokenizer
-from backends.base import ModelInfo, Plan, TensorInfo
+from backends.base import ModelInfo, TensorInfo
 from backends.engine.embedding import EmbeddingEngine
 from backends.engine.generation import GenerationEngine
 from backends.engine.runtime import Engine
 from backends.errors import LoadError
 from backends.planning.offer import offered_memory
-from backends.planning.shape import WORKING_CONTEXT
 from backends.planning.survey import with_plan
 from backends.pytorch import preparation
 from backends.pytorch.devices import choose_device, choose_dtype, free_device_bytes
 from backends.pytorch.encoder import CrossEncoder, TorchEncoder
-from backends.pytorch.fitting import Fit, shape_of, wanted_cache
+from backends.pytorch.fitting import Fit, shape_of
 from backends.pytorch.linear import reroute_linears
 from backends.pytorch.packed_encoder import PackedEncoder, can_pack
-from backends.pytorch.runtime import Limits, TorchRuntime, bytes_per_token
+from backends.pytorch.runtime import TorchRuntime
+from backends.pytorch.screening import causal_class
+from backends.pytorch.sizing import Costs, choose_limits
 from backends.pytorch.tasks import choose_pooling, encoder_class
 from backends.pytorch.weights import load_config, load_weights
 from backends.spec import ModelSpec
-from backends.system.hardware import available_memory, usable_cores
+from backends.system.hardware import usable_cores
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +58,7 @@ def build(spec: ModelSpec, folder: Path) -> Engine:
         return _embedder(spec, checkpoint, model, pooling, fit)
     dtype = choose_dtype(spec.dtype, device, config.dtype)
     fit = _fit(spec, checkpoint, config, device, dtype, generates=True)
-    model = load_weights(spec, folder, transformers.AutoModelForCausalLM, device, dtype, "eager")
+    model = load_weights(spec, folder, causal_class(config), device, dtype, "eager")
     return _generator(spec, checkpoint, model, fit)
 
 
@@ -122,12 +123,10 @@ def _generator(spec: ModelSpec, checkpoint: Checkpoint, model: Any, fit: Fit | N
         model, spec.longest_context(most, exact), fuse=is_whole and spec.fast_path
     )
     most = min(most, preparation.unannounced_window(model.config, layers) or most)
-    token_bytes = bytes_per_token(layers, model.dtype, spec.kv_cache)
     longest = spec.longest_context(most, exact)
-    limits = _limits(spec, model.device, longest, token_bytes, fit.first if fit else None)
-    info = dataclasses.replace(
-        info, memory_bytes=info.memory_bytes + limits.cache_tokens * token_bytes
-    )
+    costs = Costs.of(model, layers, spec.kv_cache)
+    limits = choose_limits(spec, model.device, longest, costs, fit.first if fit else None)
+    info = dataclasses.replace(info, memory_bytes=info.memory_bytes + costs.size(limits))
     if fit:
         info = with_plan(info, fit.last(most, limits.cache_tokens))
         limits = dataclasses.replace(limits, context=info.context)
@@ -136,7 +135,7 @@ def _generator(spec: ModelSpec, checkpoint: Checkpoint, model: Any, fit: Fit | N
     if model.device.type == "cuda" and spec.fast_path and limits.context >= 16:
         length = min(_CHECK_TOKENS, limits.context // 2)
         preparation.choose_path(runtime, model, length, graphs=is_whole)
-    megabytes = limits.cache_tokens * token_bytes / 1e6
+    megabytes = costs.size(limits) / 1e6
     log.info(
         "KV pool: %d tokens, %.0f MB; attention: %s", limits.cache_tokens, megabytes, runtime.path
     )
@@ -144,7 +143,7 @@ def _generator(spec: ModelSpec, checkpoint: Checkpoint, model: Any, fit: Fit | N
         info,
         context=limits.context,
         max_running=limits.max_running,
-        cache_bytes_per_token=token_bytes,
+        cache_bytes_per_token=costs.whole + (0 if limits.window_tokens else costs.windowed),
         gpu_bytes=info.memory_bytes if model.device.type == "cuda" else 0,
     )
     return GenerationEngine(info, runtime, tokenizer)
@@ -155,43 +154,6 @@ def _cache_format(model: Any, context: int) -> str:
     rope = str(getattr(model.config.get_text_config(), "rope_parameters", ""))
     follows_context = "dynamic" in rope or "longrope" in rope
     return f" transformers {transformers.__version__} {context if follows_context else ''}"
-
-
-def _limits(
-    spec: ModelSpec, device: torch.device, context: int, token_bytes: int, plan: Plan | None
-) -> Limits:
-    context = min(context, plan.context) if plan else context
-    on_gpu = device.type == "cuda"
-    max_running = spec.max_running or (256 if on_gpu else 64)
-    free = free_device_bytes(device) or available_memory()
-    if spec.tensor_parallel > 1:
-        # The ranks' pools must be equal.
-        least = torch.tensor(free, device=device)
-        torch.distributed.all_reduce(least, torch.distributed.ReduceOp.MIN)
-        free = int(least) // (1 if on_gpu else spec.tensor_parallel)
-    affordable = int(free * (spec.memory_fraction or (0.8 if on_gpu else 0.5))) // token_bytes
-    # The default share gives way to a context that can be worked with.
-    if not spec.memory_fraction and context >= WORKING_CONTEXT:
-        affordable = max(affordable, min(WORKING_CONTEXT, int(0.9 * free) // token_bytes))
-    wanted = plan.cache_tokens if plan else wanted_cache(context, max_running, on_cuda=on_gpu)
-    cache_tokens = spec.cache_tokens or min(affordable, wanted)
-    if cache_tokens * token_bytes > free:
-        raise LoadError(
-            f"`cache_tokens` needs {cache_tokens * token_bytes / 1e6:,.0f} MB, "
-            f"and {free / 1e6:,.0f} MB are free"
-        )
-    if cache_tokens < context:
-        if spec.context or cache_tokens < 16:
-            raise LoadError(
-                f"the KV pool holds {cache_tokens} tokens and must be at least `context` "
-                f"({context}); lower that, or raise `cache_tokens` or `memory_fraction`"
-            )
-        if plan is None:
-            log.warning("memory is short, so the context is %d tokens", cache_tokens)
-    batch_tokens = min(spec.batch_tokens or (2048 if on_gpu else 512), cache_tokens)
-    return Limits(
-        min(context, cache_tokens), cache_tokens, max_running, batch_tokens, spec.kv_cache
-    )
 
 
 def _describe(spec: ModelSpec, checkpoint: Checkpoint, model: Any) -> tuple[HFTokenizer, ModelInfo]:

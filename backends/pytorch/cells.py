@@ -16,6 +16,8 @@ class CellTable:
         self._references = np.zeros(capacity, np.int32)
         self._rows = [np.empty(0, np.int64) for _ in range(slots)]
         self._lengths = [0] * slots
+        # A slot's entries before this position have left its window, and mean nothing.
+        self.oldest = [0] * slots
 
     def cells(self, slot: int) -> Cells:
         return self._rows[slot][: self._lengths[slot]]
@@ -36,19 +38,31 @@ class CellTable:
 
     def fork(self, source: int, target: int, length: int) -> None:
         shared = self.cells(source)[:length]
-        self._references[shared] += 1
+        oldest = self.oldest[target] = min(self.oldest[source], length)
+        self._references[shared[oldest:]] += 1
         self.append(target, shared)
 
     def truncate(self, slot: int, length: int) -> None:
-        dropped = self.cells(slot)[length:]
-        self._lengths[slot] -= len(dropped)
-        self._references[dropped] -= 1
-        freed = dropped[self._references[dropped] == 0]
-        self._free_cells[self.free : self.free + len(freed)] = freed[::-1]
-        self.free += len(freed)
+        self._release(self.cells(slot)[max(length, self.oldest[slot]) :])
+        self._lengths[slot] = min(self._lengths[slot], length)
+        self.oldest[slot] = min(self.oldest[slot], length)
+
+    def forget(self, slot: int, before: int) -> None:
+        """Give up the cells before that position, which may lie beyond the slot's end."""
+        if before > self.oldest[slot]:
+            self._release(self.cells(slot)[self.oldest[slot] : before])
+            self.oldest[slot] = before
+            if (missing := before - self._lengths[slot]) > 0:
+                self.append(slot, np.zeros(missing, np.int64))
 
     def remove(self, slot: int, start: int, count: int) -> None:
         later = self.cells(slot)[start + count :].copy()
         self._references[later] += 1
         self.truncate(slot, start)
         self.append(slot, later)
+
+    def _release(self, cells: Cells) -> None:
+        self._references[cells] -= 1
+        freed = cells[self._references[cells] == 0]
+        self._free_cells[self.free : self.free + len(freed)] = freed[::-1]
+        self.free += len(freed)

@@ -11,16 +11,18 @@ import triton.language as tl
 
 
 # The index arrays are slices of one buffer, whose shifting alignment must not recompile this.
-@triton.jit(do_not_specialize_on_alignment=["slots", "positions", "blocks"])
+@triton.jit(do_not_specialize_on_alignment=["slots", "positions", "horizons", "blocks"])
 def attend(
     query,
     key_data,
     value_data,
     key_scales,
     value_scales,
+    sinks,
     table,
     slots,
     positions,
+    horizons,
     blocks,
     output,
     log_totals,
@@ -52,16 +54,26 @@ def attend(
     query_rows = query + (first + offsets) * token_stride + heads * head_stride
     queries = tl.load(query_rows[:, None] + columns, mask=live[:, None] & in_head, other=0.0)
 
+    # The last position that each row sees. Within an image, that can be a later one.
+    last, length = start + offsets, start + count
+    if horizons is not None:
+        last = tl.load(horizons + first + offsets, mask=live, other=0).to(tl.int32)
+        length = tl.max(last, 0) + 1
+
     oldest = start * 0
     if WINDOW > 0:
         oldest = tl.maximum(start - WINDOW + 1, 0)
-    share = tl.cdiv(start + count - oldest, SPLITS * KEYS) * KEYS
+    share = tl.cdiv(length - oldest, SPLITS * KEYS) * KEYS
     begin = oldest + split * share
-    end = tl.minimum(begin + share, start + count)
+    end = tl.minimum(begin + share, length)
 
     # A finite floor keeps a row that sees no key in some stretch free of inf - inf.
     best = tl.full([ROWS], -1e30, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
+    if sinks is not None:
+        # A sink is a key with no value, and the first split counts it.
+        best = tl.where(split == 0, tl.load(sinks + heads), best)
+        total = tl.where(split == 0, 1.0, total)
     mixed = tl.zeros([ROWS, PADDED_SIZE], tl.float32)
     for at in range(begin, end, KEYS):
         places = at + tl.arange(0, KEYS)
@@ -76,10 +88,9 @@ def attend(
         if SOFTCAP > 0:
             # tanh(x) = 2 sigmoid(2x) - 1
             scores = SOFTCAP * (2 * tl.sigmoid(2 * scores / SOFTCAP) - 1)
-        age = (start + offsets)[:, None] - places
-        visible = present[None, :] & (age >= 0)
+        visible = present[None, :] & (places <= last[:, None])
         if WINDOW > 0:
-            visible = visible & (age < WINDOW)
+            visible = visible & (places > (start + offsets)[:, None] - WINDOW)
         scores = tl.where(visible, scores, float("-inf"))
 
         new_best = tl.maximum(best, tl.max(scores, 1))

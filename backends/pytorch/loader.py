@@ -33,10 +33,13 @@ def is_installed() -> bool:
 def check_servable(spec: ModelSpec, folder: Path) -> None:
     """By the config alone."""
     _check_installed()
+    from backends.pytorch.screening import check_layers
     from backends.pytorch.tasks import choose_pooling
     from backends.pytorch.weights import load_config
 
-    choose_pooling(spec, Checkpoint(folder), load_config(spec, folder))
+    config = load_config(spec, folder)
+    if not choose_pooling(spec, Checkpoint(folder), config):
+        check_layers(config)
 
 
 def fetch(spec: ModelSpec, home: Path, *, refresh: bool = False) -> Path:

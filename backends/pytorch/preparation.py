@@ -9,34 +9,21 @@ import torch
 from torch import Tensor
 
 from backends.engine.runtime import Chunk
-from backends.errors import LoadError
 from backends.planning import positions
-from backends.pytorch import attention
 from backends.pytorch.attention import Layer
 from backends.pytorch.devices import is_out_of_memory
+from backends.pytorch.experts import group_experts
 from backends.pytorch.fusion import fuse_layers
 from backends.pytorch.linear import reroute_linears
 from backends.pytorch.runtime import Limits, Path, TorchRuntime
+from backends.pytorch.screening import UnservableError as UnservableError
+from backends.pytorch.screening import check_config as check_config
+from backends.pytorch.screening import take_over
 from backends.system.logs import one_line
 
 log = logging.getLogger(__name__)
 
-_SERVED_LAYERS = {"full_attention", "sliding_attention"}
 _PROBE_TOKENS = 5
-
-
-class UnservableError(LoadError):
-    def __init__(self, reason: object) -> None:
-        super().__init__(f"the torch backend cannot serve this model: {reason}. Serve a GGUF of it")
-
-
-def check_config(config: Any) -> None:
-    """What can be refused before the weights are read."""
-    config = config.get_text_config()
-    if foreign := set(getattr(config, "layer_types", None) or ()) - _SERVED_LAYERS:
-        raise UnservableError(f"it has {', '.join(sorted(foreign))} layers")
-    if getattr(config, "attention_chunk_size", None):
-        raise UnservableError("it has chunked attention")
 
 
 def context_limits(config: Any) -> tuple[int, int | None]:
@@ -57,16 +44,17 @@ def prepare(model: Any, context: int, *, fuse: bool = True) -> list[Layer]:
     """`model` has eager attention, and leaves with ours."""
     _freeze_rope(model, context)
     # Nothing is padded, and a model that looks for padding waits for the device to do so.
-    model.config.pad_token_id = None
+    model.config.get_text_config().pad_token_id = None
     tokens = _probe_tokens(model, _PROBE_TOKENS)
     expected = model(input_ids=torch.tensor(tokens, device=model.device), use_cache=False).logits
     try:
-        layers = _survey(model)
+        layers = take_over(model)
+        group_experts(model)
         if fuse:
             fuse_layers(model)
             reroute_linears(model)
         # A token at a time, with two sequences side by side: a layer that carries anything
-        # from token to token outside attention then goes wrong on every row.
+        # from token to token outside our cache then goes wrong on every row.
         runtime = TorchRuntime(model, layers, Limits(_PROBE_TOKENS, 2 * _PROBE_TOKENS, 2, 2))
         steps = [
             runtime.forward([Chunk(slot, at, tokens[slot][at : at + 1], 1) for slot in range(2)])
@@ -79,15 +67,6 @@ def prepare(model: Any, context: int, *, fuse: bool = True) -> list[Layer]:
     if not _agree(torch.stack(steps, 1), expected):
         raise UnservableError("its logits change when its attention is replaced")
     return layers
-
-
-def _survey(model: Any) -> list[Layer]:
-    model.set_attn_implementation(attention.NAME)
-    survey, zeros = attention.Survey(), torch.zeros((1, 2), dtype=torch.long, device=model.device)
-    model(input_ids=zeros, position_ids=zeros, use_cache=False, step=survey)
-    if not survey.layers:
-        raise LoadError("it has no attention layer that can be replaced")
-    return survey.layers
 
 
 def _freeze_rope(model: Any, context: int) -> None:
@@ -126,10 +105,12 @@ def _exercise(runtime: TorchRuntime, tokens: list[list[int]]) -> Tensor:
     own, other = tokens
     half = len(own) // 2
     try:
-        rows = [runtime.forward([Chunk(0, 0, own[:half], 2)]).clone()]
-        for slot in (1, 2):
+        rows = []
+        # A recurrent state can be forked only at its end.
+        for slot, start in ((2, 0), (1, half - 2)):
+            rows.append(runtime.forward([Chunk(0, start, own[start : half - slot], 1)]).clone())
             runtime.fork(0, slot, half - slot)
-        mixed = [Chunk(0, half, own[half:-3], 2), Chunk(1, half - 1, other[:1], 1)]
+        mixed = [Chunk(0, half - 1, own[half - 1 : -3], 2), Chunk(1, half - 1, other[:1], 1)]
         rows.append(runtime.forward(mixed).clone())
         # Two lone rows, since `_agree` excuses one.
         for step, count in enumerate((3, 1, 1)):

@@ -25,9 +25,11 @@ class CellCopier:
         self._row_bytes = [tensor[0].nbytes for tensor in self._tensors]
         self._device = device
 
+    def size_bytes(self, count: int) -> int:
+        return _HEADER.size + count * sum(self._row_bytes)
+
     def save(self, cells: Cells, position: int) -> Saved:
-        size = _HEADER.size + len(cells) * sum(self._row_bytes)
-        packed = torch.empty(size, dtype=torch.uint8, device=self._device)
+        packed = torch.empty(self.size_bytes(len(cells)), dtype=torch.uint8, device=self._device)
         places = upload(cells.copy(), np.int64, self._device)
         for tensor, rows in zip(self._tensors, self._split(packed, len(cells)), strict=True):
             torch.index_select(tensor, 0, places, out=rows)
@@ -38,7 +40,7 @@ class CellCopier:
     def unpack(self, saved: Saved, start: int, end: int) -> list[Tensor]:
         """For each tensor of the pool, the rows of the tokens from `start` to `end`."""
         first, count = _HEADER.unpack_from(saved.data) if len(saved) >= _HEADER.size else (0, 0)
-        is_whole = len(saved) == _HEADER.size + count * sum(self._row_bytes)
+        is_whole = len(saved) == self.size_bytes(count)
         if not (is_whole and first <= start < end <= first + count):
             raise BackendError("the saved tokens do not fit this model's cache")
         packed = torch.from_numpy(np.require(saved, requirements="W")).to(self._device)

@@ -5,13 +5,13 @@ put into a few groups that keep both the gathering and the masked-out work small
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from backends.pytorch.attention import Layer
 from backends.pytorch.cells import Cells
@@ -19,6 +19,8 @@ from backends.pytorch.pool import Pool
 
 # Below this length, gathering a shared prefix for each reader costs less than sharing it.
 _WORTH_SHARING = 128
+# SDPA's fast kernels take only heads whose size is a multiple of this.
+_CHANNEL_MULTIPLE = 8
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Span:
     first: int
     count: int
     cells: Cells
+    # The last position that each token sees, if for some that is not their own.
+    horizons: NDArray[np.int64] | None = None
 
     @property
     def tokens(self) -> range:
@@ -81,6 +85,8 @@ def _softmax_attention(
     layer: Layer, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None
 ) -> Tensor:
     sharing = query.shape[1] // keys.shape[1]
+    if layer.sinks is not None:
+        return _with_sinks(layer, layer.sinks, query, keys, values, mask)
     if not layer.softcap:
         return scaled_dot_product_attention(
             query, keys, values, mask, scale=layer.scale, enable_gqa=sharing > 1
@@ -89,6 +95,22 @@ def _softmax_attention(
     scores = torch.tanh(query @ keys.mT * (layer.scale / layer.softcap)) * layer.softcap
     scores = scores if mask is None else scores + mask
     return scores.softmax(-1, dtype=torch.float32).to(values.dtype) @ values
+
+
+def _with_sinks(
+    layer: Layer, sinks: Tensor, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None
+) -> Tensor:
+    """The sink is one more key, which meets the queries in one more channel.
+
+    As a column of the mask it would need a mask for each head.
+    """
+    size = layer.head_size
+    query = pad(query, (0, _CHANNEL_MULTIPLE))
+    query[..., size] = sinks.view(query.shape[1], -1) / layer.scale
+    keys, values = (pad(each, (0, _CHANNEL_MULTIPLE, 0, 1)) for each in (keys, values))
+    keys[..., -1, size] = 1
+    mask = None if mask is None else pad(mask, (0, 1))
+    return _softmax_attention(replace(layer, sinks=None), query, keys, values, mask)[..., :size]
 
 
 def _plan(spans: Sequence[Span], window: int | None, like: Tensor) -> Iterator[_Group]:
@@ -130,8 +152,9 @@ def _united(family: list[Span], window: int | None) -> tuple[Cells, NDArray[np.b
         # Another sequence's cells count as lying in the future.
         positions = np.full(len(cells), length, np.int32)
         positions[np.searchsorted(cells, span.cells[oldest:])] = np.arange(oldest, length)
-        age = np.arange(length - span.count, length, dtype=np.int32)[:, None] - positions
-        visible.append((age >= 0) & (age < (window or length)))
+        own = np.arange(length - span.count, length, dtype=np.int32)[:, None]
+        last = own if span.horizons is None else span.horizons[:, None]
+        visible.append((positions <= last) & (positions > own - (window or length)))
     return cells[None], np.concatenate(visible)[None]
 
 

@@ -7,7 +7,7 @@ from transformers.quantizers.auto import AutoHfQuantizer
 
 from backends.artifacts.checkpoint import Checkpoint
 from backends.errors import LoadError
-from backends.pytorch import preparation
+from backends.pytorch import screening
 from backends.spec import ModelSpec
 from backends.system.logs import one_line
 
@@ -26,9 +26,12 @@ def choose_pooling(spec: ModelSpec, checkpoint: Checkpoint, config: Any) -> str 
         raise _unserved(config)
     if is_encoder and not getattr(config, "is_decoder", False):
         return "mean"
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not spec.trust_remote_code:
+    if (
+        type(config) not in screening.causal_class(config)._model_mapping
+        and not spec.trust_remote_code
+    ):
         raise _unserved(config)
-    preparation.check_config(config)
+    screening.check_config(config)
     return None
 
 
@@ -53,4 +56,4 @@ def _check_quantization(config: Any) -> None:
             quantizer = AutoHfQuantizer.from_config(settings, pre_quantized=True)
             quantizer.validate_environment(device_map=None, weights_only=True)
     except (ImportError, ValueError, RuntimeError) as error:
-        raise preparation.UnservableError(one_line(error)[:400].rstrip(".")) from error
+        raise screening.UnservableError(one_line(error)[:400].rstrip(".")) from error

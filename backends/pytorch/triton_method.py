@@ -23,7 +23,8 @@ def _power_of_two(at_least: int) -> int:
 
 def block_tokens(layers: Sequence[Layer]) -> int:
     """How many tokens go in a prefill block, so that one layout serves every layer."""
-    return max(1, _PREFILL_ROWS // max(layer.heads // layer.kv_heads for layer in layers))
+    groups = (layer.heads // layer.kv_heads for layer in layers)
+    return max(1, _PREFILL_ROWS // max(groups, default=1))
 
 
 def lay_out(counts: Sequence[int], tokens: int) -> tuple[list[int], list[int]]:
@@ -73,6 +74,8 @@ class TritonMethod:
     decode_blocks: Tensor
     prefill_blocks: Tensor
     block_tokens: int
+    # For each token, the last position that it sees, if for some that is not their own.
+    horizons: Tensor | None = None
 
     def __call__(self, layer: Layer, query: Tensor, pool: Pool) -> Tensor:
         query = query if query.stride(2) == 1 else query.contiguous()
@@ -102,7 +105,8 @@ class TritonMethod:
             parts = logs.new_empty((*logs.shape, layer.head_size))
         kernels.attend[count, layer.kv_heads, splits](
             *(query, pool.keys.data, pool.values.data, pool.keys.scales, pool.values.scales),
-            *(self.table, self.slots, self.positions, blocks, parts, logs),
+            *(layer.sinks, self.table, self.slots, self.positions, self.horizons),
+            *(blocks, parts, logs),
             *(layer.scale, query.stride(0), query.stride(1), self.table.stride(0)),
             CELL_HEADS=pool.keys.data.stride(0) // layer.head_size,
             **fixed,

@@ -13,7 +13,7 @@ from backends.artifacts.sources import Source
 from backends.base import Embed
 from backends.engine.runtime import Chunk, OutOfMemoryError
 from backends.errors import LoadError
-from backends.pytorch import building, loader, preparation
+from backends.pytorch import loader, preparation, sizing
 from backends.pytorch.devices import choose_dtype
 from backends.pytorch.packed_encoder import PackedEncoder
 from backends.spec import ModelSpec
@@ -45,11 +45,9 @@ def test_real_models_match_eager_attention(name, home):
 @pytest.mark.parametrize(
     ("model_type", "config", "cause"),
     [
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv layers"),
-        ("mamba", {}, "cannot serve"),
-        ("bloom", {}, "cannot serve"),
-        ("gpt_oss", {"num_local_experts": 4, "head_dim": 16}, "attention sinks"),
-        ("gemma3_text", {"head_dim": 16, "use_bidirectional_attention": True}, "logits change"),
+        ("mamba", {}, "MambaMixer layers"),
+        ("bloom", {}, "bloom has no attention layer"),
+        ("gemma3_text", {"head_dim": 16, "use_bidirectional_attention": True}, "both ways"),
     ],
 )
 def test_what_cannot_be_served_is_refused_at_load(model_type, config, cause):
@@ -58,7 +56,8 @@ def test_what_cannot_be_served_is_refused_at_load(model_type, config, cause):
 
 
 def test_a_layer_that_mixes_tokens_is_caught_even_if_the_config_hides_it():
-    model = tiny.random_model("lfm2", layer_types=["conv", "full_attention"])
+    model = tiny.random_model("llama")
+    model.model.norm.register_forward_hook(lambda _, __, outputs: outputs.cumsum(1))
     with pytest.raises(LoadError, match="logits change"):
         preparation.prepare(model, 256)
 
@@ -97,7 +96,7 @@ def test_running_out_of_memory_changes_nothing():
 def test_the_pool_is_sized_from_free_memory(tmp_path, monkeypatch):
     tiny.save_model(tmp_path, "llama")
     token_bytes = 2 * 2 * 32 * 4
-    monkeypatch.setattr(building, "available_memory", lambda: 600 * token_bytes)
+    monkeypatch.setattr(sizing, "available_memory", lambda: 600 * token_bytes)
     engine = load(tmp_path, device="cpu")
     assert (engine.runtime.cells.free, engine.info.context) == (300, 300)
     assert load(tmp_path, device="cpu", memory_fraction=0.9).runtime.cells.free == 540
@@ -184,7 +183,8 @@ def test_gguf_is_not_for_torch(tmp_path):
         ("gemma2", {"peft_adapters": True}, False, "torch"),
         ("llama", {"peft_adapters": True}, False, "llama"),
         ("helium", {}, False, "torch"),
-        ("lfm2", {}, True, "llama"),
+        ("lfm2", {}, True, "torch"),
+        ("mamba", {}, True, "llama"),
     ],
 )
 def test_auto_chooses(tmp_path, monkeypatch, model_type, settings, cuda, expected):
