@@ -16,6 +16,7 @@ from backends.engine.progress import Progress
 from backends.engine.runtime import Tokenizer
 from backends.engine.sampler import Sampler
 from backends.engine.sequence import Sequence, scope_of
+from backends.engine.spans import without_images
 from backends.engine.stops import TextStream
 from backends.engine.thought import Thought
 
@@ -61,7 +62,8 @@ class Choice:
         self._max_length = len(prompt) + room
         if request.anchor is None:
             self._max_length = min(self._max_length, shared.context)
-        self._prompt_scores = [TokenScore(tokenizer.piece(prompt[0]), None, [], token=prompt[0])]
+        scored = prompt[:1] if request.score_prompt else []
+        self._prompt_scores = [TokenScore(tokenizer.piece(t), None, [], token=t) for t in scored]
         self._has_started = False
         # A prompt is billed once, however many samples it has, and only as far as it is read.
         self._unbilled = len(prompt) if index % request.n == 0 else 0
@@ -72,7 +74,7 @@ class Choice:
         self._thought: Thought | None = None
         self._thought_cut: ThoughtCut | None = None
         if request.thinking:
-            self._thought = Thought(request.thinking, tokenizer, prompt, self.room)
+            self._thought = Thought(request.thinking, tokenizer, self._prompt_text, self.room)
         if request.compiled is not None:
             self._guide = request.compiled.guide()
             self._append_forced(request.compiled.opening)
@@ -150,12 +152,16 @@ class Choice:
     def _is_complete(self) -> bool:
         return len(self.sequence.tokens) >= self._max_length or self._grammar_is_done
 
+    @property
+    def _prompt_text(self) -> "array[int] | list[int]":
+        prompt = self.sequence.prompt
+        return without_images(prompt) if self.request.images else prompt
+
     @cached_property
     def _sampler(self) -> Sampler:
         # Made late, because penalties take memory that a queued choice should not hold.
-        prompt = self.sequence.prompt
-        sampler = Sampler(self.request.sampling, prompt, self.index % self.request.n)
-        for token in self.sequence.tokens[len(prompt) :]:
+        sampler = Sampler(self.request.sampling, self._prompt_text, self.index % self.request.n)
+        for token in self.sequence.tokens[len(self.sequence.prompt) :]:
             sampler.remember(token)
         return sampler
 

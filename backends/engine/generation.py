@@ -5,27 +5,36 @@ from array import array
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from backends.base import Event, Generate, Load, ModelInfo, Score
+from backends.engine.batch import Batch
 from backends.engine.choice import Choice, Shared
 from backends.engine.drafts.speculator import Drafts, Speculator
 from backends.engine.drafts.undo import Undo
 from backends.engine.grammar_shares import GrammarShares
 from backends.engine.outcome import Outcome, Reader
+from backends.engine.pace import LONGEST_STEP_SECONDS
 from backends.engine.progress import Progress
 from backends.engine.runtime import CacheFullError, Chunk, OutOfMemoryError, Runtime, Tokenizer
-from backends.engine.scheduler import Batch, Scheduler
+from backends.engine.scheduler import Scheduler
 from backends.engine.scoring import Branch, Spellings, Tree
 from backends.engine.seeds import SeedMemory
 from backends.engine.sequence import Sequence
+from backends.engine.spans import Span
 from backends.engine.stream_shares import StreamShares
-from backends.errors import BackendError
+from backends.errors import BackendError, RequestError
+
+if TYPE_CHECKING:
+    from backends.engine.sight import Sight
 
 # Each report wakes the gateway and a client, which take a core from the compute threads. So
 # steps that are faster than this share one. A job's first and last tokens never wait.
 STREAM_REPORT_SECONDS = 0.03
 # A job with nothing to stream reports too, so that a crash loses little of its count.
 QUIET_REPORT_SECONDS = 0.5
+# Between two steps, images get as long as the last step took, and at least this.
+ENCODING_SECONDS = 0.1
 
 
 @dataclass
@@ -49,19 +58,26 @@ class GenerationEngine:
         self.scheduler = Scheduler(runtime, info.context, tokenizer.hidden_tokens)
         self.speculator = Speculator(redoes=not runtime.rewinds)
         self.runtime = runtime
+        self.sight = _sight_of(runtime)
         self._seeds = SeedMemory()
         self._grammars, self._streams = GrammarShares(), StreamShares()
         self._spellings = Spellings(tokenizer)
         self._jobs: dict[int, _Job] = {}
         self._choices: dict[Sequence, Reader] = {}
+        self._refusals: list[Event] = []
         self._next_report = 0.0
 
     @property
     def busy(self) -> bool:
-        return bool(self._jobs)
+        return bool(self._jobs or self._refusals)
 
     def add(self, job: int, request: Generate | Score, arrived: float) -> None:
         progress = Progress(job, arrived)
+        try:
+            spans = self._find_images(request)
+        except BackendError as error:
+            self._refusals.append(progress.report(done=True, error=error))
+            return
         if isinstance(request, Score):
             tree = Tree(request, progress, self.scheduler, self._spellings)
             self._jobs[job] = _Job(progress, False, set(), tree)
@@ -73,7 +89,10 @@ class GenerationEngine:
         for number, prompt in enumerate(request.prompts):
             tokens = array("i", prompt)
             for index in range(number * request.n, (number + 1) * request.n):
-                self._enter(choice := Choice(index, tokens, next(records), shared))
+                choice = Choice(index, tokens, next(records), shared)
+                if spans:
+                    choice.sequence.place(spans[number])
+                self._enter(choice)
                 if choice.guide:
                     self._grammars.add(choice.sequence, choice.guide)
 
@@ -88,14 +107,36 @@ class GenerationEngine:
         return Load(len(active), self.runtime.capacity, *held, *counts)
 
     def step(self) -> list[Event]:
+        events, self._refusals = self._refusals, []
+        if self.sight:
+            last = min(self.scheduler.pace.last_step_seconds, LONGEST_STEP_SECONDS)
+            failures = self.sight.work(self.scheduler.running, max(ENCODING_SECONDS, last))
+            for sequence in failures:
+                if sequence in self._choices:
+                    events += self._fail([sequence], failures[sequence])
+        return events + self._pass() if self._jobs else events
+
+    def _find_images(self, request: Generate | Score) -> list[list[Span]]:
+        if not request.images:
+            return []
+        if not self.sight:
+            raise RequestError("this model takes no images")
+        prompts = request.prompts if isinstance(request, Generate) else request.inputs
+        if isinstance(request, Generate) and (
+            request.score_prompt or min(p[-1] for p in prompts) < 0
+        ):
+            raise RequestError("a prompt with an image must end in text, and cannot be scored")
+        return [self.sight.find(request.scope, request.images, array("i", p)) for p in prompts]
+
+    def _pass(self) -> list[Event]:
         may_draft = True
         if tiers := self.scheduler.tiers:
             tiers.before_step()
         while True:
             batch = self._schedule()
             chunks = batch.chunks
-            if tiers and not chunks:
-                # All wait for a prompt to be restored.
+            if (tiers or self.sight) and not chunks:
+                # All wait for a prompt to be restored, or for an image.
                 return self._report()
             for sequence in chunks:
                 self._choices[sequence].start()
@@ -130,6 +171,9 @@ class GenerationEngine:
     def _grow(self, tree: Tree) -> None:
         # Half the places, so that a request which arrives meanwhile starts at once.
         for branch in tree.next_wave(max(1, self.runtime.max_running // 2)):
+            if self.sight and (request := tree.request).images:
+                sequence = branch.sequence
+                sequence.place(self.sight.find(request.scope, request.images, sequence.tokens))
             self._enter(branch)
 
     def _run(self, chunks: dict[Sequence, Chunk], drafts: Drafts | None) -> list[Event]:
@@ -201,6 +245,8 @@ class GenerationEngine:
     def _retire(self, sequence: Sequence, *, keep_cache: bool = True) -> None:
         choice = self._choices.pop(sequence)
         self._jobs[choice.progress.job].unfinished.remove(sequence)
+        if self.sight and sequence.spans:
+            self.sight.forget(sequence)
         if isinstance(choice, Branch):
             choice.tree.retire(choice, keep_cache=keep_cache)
             return
@@ -208,6 +254,15 @@ class GenerationEngine:
         self.speculator.forget(choice)
         self._grammars.remove(sequence)
         self.scheduler.remove(sequence, keep_cache=keep_cache)
+
+
+def _sight_of(runtime: Runtime) -> "Sight | None":
+    if not (tower := getattr(runtime, "tower", None)):
+        return None
+    # Only a model that sees needs Pillow.
+    from backends.engine.sight import Sight
+
+    return Sight(tower, runtime.batch_tokens)
 
 
 def _extend(chunk: Chunk, draft: list[int] | None) -> Chunk:

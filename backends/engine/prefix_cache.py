@@ -51,10 +51,10 @@ class PrefixCache:
             (other.slot, other.tokens, other.scope, other.exact(other.computed))
             for other in running
         ]
-        usable = sequence.exact(sequence.next_row)
+        usable, whole = sequence.exact(sequence.next_row), sequence.before_tile
         # Of equals the newest wins, which may have just copied what the others lack.
         shares = [
-            (common_prefix(sequence.tokens, tokens, min(computed, usable)), order, slot)
+            (whole(common_prefix(sequence.tokens, tokens, min(computed, usable))), order, slot)
             for order, (slot, tokens, scope, computed) in enumerate(held)
             if scope == sequence.scope
         ]
@@ -76,8 +76,11 @@ class PrefixCache:
         sequence.reach(match.length)
         if self.checkpoints.budget:
             reusable = min(len(sequence.tokens) - 1, sequence.reusable or len(sequence.prompt) - 1)
-            sequence.marks |= find_marks(sequence.tokens, reusable, self._controls)
-            self.mark(sequence, min(match.shared, reusable))
+            marks = find_marks(sequence.tokens, reusable, self._controls)
+            for mark in sorted(marks, key=marks.__getitem__):
+                if position := sequence.before_tile(mark):
+                    sequence.marks[position] = marks[mark]
+            self.mark(sequence, sequence.before_tile(min(match.shared, reusable)))
             self.note_progress(sequence)
 
     def take(self, match: Match, running: Iterable[Sequence] = ()) -> int:
@@ -117,13 +120,11 @@ class PrefixCache:
 
     def park(self, sequence: Sequence) -> Parked | None:
         """Keep a finished sequence for later requests."""
-        length = sequence.exact(sequence.computed)
-        if sequence.dropped:
-            return self.park_start(sequence, length)
-        return self._park(sequence, length)
+        return self.park_start(sequence, sequence.computed)
 
     def park_start(self, sequence: Sequence, length: int) -> Parked | None:
         """Keep at most its first `length` tokens."""
+        length = sequence.exact(length)
         if length < sequence.computed or sequence.dropped:
             length = self.rewind(sequence.slot, length)
         return self._park(sequence, length)
@@ -174,13 +175,13 @@ class PrefixCache:
         """Make room in a full context, by dropping the oldest tokens after the anchor."""
         runtime, slot, anchor = self._runtime, sequence.slot, sequence.anchor
         count = max(1, (sequence.position - anchor) // 4)
-        moves = isinstance(runtime, Shifts) and runtime.can_shift
+        moves = isinstance(runtime, Shifts) and runtime.can_shift and not sequence.spans
         if moves and not self._lineage.is_shared(slot, anchor + count, self._lengths(running)):
             cast(Shifts, runtime).shift(slot, anchor, count)
             sequence.dropped += count
         else:
             # What stays is computed again, so more goes at a time.
-            sequence.dropped += max(1, (sequence.position - anchor) // 2)
+            sequence.drop(max(1, (sequence.position - anchor) // 2))
             sequence.reach(anchor := self.rewind(slot, anchor))
         self._lineage.branch(slot, slot, anchor)
 

@@ -1,6 +1,6 @@
 """The per-step seam: all that differs from one way of running a model to another."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
@@ -34,7 +34,7 @@ class Tile:
     tokens: int
     # How far it moves the positions of what follows. With M-RoPE that is less than `tokens`.
     positions: int
-    # False if its tokens attend to each other both ways. Then no chunk has only a part of it.
+    # False if its tokens attend to each other both ways. Then it is a whole chunk by itself.
     is_causal: bool = True
     # Anything small that the runtime wants back, such as its rows and columns.
     grid: Any = None
@@ -167,11 +167,14 @@ class Tower(Protocol):
     def lay_out(self, picture: "Picture", detail: Detail) -> list[int | Tile]:
         """Its tiles, among the tokens that mark them. Called from several threads at once."""
 
-    def encode(self, picture: "Picture", detail: Detail, pause: Callable[[], None]) -> list[Any]:
+    def encode(
+        self, picture: "Picture", detail: Detail, pause: Callable[[], None]
+    ) -> Iterable[Any]:
         """For each tile, an array or a tensor with a row for each token.
 
-        It runs on a thread of its own, and calls `pause` often, such as after each layer. The
-        runtime and other calls of `encode` run only during those pauses.
+        It has a thread of its own. It prepares the pixels, and then calls `pause` before each
+        layer or so. From then on the runtime runs only during a pause, and other images are
+        encoded only after it has yielded a tile. What `pause` raises must be let through.
         """
 
 

@@ -6,12 +6,12 @@ lets the counts catch up under one budget, running streams first.
 
 from collections import Counter
 from collections.abc import Collection, Container
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from backends.engine.batch import Batch as Batch
 from backends.engine.pace import Pace
 from backends.engine.prefix_cache import PrefixCache
-from backends.engine.runtime import Adapts, Chunk, Runtime
+from backends.engine.runtime import Adapts, Runtime
 from backends.engine.sequence import Sequence, common_prefix
 from backends.engine.turns import AdapterTurns, Turns
 
@@ -22,50 +22,6 @@ if TYPE_CHECKING:
 WORTH_WAITING = 16
 # Beside live requests, background work gets one token of a step for each this many places.
 PLACES_PER_BACKGROUND_TOKEN = 16
-
-
-@dataclass
-class Batch:
-    tokens_left: int
-    rows_left: int
-    context: int
-    only: Container[Sequence] | None = None
-    # The only adapter that may be in it, or None for any.
-    adapter: str | None = None
-    # The last this many of `tokens_left` go only to a prompt that they finish.
-    reserve: int = 0
-    chunks: dict[Sequence, Chunk] = field(default_factory=dict)
-
-    @property
-    def full(self) -> bool:
-        return self.tokens_left == 0 or self.rows_left == 0
-
-    def add(self, sequence: Sequence) -> None:
-        start, position = sequence.computed, sequence.position
-        if sequence.pending > self.tokens_left:
-            self.tokens_left, self.reserve = max(0, self.tokens_left - self.reserve), 0
-        end = min(
-            len(sequence.tokens),
-            start + min(self.tokens_left, self.context - position),
-            sequence.next_row + self.rows_left,
-        )
-        anchor = sequence.anchor if sequence.dropped else 0
-        for stop in (sequence.pause_at, anchor, *sequence.marks):
-            if start < stop < end:
-                end = stop
-        is_wanted = self.only is None or sequence in self.only
-        if end > start and is_wanted and self.adapter in (None, sequence.adapter):
-            rows, tokens = max(0, end - sequence.next_row), sequence.tokens[start:end]
-            self.chunks[sequence] = Chunk(sequence.slot, position, tokens, rows, sequence.adapter)
-            self.tokens_left -= end - start
-            self.rows_left -= rows
-
-    def redo(self, sequence: Sequence) -> None:
-        """For a sequence that has gained a mark since it was added."""
-        if chunk := self.chunks.pop(sequence, None):
-            self.tokens_left += len(chunk.tokens)
-            self.rows_left += chunk.rows
-            self.add(sequence)
 
 
 class Scheduler:
@@ -99,7 +55,7 @@ class Scheduler:
             kept = max(0, batch.tokens_left - share) if batch.chunks else 0
             batch.tokens_left, batch.reserve = batch.tokens_left - kept, 0
             self._fill(batch, self.background)
-            batch.tokens_left += kept
+            batch.tokens_left = min(batch.tokens_left + kept, batch.room)
         return batch
 
     def _free_a_place_that_is_owed(self) -> None:
@@ -117,7 +73,7 @@ class Scheduler:
 
     def _fill(self, batch: Batch, queue: Turns) -> None:
         """With the running and waiting sequences of one priority."""
-        running = [each for each in self.running if self._queue_of(each) is queue]
+        running = [s for s in self.running if self._queue_of(s) is queue and not s.waits_for_image]
         if streams := queue is self.waiting and sum(each.is_writing for each in running):
             # Short prompts cost less in one step of twice the length than cut over two.
             paced = self.pace.tokens_beside_streams

@@ -39,6 +39,7 @@ class SeedMemory:
         essence = replace(
             request,
             prompts=[],
+            images=[],
             n=1,
             # It also decides where a thought is closed.
             max_tokens=request.max_tokens if request.thinking else None,

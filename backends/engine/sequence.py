@@ -1,11 +1,15 @@
 """A run of tokens and how far the model has got through it."""
 
 from array import array
+from bisect import bisect_right
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from backends.base import CacheTier
+from backends.base import CacheTier, Image
+from backends.engine.runtime import Chunk, PlacedTile
+from backends.engine.spans import Span
 
 
 @dataclass(eq=False)
@@ -33,6 +37,9 @@ class Sequence:
     reusable: int = 0
     # Where a checkpoint is to be taken, with the chance that it will be used.
     marks: dict[int, float] = field(default_factory=dict)
+    spans: list[Span] = field(default_factory=list)
+    # The embeddings of the images that it is coming to, by tile.
+    encoded: dict[Image, list[Any]] = field(default_factory=dict)
 
     @property
     def pending(self) -> int:
@@ -52,12 +59,69 @@ class Sequence:
 
     def exact(self, length: int) -> int:
         """How many of its first `length` tokens are cached as a fresh start would have them."""
-        return min(length, self.anchor) if self.dropped else length
+        return self.before_tile(min(length, self.anchor) if self.dropped else length)
+
+    def place(self, spans: list[Span]) -> None:
+        self.spans = spans
+        self.anchor = self.before_tile(self.anchor)
+
+    def span_at(self, index: int) -> Span | None:
+        """The tile that the token at `index` belongs to."""
+        at = bisect_right(self.spans, index, key=lambda span: span.end)
+        return self.spans[at] if at < len(self.spans) and self.spans[at].start <= index else None
+
+    def before_tile(self, length: int) -> int:
+        """A cache cannot be cut inside a tile, whose tokens may all have one position."""
+        return span.start if self.spans and (span := self.span_at(length)) else length
+
+    def spans_ahead(self) -> list[Span]:
+        at = bisect_right(self.spans, self.computed, key=lambda span: span.end)
+        return [span for span in self.spans[at:] if self._is_in_view(span)]
+
+    @property
+    def image_scope(self) -> str:
+        """No adapter changes how an image is encoded."""
+        return self.scope.rpartition(" ")[0]
+
+    @property
+    def waits_for_image(self) -> bool:
+        span = self.span_at(self.computed) if self.spans else None
+        return span is not None and span.image not in self.encoded
+
+    def chunk_end(self, wanted: int) -> int:
+        """It stops at an image that is not encoded. A non-causal tile is a chunk by itself."""
+        for span in self.spans_ahead():
+            if span.start >= wanted:
+                break
+            if span.image not in self.encoded:
+                return max(span.start, self.computed)
+            if not span.tile.is_causal:
+                return span.start if span.start > self.computed else span.end
+        return wanted
+
+    def chunk(self, end: int) -> Chunk:
+        start, position, tiles, lag = self.computed, self.position, [], 0
+        for span in filter(self._is_in_view, self.spans):
+            if span.end <= start:
+                lag += span.tile.tokens - span.tile.positions
+            elif span.start < end:
+                embeddings = self.encoded[span.image][span.number]
+                tiles.append(PlacedTile(span.start - start + position, span.tile, embeddings))
+        rows, tokens = max(0, end - self.next_row), self.tokens[start:end]
+        return Chunk(self.slot, position, tokens, rows, self.adapter, tiles or (), lag)
+
+    def drop(self, count: int) -> None:
+        """Slide at least `count` more tokens out of view, and no part of a tile."""
+        end = self.anchor + self.dropped + count
+        self.dropped = (span.end if (span := self.span_at(end - 1)) else end) - self.anchor
 
     def append(self, token: int) -> None:
         if self.tokens is self.prompt:
             self.tokens = self.tokens[:]
         self.tokens.append(token)
+
+    def _is_in_view(self, span: Span) -> bool:
+        return not self.anchor <= span.start < self.anchor + self.dropped
 
 
 def scope_of(scope: str, adapter: str) -> str:

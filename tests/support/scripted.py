@@ -17,7 +17,7 @@ import numpy as np
 from backends.base import ModelInfo, Vocabulary
 from backends.engine.draws import draw_on_host
 from backends.engine.generation import GenerationEngine
-from backends.engine.runtime import CacheFullError
+from backends.engine.runtime import CacheFullError, Tile
 from backends.errors import BackendError
 from backends.escaping import any_of, unescape
 
@@ -31,7 +31,8 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 DRIFT = "[drift]"
-STATE_BYTES = 8
+ECHO = "[echo]"
+STATE_BYTES = TILE_TOKENS = 8
 # Options of ScriptedRuntime: full attention, a plug-in's hybrid, and hybrids with checkpoints.
 CACHE_KINDS = [{}, {"rewinds": False}]
 CACHE_KINDS += [{"rewinds": False, "checkpoint_bytes": n * STATE_BYTES} for n in (2, 100)]
@@ -75,10 +76,29 @@ class ScriptedTokenizer:
         return PIECES[token]
 
 
+class ScriptedTower:
+    """It sees only a picture's first pixel. Each 64 pixels of width are a tile, up to four."""
+
+    def __init__(self, tokens=TILE_TOKENS, is_causal=True):
+        self.tile = Tile(tokens, 3, is_causal)
+        self.encoded = []
+
+    def lay_out(self, picture, detail):
+        tiles = 1 if detail == "low" else min(4, -(-picture.width // 64))
+        return [*b"<img>", *[self.tile] * tiles, *b"</img>"]
+
+    def encode(self, picture, detail, pause):
+        self.encoded.append(colour := int.from_bytes(bytes(picture.getpixel((0, 0)))))
+        for _ in range(self.lay_out(picture, detail).count(self.tile)):
+            pause()
+            yield np.full(self.tile.tokens, colour)
+
+
 class ScriptedRuntime:
     draw = staticmethod(draw_on_host)
     mixes_adapters = can_shift = False
     cache_format = "scripted"
+    tower = None
 
     def __init__(
         self, capacity=4096, max_running=8, batch_tokens=64, rewinds=True, checkpoint_bytes=None
@@ -113,23 +133,45 @@ class ScriptedRuntime:
         for chunk in chunks:
             held = self._held[chunk.slot]
             assert chunk.start == len(held)
-            held += [(next(self._cells), token) for token in chunk.tokens]
-            pieces = [PIECES[token] for _, token in held]
+            held += [(next(self._cells), token) for token in self._seen(chunk)]
+            pieces = [PIECES[t] if t >= 0 else b"#%06x" % ~t for _, t in held]
             for end in range(len(held) - chunk.rows + 1, len(held) + 1):
                 rows.append(_logits(chunk.adapter.encode() + b"".join(pieces[:end]), delays))
         time.sleep(max(delays))
         return np.array(rows, np.float32).reshape(-1, len(PIECES))
 
+    def _seen(self, chunk):
+        """In a slot, an image's token is the complement of its colour."""
+        tokens = list(chunk.tokens)
+        if self.tower:
+            tile, before = self.tower.tile, self._image_tokens(chunk.slot, chunk.start)
+            assert chunk.lag == before // tile.tokens * (tile.tokens - tile.positions)
+            assert tile.is_causal or not chunk.tiles or len(tokens) == tile.tokens
+        covered = {}
+        for placed in chunk.tiles:
+            covered |= dict(enumerate(placed.embeddings.tolist(), placed.start - chunk.start))
+        assert all((at in covered) == (token < 0) for at, token in enumerate(tokens))
+        return [~covered[at] if token < 0 else token for at, token in enumerate(tokens)]
+
+    def _image_tokens(self, slot, length):
+        return sum(token < 0 for _, token in self._held[slot][:length])
+
+    def _check_cut(self, slot, length):
+        assert not self.tower or self._image_tokens(slot, length) % self.tower.tile.tokens == 0
+
     def fork(self, source, target, length):
+        self._check_cut(source, length)
         assert not self._held[target]
         assert self.can_resume(source, length)
         self._held[target] = self._held[source][:length]
 
     def truncate(self, slot, length):
         assert length == 0 or self.can_resume(slot, length)
+        self._check_cut(slot, length)
         del self._held[slot][length:]
 
     def checkpoint(self, slot):
+        self._check_cut(slot, len(self._held[slot]))
         return self._digest(self._held[slot])
 
     def resume(self, source, target, length, checkpoint):
@@ -173,6 +215,9 @@ class ScriptedRuntime:
 
 
 def _logits(text, delays):
+    if ECHO.encode() in text:
+        colours = b" ".join(re.findall(rb"<img>(#[0-9a-f]{6})", text))
+        text = text.replace(ECHO.encode(), say(colours).encode())
     scripts = list(_SCRIPT.finditer(text))
     if not scripts:
         seed = next(_drifts) if DRIFT.encode() in text else zlib.crc32(text)
@@ -208,6 +253,7 @@ def engine(runtime, context=1024, template=TEMPLATE):
         max_running=runtime.max_running,
         vocabulary=ScriptedTokenizer.vocabulary,
         chat_template=template,
+        sees=bool(getattr(runtime, "tower", None)),
         memory_bytes=1000 * getattr(runtime, "capacity", 0),
         sampling_defaults={"temperature": 0.0, "top_k": 1} if template else {},
     )
@@ -240,6 +286,8 @@ def load(spec, home):
     runtime = ScriptedRuntime(spec.cache_tokens or 4 * context, spec.max_running or 8, 512)
     report = home / f"threads-{spec.parsed_source.name}"
     runtime.use_threads = lambda count: report.write_text(str(count))
+    if spec.parsed_source.name.startswith("see"):
+        runtime.tower = ScriptedTower()
     return engine(runtime, context)
 
 

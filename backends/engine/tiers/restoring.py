@@ -144,10 +144,13 @@ class Restorer:
     def _end(self) -> None:
         """What has come so far is parked, unless it is of no use without its checkpoint."""
         sequence = self.sequence
-        if not (sequence and self._reached) or (self._asked and self._cache.checkpoints.needed):
+        length = sequence.before_tile(self._reached) if sequence else 0
+        if not (sequence and length) or (self._asked and self._cache.checkpoints.needed):
             self.abandon()
             return
-        self._cache.keep(self._slot, sequence, self._reached)
+        if length < self._reached:
+            self._runtime.truncate(self._slot, length)
+        self._cache.keep(self._slot, sequence, length)
         self._clear()
 
     def _clear(self) -> None:

@@ -102,6 +102,8 @@ class Tiers:
         if len(sequence.tokens) < self._limits.min_tokens or usable - match.length < least:
             return None
         entries, length = self._longest(sequence, usable)
+        if (whole := sequence.before_tile(length)) < length:
+            entries, length = self._longest(sequence, whole)
         entries = [each for each in entries if each.piece.end > match.length]
         gain = length - match.length
         return (entries, length) if gain >= least and self._restorer.pays(entries, gain) else None
