@@ -1,10 +1,10 @@
 """A Tokenizer over a model's own `tokenizer.json`, so that ids are those of transformers."""
 
-import json
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import msgspec
 import tokenizers
 
 from backends.artifacts.checkpoint import Conventions
@@ -63,7 +63,8 @@ def adds_space(definition: dict[str, Any]) -> bool:
 class HFTokenizer:
     def __init__(self, definition: dict[str, Any], size: int, conventions: Conventions) -> None:
         """`size` is the model's: its embedding table is often padded beyond the vocabulary."""
-        self._tokenizer = tokenizers.Tokenizer.from_str(json.dumps(_with_escapes(definition)))
+        source = msgspec.json.encode(_with_escapes(definition))
+        self._tokenizer = tokenizers.Tokenizer.from_buffer(source)
         added = definition["added_tokens"]
         self._added = {token["id"]: token["content"] for token in added}
         self._decoders = {stage["type"] for stage in stages(definition.get("decoder"))}

@@ -25,7 +25,7 @@ from backends.planning.survey import Survey, surveyed
 from backends.spec import ModelSpec
 
 # Measured: the worker before it has a model, and what each token of a vocabulary adds.
-_PROCESS_BYTES, _VOCABULARY_BYTES = 85e6, 600
+_PROCESS_BYTES, _VOCABULARY_BYTES = 75e6, 600
 # libllama's record of each cell: its position, and the sequences that share it.
 _CELL_BYTES = 150
 # Those records are real even for a dry model, so a larger cache is extrapolated.

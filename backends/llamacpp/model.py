@@ -106,7 +106,7 @@ class GGUFModel:
         """libllama only approximates some tokenizers, so our conversions carry the original."""
         definition = self.metadata(TOKENIZER_KEY)
         if definition and self.metadata(CONVENTIONS_KEY):
-            return HFTokenizer(json.loads(definition), self.vocab_size, self.conventions)
+            return HFTokenizer(msgspec.json.decode(definition), self.vocab_size, self.conventions)
         return GGUFTokenizer(self.vocab)
 
 
