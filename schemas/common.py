@@ -75,6 +75,17 @@ class RequestModel(BaseModel):
         return given
 
 
+Detail = Literal["auto", "low", "high", "original"]
+
+
+class ImageFields(RequestModel):
+    """Of a part of the type `input_image`."""
+
+    image_url: str | None = Field(None, description="A data URL, or an http or https address.")
+    file_id: str | None = Field(None, max_length=200)
+    detail: Detail = "auto"
+
+
 class UserFields(BaseModel):
     """For whom a key's holder is calling, which goes in the ledger."""
 
@@ -108,6 +119,7 @@ class Parting(BaseModel):
     message: Omitted[int] = None
     role: Omitted[str] = None
     character: Omitted[int] = Field(None, description="Within the message's text.")
+    image: Omitted[int] = Field(None, description="Among the message's images.")
 
 
 class CacheReport(BaseModel):

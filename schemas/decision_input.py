@@ -1,11 +1,11 @@
-"""What a decision is about: a text, or a conversation's items."""
+"""What a decision is about: a text, or a conversation's items, which may have images."""
 
 import json
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from schemas.common import Items, RequestModel, refusal
+from schemas.common import ImageFields, Items, RequestModel, refusal
 
 MAX_ITEMS = 10_000
 
@@ -15,6 +15,7 @@ _PART_FIELDS = {
     "output_text": ["text"],
     "refusal": ["refusal"],
     "input_json": [],
+    "input_image": [],
 }
 _ITEM_FIELDS = {
     "message": ["role", "content"],
@@ -31,18 +32,11 @@ def require(model: RequestModel, names: list[str]) -> None:
             raise refusal(name, "Field required", "missing_required_parameter")
 
 
-class Part(RequestModel):
-    type: Literal["input_text", "output_text", "refusal", "input_json"]
+class Part(ImageFields):
+    type: Literal["input_text", "output_text", "refusal", "input_json", "input_image"]
     text: str = ""
     refusal: str = ""
     data: dict[str, Any] | Items[dict[str, Any]] = []
-
-    @model_validator(mode="before")
-    @classmethod
-    def _no_images(cls, part: Any) -> Any:
-        if isinstance(part, dict) and part.get("type") == "input_image":
-            raise refusal("type", "Images are not supported, as the models here read only text")
-        return part
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
@@ -55,6 +49,15 @@ def _as_parts(value: Any) -> Any:
 
 
 Parts = Annotated[Items[Part], BeforeValidator(_as_parts, json_schema_input_type=str | list[Part])]
+
+
+def _without_images(parts: list[Part]) -> list[Part]:
+    if any(part.type == "input_image" for part in parts):
+        raise ValueError("Images belong in `input`")
+    return parts
+
+
+TextParts = Annotated[Parts, AfterValidator(_without_images)]
 
 
 def text_of(parts: list[Part]) -> str:

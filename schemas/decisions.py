@@ -15,7 +15,7 @@ from schemas.common import (
     expecting,
     refusal,
 )
-from schemas.decision_input import Input, Parts, require
+from schemas.decision_input import Input, TextParts, require
 
 MAX_QUESTIONS = 400
 MAX_CHOICES = 255
@@ -40,7 +40,7 @@ class Level(RequestModel):
 
 class Question(RequestModel):
     type: Literal["predicate", "choice", "score"]
-    instructions: Parts
+    instructions: TextParts
     name: str | None = Field(None, max_length=MAX_NAME, description="The model reads it too.")
     choices: Items[Choice] = Field([], min_length=2, max_length=MAX_CHOICES)
     levels: Items[Level] = Field([], min_length=2, max_length=MAX_CHOICES)

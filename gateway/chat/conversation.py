@@ -1,5 +1,7 @@
 """What a caller asks of a model that chats, in no API's terms. Each API decodes to this."""
 
+from collections.abc import Iterable
+from itertools import groupby
 from typing import Any, Literal
 
 from msgspec import Struct, field
@@ -14,6 +16,32 @@ class Text(Struct):
     text: str
 
 
+class Image(Struct, frozen=True):
+    """As the caller gave it. `inference/images/` reads it, once the model is known."""
+
+    # The field of the request that it came in, for errors.
+    param: str
+    # A data URL or a web address. Empty for one of the key's stored files.
+    url: str = ""
+    file_id: str = ""
+    detail: str = "auto"
+
+    @classmethod
+    def from_base64(cls, param: str, data: str) -> "Image":
+        return cls(param, data if data.startswith("data:") else f"data:;base64,{data}")
+
+
+def joined(pieces: Iterable[str | Image], between: str = "") -> list[Text | Image]:
+    """Texts that follow each other become one, and empty ones are left out."""
+    content: list[Text | Image] = []
+    for _, run in groupby(filter(None, pieces), type):
+        alike = list(run)
+        texts = [each for each in alike if isinstance(each, str)]
+        content += [Text(between.join(texts))] if texts else []
+        content += [each for each in alike if isinstance(each, Image)]
+    return content
+
+
 class Reasoning(Struct):
     text: str
 
@@ -25,7 +53,7 @@ class ToolCall(Struct):
     arguments: str | dict[str, Any]
 
 
-Part = Text | Reasoning | ToolCall
+Part = Text | Image | Reasoning | ToolCall
 
 
 class Message(Struct):
@@ -38,6 +66,10 @@ class Message(Struct):
     @property
     def text(self) -> str:
         return "".join(part.text for part in self.parts if isinstance(part, Text))
+
+    @property
+    def images(self) -> list[Image]:
+        return [part for part in self.parts if isinstance(part, Image)]
 
     @property
     def reasoning(self) -> str | None:

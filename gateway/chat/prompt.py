@@ -8,6 +8,7 @@ from backends.escaping import Escaper
 from gateway.chat.conversation import Message
 from gateway.chat.formats.generic import Messages
 from gateway.chat.formats.registry import choose_format
+from gateway.chat.quoting import reserved
 from gateway.chat.renderer import Renderer
 from gateway.chat.signatures import Tools
 from gateway.chat.template import ChatTemplate
@@ -35,8 +36,9 @@ class ChatFormat:
         self.problem = plain.problem
         self._templates = {False: plain, True: plain if second.problem else second}
         self.reply = choose_format(self._templates[True].source, vocabulary, tool_format, self._try)
+        tokens = reserved(vocabulary, plain.source + second.source)
         self._renderers = {
-            has_tools: Renderer(template, self.reply, escaper, has_tools=has_tools)
+            has_tools: Renderer(template, self.reply, escaper, tokens, has_tools=has_tools)
             for has_tools, template in self._templates.items()
         }
 

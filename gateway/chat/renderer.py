@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from gateway.chat.dialect import find_dialect
 from gateway.chat.formats import generic
 from gateway.chat.formats.generic import Messages
 from gateway.chat.formats.registry import ReplyFormat
+from gateway.chat.image_marks import ImagePlacer
 from gateway.chat.probes import sample_tools
 from gateway.chat.quoting import Quoter
 from gateway.chat.roles import arrange_roles, merge_repeats, with_instructions
@@ -31,7 +32,13 @@ class Renderer:
     """Templates behave differently with tools and without, so there is one of these for each."""
 
     def __init__(
-        self, template: ChatTemplate, reply: ReplyFormat, escaper: Escaper, *, has_tools: bool
+        self,
+        template: ChatTemplate,
+        reply: ReplyFormat,
+        escaper: Escaper,
+        reserved: Collection[str],
+        *,
+        has_tools: bool,
     ) -> None:
         self._template, self._reply, self._has_tools = template, reply, has_tools
         self._tags = reply.thinking.opener, reply.thinking.closer
@@ -42,6 +49,7 @@ class Renderer:
             lambda messages, **variables: trial(dialect.translate(messages), **variables),
             uses_own_tools=reply.is_native,
         )
+        self._images = ImagePlacer(trial, reserved)
         self._quoter = Quoter(template.source, escaper, self._tags, self._attempt)
 
     def render(
@@ -82,11 +90,10 @@ class Renderer:
         messages = arrange_steps(merge_repeats(messages, can), can, spell)
         messages = arrange_roles(messages, can, open_reply=variables["add_generation_prompt"])
         messages, texts = _with_marked_calls(messages)
-        translated = self._dialect.translate(messages)
+        translated, marks = self._images.as_parts(messages, self._dialect.translate(messages))
         forms = forms_of(tools) if tools and can.lists_tools else [None]
-        return _with_texts(
-            self._template.render(translated, forms, variables), texts, can.call_opening
-        )
+        prompt = self._images.with_marks(self._template.render(translated, forms, variables), marks)
+        return _with_texts(prompt, texts, can.call_opening)
 
     def _attempt(self, messages: Messages, tools: Tools | None, /, **variables: Any) -> str:
         try:

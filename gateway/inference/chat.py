@@ -22,12 +22,13 @@ async def chat(
     if attempt.is_upstream(name):
         return await chat_upstream(attempt, name, conversation, user)
     executor = await LocalExecutor.admit(attempt, name, "generate", user)
-    plan, prompt, dropped = await fit_chat(executor, conversation)
-    check_prompts(executor.model.info, [prompt], "messages", reply=1)
+    conversation, plan, prompt, images, dropped = await fit_chat(executor, conversation)
+    check_prompts(executor.model.info, [prompt], "messages", reply=1, has_images=bool(images))
     request = build_request(
         executor.model,
         conversation.settings,
         [prompt],
+        images=images,
         starts_text=not plan.shape.has_answer,
         markers=executor.model.chat.reply.markers,
         thinking=thinking_for(executor.model, conversation, plan.shape),
@@ -44,7 +45,7 @@ async def count_tokens(attempt: Attempt, name: str, conversation: Conversation) 
     if attempt.is_upstream(name):
         return await count_upstream(attempt, name, conversation)
     executor = await LocalExecutor.admit(attempt, name, "generate")
-    return len((await fit_chat(executor, conversation))[1])
+    return len((await fit_chat(executor, conversation)).tokens)
 
 
 async def _read_prediction(executor: LocalExecutor, text: str) -> list[int]:

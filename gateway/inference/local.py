@@ -46,7 +46,7 @@ class LocalExecutor:
         attempt.catalog.check_capable(target, task, attempt.key.models)
         return executor
 
-    async def ask(self, request: Tokenize | Detokenize | Grammar) -> Event:
+    async def ask(self, request: Tokenize | base.TokenizeImage | Detokenize | Grammar) -> Event:
         """For a request that is not billed, and is answered in one event."""
         self._job = Job(self.model.backend)
         await self._job.submit(replace(request, owner=self.attempt.key.id))

@@ -23,15 +23,17 @@ def check_characters(info: ModelInfo, length: int, param: str) -> None:
         raise too_long(info, -(-length // info.vocabulary.longest_token), param, "at least ")
 
 
-def check_prompts(info: ModelInfo, prompts: Sequence[list[int]], param: str, reply: int) -> None:
-    """`reply` is how many tokens of the context must be left over."""
+def check_prompts(
+    info: ModelInfo, prompts: Sequence[list[int]], param: str, reply: int, has_images: bool = False
+) -> None:
+    """`reply` is how many tokens of the context must be left over. Images have negative ids."""
     for index, tokens in enumerate(prompts):
         name = param if len(prompts) == 1 else f"{param}[{index}]"
         if not tokens:
             raise empty_prompt(name)
         if len(tokens) + reply > info.context:
             raise too_long(info, len(tokens), name)
-        check_token_ids(info, tokens, name)
+        check_token_ids(info, [max(0, *tokens)] if has_images else tokens, name)
 
 
 def check_token_ids(info: ModelInfo, tokens: Collection[int], param: str) -> None:

@@ -19,7 +19,9 @@ from gateway.settings import ModelSettings
 if TYPE_CHECKING:
     from gateway.models.upstream import Upstream
 
-Capability = Literal["completion", "chat", "tools", "thinking", "insert", "embedding", "rerank"]
+Capability = Literal[
+    "completion", "chat", "tools", "vision", "thinking", "insert", "embedding", "rerank"
+]
 _BY_TASK: dict[Task, Capability] = {
     "generate": "completion",
     "embed": "embedding",
@@ -126,6 +128,8 @@ async def _of_upstream(upstream: "Upstream", settings: ModelSettings) -> ModelFa
     if not capabilities:
         embeds = "embed" in settings.source.lower() or settings.pooling
         capabilities = ["embedding"] if embeds else ["completion", "chat", "tools"]
+    if _says_it_sees(entry) if settings.vision is None else settings.vision:
+        capabilities.append("vision")
     return ModelFacts(
         task="embed" if capabilities == ["embedding"] else "generate",
         backend="openai",
@@ -134,12 +138,25 @@ async def _of_upstream(upstream: "Upstream", settings: ModelSettings) -> ModelFa
     )
 
 
+def _says_it_sees(entry: dict[str, Any]) -> bool:
+    """As Hearthgate, Mistral and OpenRouter list it."""
+    match entry:
+        case {"capabilities": list(stated)}:
+            return "vision" in stated
+        case {"capabilities": {"vision": True}}:
+            return True
+        case {"architecture": {"input_modalities": list(kinds)}}:
+            return "image" in kinds
+    return False
+
+
 def _facts(info: ModelInfo, own: ChatFormat) -> ModelFacts:
     capabilities = [its for task, its in _BY_TASK.items() if task in info.capabilities]
     capabilities += ["insert"] if info.task == "generate" and info.vocabulary.fill_in else []
     chat = own if info.task == "generate" else None
     reply = chat.reply if chat and not chat.problem else None
     capabilities += ["chat", "tools"] if reply else []
+    capabilities += ["vision"] if reply and info.sees else []
     capabilities += ["thinking"] if reply and reply.thinking_style else []
     return ModelFacts(
         task=info.task,

@@ -26,7 +26,7 @@ LIVE = frozenset({
     "backend", "cors_origins", "public_metrics", "max_body_mb", "max_file_mb", "max_storage_mb",
     "heartbeat_seconds", "shutdown_seconds", "log_level", "log_format", "share_prefix_cache",
     "remember_draws", "retention_days", "memory_budget", "gpu_memory_budget",
-    "unload_wait_seconds", "adapter_dir", "preset_dir", "model_dir",
+    "unload_wait_seconds", "adapter_dir", "preset_dir", "model_dir", "image_hosts",
 })  # fmt: skip
 _POLL_SECONDS = 0.1
 

@@ -14,6 +14,7 @@ _REQUIRED = {
     "tool_result": ("tool_use_id",),
     "tool_reference": ("tool_name",),
     "document": ("source",),
+    "image": ("source",),
 }
 
 
@@ -29,8 +30,12 @@ _LIMIT = Field(max_length=MAX_PARTS)
 
 
 class DocumentSource(RequestModel):
+    """Of a document or an image."""
+
     type: str
     data: str = ""
+    url: str = ""
+    file_id: str = ""
     content: Annotated[Items["Block"], _LIMIT, _AS_BLOCKS] = []
 
 
@@ -52,7 +57,7 @@ class Block(RequestModel):
     # Of a reference to a tool, and of an addition or a removal.
     tool_name: str = ""
     tool: ChangedTool | None = None
-    # Of a document or a search result.
+    # Of a document, an image or a search result.
     source: DocumentSource | str = ""
     title: str = ""
     context: str = ""

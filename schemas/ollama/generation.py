@@ -11,11 +11,13 @@ from schemas.openai.chat import MAX_MESSAGES, MAX_PARTS
 from schemas.openai.tools import MAX_TOOLS, Function
 from schemas.sampling import MAX_TOP_LOGPROBS, Stops
 
-_NO_IMAGES = {"images": ("this server does not read images",)}
 _ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
 Format = Annotated[
     Annotated[Literal["json"], _ANY_CASE] | dict[str, Any], expecting('"json" or a JSON Schema')
+]
+Images = Annotated[
+    Items[str], Field(max_length=MAX_PARTS, description="In base64. They come before the text.")
 ]
 Think = Annotated[
     StrictBool | Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"],
@@ -64,13 +66,12 @@ class PastCall(OllamaModel):
 
 
 class PastMessage(OllamaModel):
-    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = _NO_IMAGES
-
     # Continue sends a thought back as a message of its own.
     role: Annotated[
         Literal["system", "developer", "user", "assistant", "tool", "thinking"], _ANY_CASE
     ]
     content: str = ""
+    images: Images = []
     thinking: str | None = None
     tool_calls: Items[PastCall] = Field([], max_length=MAX_PARTS)
     tool_name: str | None = None
@@ -89,9 +90,8 @@ class OllamaChatRequest(GenerationRequest):
 
 
 class GenerateRequest(GenerationRequest):
-    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = _NO_IMAGES
-
     prompt: str = Field("", description="With none, the model is only loaded.")
+    images: Images = []
     suffix: str = ""
     system: str = ""
     template: str = Field("", description="Only {{ .Prompt }}, which is the same as `raw`.")

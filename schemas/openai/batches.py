@@ -19,6 +19,10 @@ BatchStatus = Literal[
 ]
 
 
+# The last two are for images, which requests then name by their ids.
+Purpose = Literal["batch", "vision", "user_data"]
+
+
 class File(BaseModel):
     id: str
     object: Literal["file"] = "file"
@@ -43,7 +47,7 @@ class Expiry(RequestModel):
 class Upload(RequestModel):
     """The form's fields beside its file."""
 
-    purpose: Literal["batch"]
+    purpose: Purpose
     expires_after: Expiry | None = None
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, Field, field_validator, model_validator
 
-from schemas.common import Items, Omitted, RequestModel, expecting, refusal
+from schemas.common import Detail, Items, Omitted, RequestModel, expecting, refusal
 from schemas.openai.constraints import ConstraintFields
 from schemas.openai.generation import GenerationReply, GenerationRequest
 from schemas.openai.thinking import ReasoningCut, ThinkingFields
@@ -22,30 +22,50 @@ from schemas.openai.tools import (
 from schemas.sampling import MAX_TOP_LOGPROBS, OptionalLimit
 
 MAX_MESSAGES = 10_000
-# Text parts or tool calls, in one message.
+# Parts or tool calls, in one message.
 MAX_PARTS = 10_000
 
 ChatFinishReason = Literal["stop", "length", "tool_calls", "function_call", "content_filter"]
 
-_TEXT_ONLY = "the models here read and write only text"
+_NO_AUDIO = "a chat here neither hears nor speaks"
 
 
 class TextPart(RequestModel):
+    kinds: ClassVar[tuple[str, ...]] = ("text", "refusal")
+
     type: Literal["text", "refusal"]
     text: str = ""
     refusal: str = ""
 
     @model_validator(mode="before")
     @classmethod
-    def _only_text(cls, part: Any) -> Any:
+    def _is_known(cls, part: Any) -> Any:
         if not isinstance(part, dict):
             return part
         kind = part.get("type")
-        if isinstance(kind, str) and kind not in ("text", "refusal"):
-            raise refusal("type", f"A part of type {kind[:40]!r} is not supported, as {_TEXT_ONLY}")
+        if isinstance(kind, str) and kind not in cls.kinds:
+            reason = f"is not supported here. Send one of {', '.join(cls.kinds)}"
+            raise refusal("type", f"A part of type {kind[:40]!r} {reason}")
         if isinstance(kind, str) and part.get(kind) is None:
             raise refusal(kind, "Field required", "missing_required_parameter")
         return part
+
+
+class ImageUrl(RequestModel):
+    url: str = Field(description="A data URL, or an http or https address.")
+    detail: Detail = "auto"
+
+
+class ContentPart(TextPart):
+    kinds: ClassVar[tuple[str, ...]] = (*TextPart.kinds, "image_url")
+
+    type: Literal["text", "refusal", "image_url"]  # type: ignore[assignment]
+    image_url: ImageUrl | None = None
+
+    @field_validator("image_url", mode="before", json_schema_input_type=ImageUrl | str | None)
+    @classmethod
+    def _from_a_bare_url(cls, given: Any) -> Any:
+        return {"url": given} if isinstance(given, str) else given
 
 
 class FunctionCall(RequestModel):
@@ -65,10 +85,10 @@ class ToolCall(FunctionOrCustom):
 
 
 class Message(RequestModel):
-    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {"audio": (_TEXT_ONLY,)}
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {"audio": (_NO_AUDIO,)}
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Annotated[Items[TextPart], Field(max_length=MAX_PARTS)] | None = None
+    content: Annotated[Items[ContentPart], Field(max_length=MAX_PARTS)] | None = None
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
@@ -77,11 +97,13 @@ class Message(RequestModel):
     function_call: FunctionCall | None = None
     tool_call_id: str | None = None
 
-    @field_validator("content", mode="before", json_schema_input_type=str | list[TextPart] | None)
+    @field_validator(
+        "content", mode="before", json_schema_input_type=str | list[ContentPart] | None
+    )
     @classmethod
     def _as_parts(cls, content: Any) -> Any:
         if not isinstance(content, str | list):
-            raise ValueError("Input should be a string or a list of text parts")
+            raise ValueError("Input should be a string or a list of parts")
         return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
     @field_validator("reasoning", mode="before")
@@ -95,12 +117,6 @@ class Message(RequestModel):
         if self.content is None and self.role in ("system", "developer", "user"):
             raise refusal("content", "Field required", "missing_required_parameter")
         return self
-
-    @property
-    def text(self) -> str:
-        return (
-            "".join(part.text + part.refusal for part in self.content or []) or self.refusal or ""
-        )
 
 
 class Prediction(RequestModel):
@@ -127,8 +143,8 @@ class ChatPrompt(ToolFields, ConstraintFields):
 
 class ChatRequest(GenerationRequest, ChatPrompt, ThinkingFields):
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {
-        "audio": (_TEXT_ONLY,),
-        "modalities": (_TEXT_ONLY, ["text"]),
+        "audio": (_NO_AUDIO,),
+        "modalities": (_NO_AUDIO, ["text"]),
         "web_search_options": ("this server does not search the web",),
         "moderation": ("this server has no moderation model",),
     }

@@ -32,7 +32,8 @@ class Model(BaseModel):
     max_context_length: Omitted[int] = None
     max_model_len: Omitted[int] = None
     capabilities: list[str] = Field(
-        [], description="Of completion, chat, tools, thinking, insert, embedding and rerank."
+        [],
+        description="Of completion, chat, tools, vision, thinking, insert, embedding and rerank.",
     )
     dimensions: Omitted[int] = None
     tool_format: Omitted[str] = Field(None, description="The syntax of its tool calls.")

@@ -5,13 +5,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, field_validator, model_validator
 
-from schemas.common import Items, Omitted, Page, RequestModel, refusal
+from schemas.common import Detail, ImageFields, Items, Omitted, Page, RequestModel, refusal
 from schemas.openai.chat import MAX_PARTS, TokenLogprob
 from schemas.openai.response_tools import AnyTools
 
 Status = Literal["in_progress", "completed", "incomplete"]
 Role = Literal["system", "developer", "user", "assistant"]
-_PARTS = ("input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text")
+_TEXTS = ("input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text")
 # With the fields that each needs.
 _ITEMS = {
     "message": ("role",),
@@ -27,18 +27,18 @@ _ITEMS = {
     "compaction_trigger": (),
     "item_reference": ("id",),
 }
-_MEDIA = {"input_image": "an image", "input_file": "a file", "input_audio": "a recording"}
+_MEDIA = {"input_file": "a file", "input_audio": "a recording"}
 
 
-class SentPart(RequestModel):
+class SentPart(ImageFields):
     type: str = "input_text"
     text: str = ""
     refusal: str = ""
 
     @model_validator(mode="after")
-    def _is_text(self) -> Self:
-        if self.type not in _PARTS:
-            reason = "is not supported, as the models here read only text"
+    def _is_known(self) -> Self:
+        if self.type not in (*_TEXTS, "input_image"):
+            reason = "is not supported, as the models here read only text and images"
             raise refusal("type", f"A part of type {self.type[:40]!r} {reason}")
         return self
 
@@ -102,12 +102,23 @@ class Text(BaseModel):
     logprobs: Omitted[list[TokenLogprob]] = None
 
 
+class InputImage(BaseModel):
+    type: Literal["input_image"] = "input_image"
+    image_url: str | None = None
+    file_id: str | None = None
+    detail: Detail = "auto"
+
+
+# A list only if it has an image.
+ToolOutput = str | list[Text | InputImage]
+
+
 class MessageItem(BaseModel):
     type: Literal["message"] = "message"
     id: str
     role: Role = "assistant"
     status: Status = "completed"
-    content: list[Text] = []
+    content: list[Text | InputImage] = []
 
 
 class ReasoningItem(BaseModel):
@@ -133,7 +144,7 @@ class CallOutputItem(BaseModel):
     id: str
     status: Status = "completed"
     call_id: str
-    output: str
+    output: ToolOutput
 
 
 class CustomCallItem(BaseModel):
@@ -151,7 +162,7 @@ class CustomOutputItem(BaseModel):
     id: str
     status: Status = "completed"
     call_id: str
-    output: str
+    output: ToolOutput
 
 
 class SearchCallItem(BaseModel):

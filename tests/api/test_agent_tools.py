@@ -64,7 +64,7 @@ def test_a_call_into_a_namespace_has_both_names_and_is_replayed_as_written(scrip
     assert (second.output[0].namespace, second.output[0].name) == (None, "look")
     assert_goes_on_from(second, first)
     stored = script.client.responses.input_items.list(second.id).data[0]
-    assert stored.output.startswith("[The tool returned an image")
+    assert stored.output[0].image_url == picture["image_url"]
     forced = {"type": "function", "name": "look"}
     reply = create(script, input=calling("files__look"), tools=[FILES], tool_choice=forced)
     assert reply.output[0].namespace == "files"

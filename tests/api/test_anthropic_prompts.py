@@ -5,7 +5,7 @@ import pytest
 from gateway.apis.anthropic.decode import decode_prompt
 from gateway.apis.anthropic.errors import word_error
 from gateway.apis.anthropic.signatures import sign
-from gateway.chat.conversation import Message, Reasoning, Text, ToolCall
+from gateway.chat.conversation import Image, Message, Reasoning, Text, ToolCall
 from gateway.errors import GatewayError, unavailable, validated
 from gateway.models.upstream_errors import from_body
 from schemas.anthropic.requests import MessagesPrompt
@@ -67,11 +67,17 @@ def test_results_follow_their_calls_and_keep_the_users_text():
     ]
 
 
-@pytest.mark.parametrize("block", [IMAGE, PDF], ids=["image", "pdf"])
-def test_what_is_not_text_is_refused_except_in_a_result(block):
+def test_an_image_keeps_its_place_among_texts():
+    [message] = decoded([turn("user", text("A"), text("B"), IMAGE, text("C"))]).messages
+    image = Image("messages[0].content[2]", "data:;base64,AA==")
+    assert message.parts == [Text("A\n\nB"), image, Text("C")]
+
+
+@pytest.mark.parametrize("block", [PDF, {"type": "video"}], ids=["pdf", "video"])
+def test_what_cannot_be_read_is_refused_except_in_a_result(block):
     with pytest.raises(GatewayError, match=rf"messages\[0\].content\[1\].*'{block['type']}'"):
         decoded([turn("user", text("See"), block)])
-    note = f"[The tool's {block['type']} is left out, as this model reads only text.]"
+    note = f"[The tool's {block['type']} is left out, as this model cannot read it.]"
     assert texts([turn("user", result(text("Shot:"), block))]) == [("tool", f"Shot:\n\n{note}")]
     page = {"type": "document", "source": {"type": "content", "content": [block]}}
     assert texts([turn("user", result(page))]) == [("tool", note)]

@@ -43,7 +43,7 @@ def test_a_body_with_a_bom_and_curls_content_type_is_read(script):
 
 @pytest.mark.parametrize("chunked", [False, True])
 def test_a_body_over_the_limit_is_refused(script, chunked):
-    parts = [b" " * 2**20] * 17
+    parts = [b" " * 2**20] * 33
     response = script.http.post(CHAT, content=iter(parts) if chunked else b"".join(parts))
     assert "max_body_mb" in error(response, 413)["message"]
 
@@ -86,7 +86,7 @@ def test_a_bad_field_is_named_in_the_message(script, fields, param):
         ({"modalities": ["text", "audio"]}, "modalities"),
         ({"web_search_options": {}}, "web_search_options"),
         ({"tools": [{"type": "web_search"}]}, "web_search"),
-        ({"messages": user([{"type": "image_url", "image_url": {"url": "x"}}])}, "image_url"),
+        ({"messages": user([{"type": "image_url", "image_url": {"url": "x"}}])}, "only text"),
         ({"messages": user([{"type": "input_audio", "input_audio": {}}])}, "input_audio"),
         ({"path": COMPLETIONS, "best_of": 3}, "best_of"),
     ],

@@ -76,8 +76,8 @@ def test_a_compressed_body_is_read_within_the_size_limit(script, encoding):
 
     compress = COMPRESSORS[encoding]
     assert content(post(compress(BODY)).text) == "ok"
-    assert content(post(compress(BODY.ljust(16 * 2**20))).text) == "ok"
-    assert "max_body_mb" in error(post(compress(BODY.ljust(17 * 2**20))), 413)["message"]
+    assert content(post(compress(BODY.ljust(32 * 2**20))).text) == "ok"
+    assert "max_body_mb" in error(post(compress(BODY.ljust(33 * 2**20))), 413)["message"]
     assert encoding in error(post(BODY), 400)["message"]
     assert error(post(compress(BODY)[:-20]), 400)["code"] == "invalid_json"
     assert error(post(compress(b"{}"), "/v1/batches"), 400)["code"] == "missing_required_parameter"

@@ -49,7 +49,7 @@ def field(node, **rest):
         ({"questions": [{**PREDICATE, "type": "score"}]}, "questions[0].levels", "required"),
         ({"questions": [PREDICATE], "schema": field({"type": "boolean"})}, "schema", "not both"),
         ({"temperature": -1}, "temperature", "greater"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, None, "Images"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, None, "only text"),
         ({"input": [{"type": "function_call_output", "call_id": "a", "output": ""}]}, None, "'a'"),
         ({"input": "x" * 5000}, "input", "exceeds the context window"),
         ({"input": "x" * 10**6}, "input", "exceeds the context window"),

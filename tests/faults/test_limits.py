@@ -34,7 +34,7 @@ def doubling(levels):
 
 # Each is far over its limit, where the body's own limit allows. Then comes what the error names.
 OVER = {
-    "body": (CHAT, lambda: {"messages": user("x" * 17 * 2**20)}, "max_body_mb"),
+    "body": (CHAT, lambda: {"messages": user("x" * 33 * 2**20)}, "max_body_mb"),
     "nesting": (CHAT, lambda: {"guided_json": nested(300)}, "recursion limit"),
     "messages": (CHAT, lambda: {"messages": user("x") * 200_000}, "10000"),
     "parts": (CHAT, lambda: {"messages": user([{"type": "text", "text": ""}] * 190_000)}, "10000"),

@@ -67,9 +67,10 @@ def test_a_failure_is_a_status_before_the_stream_and_a_line_in_it(script):
 @pytest.mark.parametrize(
     ("path", "fields", "words"),
     [
-        ("chat", {"messages": [{"role": "user", "images": ["aGk="]}]}, "`messages[0].images`"),
+        ("chat", {"messages": [{"role": "user", "images": ["aGk="]}]}, "`messages[0].images[0]`"),
         ("chat", {"messages": [{"role": "narrator"}]}, "`messages[0].role`"),
-        ("generate", {"images": ["aGk="]}, "does not read images"),
+        ("generate", {"images": ["aGk="]}, "reads only text"),
+        ("generate", {"images": ["aGk="], "raw": True}, "`images` do not go with `raw`"),
         ("generate", {"format": "yaml"}, '"json" or a JSON Schema'),
         ("generate", {"format": {"type": "nothing"}}, "`format"),
         ("generate", {"think": "hard"}, "`think`"),

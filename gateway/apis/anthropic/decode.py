@@ -22,7 +22,7 @@ def decode_request(body: MessagesRequest, is_upstream: bool) -> Conversation:
 def decode_prompt(body: MessagesPrompt, is_upstream: bool) -> Conversation:
     messages = decode_messages(body)
     last = messages[-1] if messages and messages[-1].role == "assistant" else None
-    if last and not (last.text or last.calls):
+    if last and not (last.text or last.images or last.calls):
         messages.pop()
     if not messages:
         raise GatewayError("`messages` has no text.", param="messages")

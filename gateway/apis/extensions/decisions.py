@@ -14,6 +14,8 @@ from gateway.inference.decisions.planner import Planner
 from gateway.inference.decisions.presets import load_presets
 from gateway.inference.decisions.questions import Question, read_questions
 from gateway.inference.decisions.tree import Forest
+from gateway.inference.images.decisions import with_marks
+from gateway.inference.images.local import PromptImages
 from gateway.inference.local import LocalExecutor
 from schemas.common import InputTokensDetails, Timings
 from schemas.decisions import (
@@ -30,14 +32,12 @@ router = Router("any key")
 async def create_decision(body: DecisionRequest, attempt: CurrentAttempt) -> Whole:
     """The probabilities are the model's own, and are not calibrated."""
     executor = await LocalExecutor.admit(attempt, body.model, "generate", body.end_user)
+    images, prepare = PromptImages(executor), partial(attempt.prepare, is_simple=False)
+    body.input = await with_marks(images, body.input, attempt.prepare)
     evidence, questions = await attempt.prepare(lambda: _read(body), is_simple=False)
-    tokenize, prepare = (
-        partial(executor.tokenize, add_special=False),
-        partial(attempt.prepare, is_simple=False),
-    )
-    planner = Planner(executor.model, tokenize, evidence, prepare=prepare)
+    planner = Planner(executor.model, images.tokenize_each, evidence, prepare=prepare)
     forest = await planner.plan(questions)
-    event = await executor.run("generate", Score(forest.stretches))
+    event = await executor.run("generate", Score(forest.stretches, images=images.all))
     timings = attempt.context.timings()
     return Whole(await attempt.encode(lambda: _reply(body, questions, forest, event, timings)))
 

@@ -7,6 +7,7 @@ from gateway.apis.sampling import decode_settings
 from gateway.chat.conversation import (
     Conversation,
     GenerationSettings,
+    Image,
     Message,
     Part,
     Reasoning,
@@ -50,13 +51,17 @@ def decode_question(body: GenerateRequest) -> Conversation:
     earlier_system, turns = unpack(body.context)
     system = body.system or earlier_system
     opening = [Message("system", [Text(system)])] if system else []
-    return _conversation(body, [*opening, *turns, Message("user", [Text(body.prompt)])])
+    question = Message("user", [*_images(body.images, "images"), Text(body.prompt)])
+    return _conversation(body, [*opening, *turns, question])
 
 
 def decode_raw(body: GenerateRequest) -> TextRequest:
     if body.template and not _BARE_TEMPLATE.fullmatch(body.template):
         advice = "Send the finished prompt with `raw`, or set the model's `chat_template`"
         raise GatewayError(f"`template`: Go templates are not run here. {advice}.")
+    if body.images:
+        message = "`images` do not go with `raw`, `suffix` or `template`."
+        raise GatewayError(f"{message} Let the model's template place them.", param="images")
     if body.system or body.context:
         message = "`system` and `context` do not go with `raw`, `suffix` or `template`."
         raise GatewayError(f"{message} Put their text in `prompt`.")
@@ -79,11 +84,11 @@ def _conversation(body: GenerationRequest, messages: list[Message]) -> Conversat
 def _messages(given: list[PastMessage]) -> list[Message]:
     messages: list[Message] = []
     is_after_thought = False
-    for each in budget.each(given):
+    for at, each in enumerate(budget.each(given)):
         if is_after_thought and each.role in ("assistant", "thinking"):
-            messages[-1].parts += _message(each).parts
+            messages[-1].parts += _message(at, each).parts
         else:
-            messages.append(_message(each))
+            messages.append(_message(at, each))
         is_after_thought = each.role == "thinking"
     # Chat programs add an empty message for the reply to go into.
     if len(messages) > 1 and messages[-1] == Message("assistant", [Text("")]):
@@ -91,15 +96,19 @@ def _messages(given: list[PastMessage]) -> list[Message]:
     return messages
 
 
-def _message(given: PastMessage) -> Message:
+def _message(position: int, given: PastMessage) -> Message:
     if given.role == "thinking":
         return Message("assistant", [Reasoning(given.content)])
     parts: list[Part] = [Reasoning(given.thinking)] if given.thinking else []
-    parts.append(Text(given.content))
+    parts += [*_images(given.images, f"messages[{position}].images"), Text(given.content)]
     for call in budget.each(given.tool_calls):
         parts.append(ToolCall(call.id, call.function.name, call.function.arguments))
     role = "system" if given.role == "developer" else given.role
     return Message(role, parts, given.tool_name, given.tool_call_id)
+
+
+def _images(given: list[str], param: str) -> list[Image]:
+    return [Image.from_base64(f"{param}[{at}]", data) for at, data in enumerate(budget.each(given))]
 
 
 def _output(body: GenerationRequest) -> OutputFormat | None:

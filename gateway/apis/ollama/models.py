@@ -26,7 +26,7 @@ from schemas.ollama.models import (
 OLLAMA_VERSION = "0.14.0"
 # Ollama's clients show a time as far off as this as "Forever".
 _FOR_EVER = timedelta(days=100 * 365)
-_CAPABILITIES = ("completion", "tools", "insert", "thinking", "embedding")
+_CAPABILITIES = ("completion", "tools", "insert", "vision", "thinking", "embedding")
 _FORMATS = {"llama": "gguf", "torch": "safetensors"}
 # Clients look for these of Go's template variables to learn what a model can do.
 _VARIABLES = {"insert": ".Suffix", "tools": ".Tools"}

@@ -42,7 +42,7 @@ async def ollama_chat(body: OllamaChatRequest, attempt: CurrentAttempt) -> Reply
 @router.inference("/api/generate", "text_completion", response_model=GenerateLine)
 async def ollama_generate(body: GenerateRequest, attempt: CurrentAttempt) -> Reply:
     """One JSON object to a line, unless `stream` is false."""
-    if not (body.prompt or body.suffix):
+    if not (body.prompt or body.suffix or body.images):
         return await _only_load(body, attempt, generate_line)
     if is_raw(body):
         run = complete_upstream if attempt.is_upstream(body.model) else complete

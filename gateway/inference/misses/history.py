@@ -11,7 +11,7 @@ from cachetools import LRUCache
 
 PROMPTS_A_KEY = 32
 _MOST_BYTES = 2**26
-_TOKEN_BYTES = array("I").itemsize
+_TOKEN_BYTES = array("q").itemsize
 # What Python spends on a prompt beside its contents.
 _OVERHEAD_BYTES = 256
 
@@ -26,7 +26,7 @@ class Prompt:
 
     @classmethod
     def of(cls, tokens: list[int], text: str = "", tool_hashes: tuple[int, ...] = ()) -> "Prompt":
-        return cls(array("I", tokens).tobytes(), text, tool_hashes)
+        return cls(array("q", tokens).tobytes(), text, tool_hashes)
 
     @property
     def length(self) -> int:

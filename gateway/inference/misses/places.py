@@ -7,6 +7,7 @@ from typing import NamedTuple
 from msgspec import json
 
 from gateway.chat.conversation import Conversation, Message, Tool
+from gateway.chat.image_marks import MARK
 from gateway.inference.misses.history import Prompt, common_length
 from schemas.common import Parting
 
@@ -43,7 +44,18 @@ def locate(token: int, prompt: Prompt, earlier: Prompt, conversation: Conversati
     message = conversation.messages[span.message]
     indent = len(message.text) - len(message.text.lstrip())
     character = at - span.start + indent if at >= span.start and not message.calls else None
-    return Parting(token=token, message=span.message, role=message.role, character=character)
+    parting = Parting(token=token, message=span.message, role=message.role, character=character)
+    return parting if character is None else _among_images(parting, message.text, character)
+
+
+def _among_images(parting: Parting, text: str, at: int) -> Parting:
+    """Images stand in the text as marks, which the caller knows nothing of."""
+    begun = [mark for mark in MARK.finditer(text) if mark.start() <= at]
+    if begun and at < begun[-1].end():
+        parting.image, parting.character = len(begun) - 1, None
+    else:
+        parting.character = at - sum(len(mark[0]) for mark in begun)
+    return parting
 
 
 def _spans_backwards(text: str, messages: Sequence[Message]) -> Iterator[_Span]:

@@ -6,14 +6,17 @@ import secrets
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
+from msgspec.structs import replace
+
 from backends.base import Candidate, TokenScore
 from gateway.chat import events
-from gateway.chat.conversation import Conversation, Message, Tool, ToolChoice
+from gateway.chat.conversation import Conversation, Image, Message, Text, Tool, ToolChoice
 from gateway.chat.events import ChoiceEvent, Event, FinishReason
 from gateway.constraints.answer import ANY_OBJECT, OutputFormat
 from gateway.errors import GatewayError
 from gateway.inference.attempt import Attempt
 from gateway.inference.generation import Generation
+from gateway.inference.images.upstream import for_upstream
 from gateway.inference.upstream.estimates import estimate, prompt_of
 from gateway.inference.upstream.inputs import read_grammars, with_inputs_checked
 from gateway.inference.upstream.relay import Relay
@@ -27,7 +30,7 @@ from schemas.openai.tools import ToolCallDelta
 async def chat_upstream(
     attempt: Attempt, name: str, conversation: Conversation, user: str
 ) -> Generation:
-    fields: Json = await attempt.prepare(lambda: _request(conversation) | {"user": user or None})
+    fields = await _with_images(attempt, name, conversation) | {"user": user or None}
     grammars = await read_grammars(attempt, conversation.tools)
     context, limit = attempt.find(name).model.settings.context, conversation.settings.max_tokens
     if context and limit:
@@ -46,8 +49,7 @@ async def count_upstream(attempt: Attempt, name: str, conversation: Conversation
     """An estimate, since OpenAI's chat has no way to ask."""
     # The upstream is not called, so there is no work to stop.
     await attempt.admit(name, attempt.find(name), "", lambda: asyncio.sleep(0))
-    fields = await attempt.prepare(lambda: _request(conversation))
-    return await estimate(attempt, prompt_of(fields))
+    return await estimate(attempt, prompt_of(await _with_images(attempt, name, conversation)))
 
 
 def fitting_limit(limit: int, context: int, prompt: int) -> int:
@@ -60,6 +62,11 @@ def fitting_limit(limit: int, context: int, prompt: int) -> int:
         return limit
     # `prompt` is only a guess.
     return room - min(prompt // 4 + 64, room // 2)
+
+
+async def _with_images(attempt: Attempt, name: str, conversation: Conversation) -> Json:
+    messages = await for_upstream(attempt, name, conversation.messages)
+    return await attempt.prepare(lambda: _request(replace(conversation, messages=messages)))
 
 
 def _request(conversation: Conversation) -> Json:
@@ -97,13 +104,28 @@ def _message(message: Message) -> Json:
     return _given(
         {
             "role": message.role,
-            "content": message.text or (None if calls else ""),
+            "content": _content(message) or (None if calls else ""),
             "name": message.name,
             "reasoning_content": message.reasoning,
             "tool_calls": calls or None,
             "tool_call_id": message.call_id,
         }
     )
+
+
+def _content(message: Message) -> str | list[Json]:
+    if not message.images:
+        return message.text
+    parts: list[Json] = []
+    for part in message.parts:
+        if isinstance(part, Image):
+            # "original" is newer than most servers.
+            detail = {"auto": None, "original": "high"}.get(part.detail, part.detail)
+            address = _given({"url": part.url, "detail": detail})
+            parts.append({"type": "image_url", "image_url": address})
+        elif isinstance(part, Text) and part.text:
+            parts.append({"type": "text", "text": part.text})
+    return parts
 
 
 def _tool(tool: Tool) -> Json:

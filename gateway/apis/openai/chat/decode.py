@@ -6,6 +6,7 @@ from gateway.apis.openai.constraints import decode_output
 from gateway.apis.sampling import decode_settings
 from gateway.chat.conversation import (
     Conversation,
+    Image,
     Message,
     Part,
     Reasoning,
@@ -15,6 +16,7 @@ from gateway.chat.conversation import (
     Tool,
     ToolCall,
     ToolChoice,
+    joined,
 )
 from gateway.chat.custom_tools import custom_call, custom_tool
 from gateway.constraints import budget
@@ -45,7 +47,7 @@ def decode_prompt(body: chat.ChatPrompt) -> Conversation:
     if body.continue_final_message:
         _check_continuation(body)
     return Conversation(
-        messages=list(map(_message, budget.each(body.messages))),
+        messages=[_message(*each) for each in enumerate(budget.each(body.messages))],
         tools=[*map(decode_tool, body.functions), *map(_tool, body.tools)],
         tool_choice=_tool_choice(body),
         output=decode_output(body),
@@ -110,13 +112,21 @@ def _check_continuation(body: chat.ChatPrompt) -> None:
         raise GatewayError(message, param=param)
 
 
-def _message(message: chat.Message) -> Message:
+def _message(position: int, message: chat.Message) -> Message:
     thought = message.reasoning if message.reasoning_content is None else message.reasoning_content
     parts: list[Part] = [] if thought is None else [Reasoning(thought)]
-    parts.append(Text(message.text))
+    given = enumerate(message.content or [])
+    content = joined(_piece(part, f"messages[{position}].content[{at}]") for at, part in given)
+    parts += content or [Text(message.refusal or "")]
     older = [chat.ToolCall(function=message.function_call)] if message.function_call else []
     parts += map(_call, message.tool_calls or older)
     return Message(_ROLES[message.role], parts, message.name, message.tool_call_id)
+
+
+def _piece(part: chat.ContentPart, param: str) -> str | Image:
+    if part.type == "image_url" and part.image_url:
+        return Image(param, part.image_url.url, detail=part.image_url.detail)
+    return part.text + part.refusal
 
 
 def _tool_choice(body: ToolFields) -> ToolChoice:

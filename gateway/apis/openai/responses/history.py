@@ -11,7 +11,7 @@ from gateway.errors import GatewayError, quoted
 from gateway.inference.attempt import Attempt
 from gateway.store.database import Store
 from schemas.openai.chat import MAX_MESSAGES
-from schemas.openai.response_items import CompactionItem, Item, SentItem
+from schemas.openai.response_items import CompactionItem, InputImage, Item, SentItem
 from schemas.openai.responses import ResponseRequest
 
 _KEPT_BYTES = 2**22
@@ -48,7 +48,7 @@ def _with_stored(store: Store, key_id: str, body: ResponseRequest, most_bytes: i
                 error.message, param="previous_response_id", code="previous_response_not_found"
             ) from None
         items = (kept(items) if isinstance(output[0], CompactionItem) else items) + output
-        items = _recent(items) if body.truncation == "auto" else items
+        items = _recent(items, most_bytes // 2) if body.truncation == "auto" else items
     outputs: dict[str, Item] = {}
     size = sum(len(item.model_dump_json()) for item in budget.each(items))
     for sent in _sent(body):
@@ -63,16 +63,24 @@ def _with_stored(store: Store, key_id: str, body: ResponseRequest, most_bytes: i
     return items
 
 
-def _recent(items: list[Item]) -> list[Item]:
+def _recent(items: list[Item], most_bytes: int) -> list[Item]:
     """Without the turns that no context could hold, so that a conversation can go on for ever."""
-    size, start = 0, len(items)
+    size, in_images, start = 0, 0, len(items)
     for at, item in budget.each(reversed(list(enumerate(items)))):
-        size += len(item.model_dump_json())
-        if start < len(items) and (size > _KEPT_BYTES or len(items) - at > MAX_MESSAGES // 2):
+        size, in_images = size + len(item.model_dump_json()), in_images + _image_bytes(item)
+        is_large = size - in_images > _KEPT_BYTES or (in_images and size > most_bytes)
+        if start < len(items) and (is_large or len(items) - at > MAX_MESSAGES // 2):
             roles = ("system", "developer")
             return [*(i for i in items[:start] if getattr(i, "role", "") in roles), *items[start:]]
         start = at if getattr(item, "role", "") == "user" else start
     return items
+
+
+def _image_bytes(item: Item) -> int:
+    """An image takes far fewer tokens than a text of its size."""
+    parts = getattr(item, "content", None) or getattr(item, "output", None)
+    images = [p for p in parts if isinstance(p, InputImage)] if isinstance(parts, list) else []
+    return sum(len(image.image_url or "") for image in images)
 
 
 def _referred(store: Store, key_id: str, sent: SentItem, known: dict[str, Item]) -> Item:

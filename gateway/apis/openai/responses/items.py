@@ -14,6 +14,7 @@ from schemas.openai.response_items import (
     CompactionItem,
     CustomCallItem,
     CustomOutputItem,
+    InputImage,
     Item,
     MessageItem,
     Output,
@@ -23,6 +24,7 @@ from schemas.openai.response_items import (
     SentItem,
     SentPart,
     Text,
+    ToolOutput,
     ToolsItem,
 )
 
@@ -65,13 +67,16 @@ def as_item(sent: SentItem) -> Item:
         thought = _joined(sent.content) or unseal(sent.encrypted_content) or _joined(sent.summary)
         text = Text(type="reasoning_text", text=thought)
         return ReasoningItem(id=sent.id or new_id("rs_"), content=[text])
-    content = [
-        Text(type="output_text", text=part.text + part.refusal, annotations=[])
-        if sent.role == "assistant"
-        else Text(type="input_text", text=part.text + part.refusal)
-        for part in budget.each(sent.content)
-    ]
+    content = [_part(part, sent.role == "assistant") for part in budget.each(sent.content)]
     return MessageItem(id=sent.id or new_id("msg_"), role=sent.role or "user", content=content)
+
+
+def _part(part: SentPart, is_models: bool = False) -> Text | InputImage:
+    if part.type == "input_image":
+        return InputImage(image_url=part.image_url, file_id=part.file_id, detail=part.detail)
+    if is_models:
+        return Text(type="output_text", text=part.text + part.refusal, annotations=[])
+    return Text(type="input_text", text=part.text + part.refusal)
 
 
 def _call(sent: SentItem) -> Call:
@@ -86,7 +91,8 @@ def _call(sent: SentItem) -> Call:
 
 
 def _output(sent: SentItem) -> Output:
-    call_id, output = sent.call_id or "", _joined(sent.output, "\n")
+    call_id, has_image = sent.call_id or "", any(p.type == "input_image" for p in sent.output)
+    output: ToolOutput = list(map(_part, sent.output)) if has_image else _joined(sent.output, "\n")
     if sent.type == "tool_search_output":
         return SearchOutputItem(id=sent.id or new_id("tso_"), call_id=call_id, tools=sent.tools)
     if sent.type == "custom_tool_call_output":

@@ -1,0 +1,1 @@
+"""From the images of a conversation to their files, and on to a model or an upstream."""
