@@ -59,7 +59,8 @@ class Host:
                 engines = load_engines(spec, home)
             self._tiers = tiering.attach_to(engines[0]) if tiering else None
             self._engine, self._controls = engines[0], Controls(engines, self._tiers)
-            self._preparer = Preparer(self._engine.tokenizer, self._deliver)
+            sight = getattr(self._engine, "sight", None)
+            self._preparer = Preparer(self._engine.tokenizer, self._deliver, sight)
         except Exception as error:
             log.debug("loading failed", exc_info=True)
             self._send(wire.LoadFailed(explain(error)))
