@@ -1,7 +1,7 @@
 """/v1/files"""
 
 from functools import partial
-from typing import Annotated
+from typing import Annotated, get_args
 
 from fastapi import Query, Request, Response
 from fastapi.responses import StreamingResponse
@@ -20,13 +20,16 @@ from gateway.settings import ServerSettings
 from gateway.store import files
 from gateway.store.threaded import ThreadedStore
 from schemas.common import Deleted, Page
-from schemas.openai.batches import File, FileQuery, Upload
+from schemas.openai.batches import File, FileQuery, Purpose, Upload
 
 _LONGEST_NAME = 255
 _FORM = {
     "type": "object",
     "required": ["file", "purpose"],
-    "properties": {"file": {"type": "string", "format": "binary"}, "purpose": {"const": "batch"}},
+    "properties": {
+        "file": {"type": "string", "format": "binary"},
+        "purpose": {"enum": get_args(Purpose)},
+    },
 }
 
 router = Router("any key")
@@ -90,17 +93,17 @@ async def _save(
 ) -> File:
     if not isinstance(upload := form.get("file"), UploadFile):
         raise GatewayError("Send a multipart form with a `file` and a `purpose`.", param="file")
-    seconds, most = _lifetime(form) or settings.retention_seconds, settings.storage_bytes
+    asked, most = _fields(form), settings.storage_bytes
+    seconds = asked.expires_after.seconds if asked.expires_after else settings.retention_seconds
     await store.read(files.check_room, key_id, upload.size or 0, most)
     name, data = upload.filename or "", iter(partial(upload.file.read, files.PART_BYTES), b"")
     file = await store.in_steps(
-        files.write_hidden, key_id, name[:_LONGEST_NAME], "batch", data, most
+        files.write_hidden, key_id, name[:_LONGEST_NAME], asked.purpose, data, most
     )
     return await store.write(files.publish, file, seconds)
 
 
-def _lifetime(form: FormData) -> int | None:
+def _fields(form: FormData) -> Upload:
     seconds = form.get("expires_after[seconds]")
     fields = {"purpose": form.get("purpose"), "expires_after": seconds and {"seconds": seconds}}
-    expiry = validated(Upload, fields).expires_after
-    return expiry.seconds if expiry else None
+    return validated(Upload, fields)
