@@ -5,9 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
+from backends.audio import Heard, Recording, Speak, Transcribe
 from backends.errors import Fault
 
-Task = Literal["generate", "embed", "rerank"]
+Task = Literal["generate", "embed", "rerank", "transcribe", "translate", "speak"]
 FinishReason = Literal["stop", "length"]
 ThoughtCut = Literal["budget", "token_limit", "loop"]
 Pooling = Literal["mean", "cls", "last"]
@@ -133,6 +134,8 @@ class ModelInfo:
     sees: bool = False
     # If it was trained to, and still does not: why, as a clause that names the cure.
     why_blind: str = ""
+    # Of a model that speaks. The first is its usual one.
+    voices: tuple[str, ...] = ()
 
     @property
     def capabilities(self) -> frozenset[Task]:
@@ -334,6 +337,9 @@ Request = (
     Generate
     | Score
     | Embed
+    | Recording
+    | Transcribe
+    | Speak
     | Tokenize
     | TokenizeImage
     | Detokenize
@@ -412,6 +418,9 @@ class Usage:
     generation_seconds: float = 0.0
     # The slowest tier that `cached_tokens` came from, if there are any.
     cache_tier: CacheTier = "live"
+    # What has been transcribed, rounded up, and what has been spoken.
+    audio_seconds: int = 0
+    characters: int = 0
 
 
 @dataclass(slots=True)
@@ -433,6 +442,14 @@ class Event:
     lost: bool = False
     # Whose fault the error is.
     fault: Fault = "backend"
+    heard: Heard | None = None
+    # The next part of a sound file.
+    sound: bytes = b""
+
+    @property
+    def has_output(self) -> bool:
+        """Whether it has a part of a reply that comes in parts."""
+        return bool(self.deltas or self.heard or self.sound)
 
 
 class Listener(Protocol):

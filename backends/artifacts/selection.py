@@ -27,6 +27,8 @@ def choose_files(names: list[str], source: Source) -> list[str]:
             if any(name.count("/") == each.count("/") and fnmatch(name, each) for each in patterns)
         ]
 
+    if source.patterns:
+        return _by_patterns(names, source)
     pickles = matching("pytorch_model*.bin")
     weights = matching("model*.safetensors") or (pickles if source.pickles else [])
     has_checkpoint = bool(weights) and "config.json" in names
@@ -47,3 +49,14 @@ def choose_files(names: list[str], source: Source) -> list[str]:
     raise LoadError(
         f"{source.location} has neither a .gguf file nor config.json with model.safetensors"
     )
+
+
+def _by_patterns(names: list[str], source: Source) -> list[str]:
+    """In the order of the patterns, in any letter case. The first must match."""
+    found = [
+        [name for name in names if fnmatch(name.rpartition("/")[2].lower(), pattern.lower())]
+        for pattern in source.patterns
+    ]
+    if not found[0]:
+        raise LoadError(f"{source.location} has no file {source.patterns[0]}")
+    return [name for matches in found for name in matches]

@@ -25,6 +25,8 @@ class Source:
     # Whether files that can run code may be fetched.
     pickles: bool = False
     code: bool = False
+    # For a backend with a format of its own: the files to take, wherever in the repo they lie.
+    patterns: tuple[str, ...] = ()
 
     @classmethod
     def parse(cls, text: str, quant: str | None = None) -> "Source":

@@ -224,9 +224,12 @@ class Engine(Protocol):
     """A loaded model that a worker process drives one step at a time."""
 
     info: ModelInfo
-    tokenizer: Tokenizer
     # Its Runtime or its Encoder.
     runtime: Any
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        """None for a model that does not take its input as tokens."""
 
     @property
     def busy(self) -> bool: ...

@@ -158,7 +158,7 @@ class Replicas:
 
     def _hear(self, number: int, replica: int, event: Event) -> None:
         job = self._jobs[number]
-        job.has_spoken |= bool(event.deltas)
+        job.has_spoken |= event.has_output
         if event.done:
             job.place = None
             self._loads[replica] -= isinstance(job.request, Work)

@@ -16,6 +16,7 @@ import ray
 from ray.exceptions import ActorUnavailableError, RayError
 
 from backends.artifacts.adapters import PEFT_CONFIG, PEFT_WEIGHTS, locate_adapter
+from backends.audio import Recording, Transcribe
 from backends.base import Adapter, Generate, Score
 from backends.engine.tiers.limits import TierLimits
 from backends.errors import LoadError
@@ -135,6 +136,10 @@ class RayLink:
             return wire.Submit(
                 job, replace(request, adapter=await self._ship(request.adapter, files))
             )
+        if isinstance(request, Recording):
+            return wire.Submit(job, await _with_data(request))
+        if isinstance(request, Transcribe):
+            return wire.Submit(job, replace(request, recording=await _with_data(request.recording)))
         return command
 
     async def _ship(self, adapter: Adapter, files: dict[str, bytes]) -> Adapter:
@@ -146,6 +151,13 @@ class RayLink:
                 # The worker then fails the job for the lack of them.
                 log.error("cannot read the adapter %r: %s", adapter.path, error)
         return replace(adapter, folder=self._folder, path=adapter.key)
+
+
+async def _with_data(recording: Recording) -> Recording:
+    # The file has gone if its sender has. Then the job fails, and no one hears of it.
+    with suppress(OSError):
+        return replace(recording, data=await asyncio.to_thread(Path(recording.path).read_bytes))
+    return recording
 
 
 def _read_adapter(adapter: Adapter) -> dict[str, bytes]:

@@ -5,6 +5,7 @@ from itertools import count
 
 from cachetools import LRUCache
 
+from backends.audio import Speak, Transcribe
 from backends.base import Embed, Generate, Score
 
 BLOCK_TOKENS = 16
@@ -14,7 +15,7 @@ _REMEMBERED_BLOCKS = 2**14
 # "Much busier" is this many times the idlest one's jobs, and this many more.
 _BUSIER_BY, _SLACK = 1.5, 4
 
-Work = Generate | Score | Embed
+Work = Generate | Score | Embed | Transcribe | Speak
 
 
 class Router:
@@ -53,7 +54,7 @@ class Router:
 
 def _prefixes(request: Work) -> list[int]:
     """A hash for each whole block of its first prompt, with all that comes before it."""
-    if isinstance(request, Embed):
+    if not isinstance(request, Generate | Score):
         return []
     tokens = request.prompts[0] if isinstance(request, Generate) else request.inputs[0]
     hashes = [hash((request.scope, request.adapter and request.adapter.key))]
