@@ -14,7 +14,7 @@ from backends.errors import ConfigError
 from gateway.cli.client import URL, APIKey, Client, find_server
 from gateway.cli.common import Config, read_settings
 from gateway.clients.agents import AGENTS, Agent
-from gateway.clients.connection import NO_KEY, Connection, chat_contexts
+from gateway.clients.connection import NO_KEY, Connection, chat_contexts, seeing_models
 
 
 class AgentName(StrEnum):
@@ -64,13 +64,15 @@ def _find_server(config: Path | None, url: str | None, api_key: str | None) -> C
 
 
 def _connect(client: Client, model: str | None) -> Connection:
-    contexts = chat_contexts(client.get("/v1/models").get("data", []))
+    contexts = chat_contexts(cards := client.get("/v1/models").get("data", []))
     if not contexts:
         raise ConfigError(f"the server at {client.url} has no model that can chat for this key")
     if model is not None and model not in contexts:
         raise ConfigError(f"--model: {model!r} is not one of {', '.join(contexts)}")
     chosen = model or next(iter(contexts))
-    return Connection(client.url, chosen, contexts, bool(client.key), os.environ)
+    return Connection(
+        client.url, chosen, contexts, bool(client.key), os.environ, seeing_models(cards)
+    )
 
 
 def _warn_of_context(agent: Agent, to: Connection) -> None:

@@ -93,10 +93,14 @@ def _codex(to: Connection) -> Setup:
 
 
 def _opencode(to: Connection) -> Setup:
-    models = {
+    models: dict[str, dict[str, Any]] = {
         name: {"limit": {"context": size, "output": _reply_tokens(size)}} if size else {}
         for name, size in to.contexts.items()
     }
+    # It takes images out of a request to any model that is not said to read them.
+    modalities = {"input": ["text", "image"], "output": ["text"]}
+    for name in to.seeing & models.keys():
+        models[name] |= {"attachment": True, "modalities": modalities}
     provider = {
         "name": "Hearthgate",
         "npm": "@ai-sdk/openai-compatible",

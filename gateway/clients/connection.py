@@ -19,6 +19,8 @@ class Connection:
     needs_key: bool = False
     # The client's own variables, where they are known.
     environment: Mapping[str, str] = field(default_factory=dict)
+    # The models that take images.
+    seeing: frozenset[str] = frozenset()
 
     @property
     def context(self) -> int | None:
@@ -28,6 +30,10 @@ class Connection:
     def shell_key(self) -> str:
         """The key is named and not shown, since the text gets pasted and saved."""
         return f"${{{KEY_VARIABLE}:?set it to your key}}" if self.needs_key else NO_KEY
+
+
+def seeing_models(cards: Iterable[Mapping[str, Any]]) -> frozenset[str]:
+    return frozenset(card["id"] for card in cards if "vision" in card.get("capabilities", ()))
 
 
 def chat_contexts(cards: Iterable[Mapping[str, Any]]) -> dict[str, int | None]:

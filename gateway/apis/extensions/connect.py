@@ -7,7 +7,7 @@ from fastapi import Query, Request
 
 from gateway.apis.openai.models import card
 from gateway.clients.agents import AGENTS
-from gateway.clients.connection import Connection, chat_contexts
+from gateway.clients.connection import Connection, chat_contexts, seeing_models
 from gateway.clients.sdks import SDKS, curl
 from gateway.http.routing import CurrentAccount, CurrentAccounts, CurrentCatalog, Router
 from schemas.console import ClientSetup, ClientSetupList
@@ -37,9 +37,11 @@ async def list_client_setups(
     allowed = account.key.models
     target = catalog.find(model, allowed)
     cards = await asyncio.gather(*(card(each, each.id) for each in catalog.permitted(allowed)))
-    contexts = chat_contexts(each.model_dump() for each in cards)
+    contexts = chat_contexts(listed := [each.model_dump() for each in cards])
     address = (url or str(request.base_url)).rstrip("/")
-    to = Connection(address, target.id, contexts, needs_key=not accounts.is_open)
+    to = Connection(
+        address, target.id, contexts, not accounts.is_open, seeing=seeing_models(listed)
+    )
     if target.id in contexts:
         return ClientSetupList(data=[*_sdks(to, ["chat"]), *_agents(to)])
     return ClientSetupList(data=_sdks(to, next(e for e in cards if e.id == to.model).capabilities))
