@@ -4,10 +4,12 @@ from itertools import groupby
 
 from backends.base import Detokenize
 from gateway.apis.openai.chat.decode import decode_chat, decode_prompt, names_for
+from gateway.chat.conversation import Conversation
 from gateway.chat.plan import plan_chat
 from gateway.chat.prompt import ChatFormat
 from gateway.errors import GatewayError, renaming
 from gateway.http.routing import CurrentAttempt, Router
+from gateway.inference.images.local import PromptImages
 from gateway.inference.local import LocalExecutor
 from gateway.inference.overflow import fit_chat
 from gateway.inference.prompts import check_token_ids, verbatim
@@ -34,8 +36,12 @@ async def tokenize_text(body: TokenizeRequest, attempt: CurrentAttempt) -> Token
         adds = body.add_special_tokens
         [tokens] = await executor.tokenize([body.prompt], verbatim, add_special=adds)
     else:
-        text = await attempt.prepare(lambda: _render(model.chat, body), is_simple=False)
-        [tokens] = await executor.tokenize([text], add_special=False)
+        conversation = await attempt.prepare(lambda: decode_prompt(body))
+        images = PromptImages(executor)
+        conversation.messages = await images.with_marks(conversation.messages)
+        with renaming(names_for(body)):
+            text = await attempt.prepare(lambda: _render(model.chat, conversation), is_simple=False)
+        tokens, _ = await images.tokenize(text)
     return Tokens(tokens=tokens, count=len(tokens), max_model_len=model.info.context)
 
 
@@ -52,7 +58,7 @@ async def apply_template(body: ChatRequest, attempt: CurrentAttempt) -> AppliedT
     conversation = await attempt.prepare(lambda: decode_chat(body))
     executor = await LocalExecutor.admit(attempt, body.model, "generate")
     with renaming(names_for(body)):
-        _, tokens, _ = await fit_chat(executor, conversation)
+        tokens = (await fit_chat(executor, conversation)).tokens
     # An image's tokens have negative ids, and no text.
     runs = [list(run) for _, run in groupby(tokens, lambda token: token < 0)]
     texts = iter((await executor.ask(Detokenize([run for run in runs if run[0] >= 0]))).texts)
@@ -75,10 +81,8 @@ async def tokenizer_info(attempt: CurrentAttempt, model: str | None = None) -> T
     )
 
 
-def _render(chat: ChatFormat, body: TokenizeRequest) -> str:
-    conversation = decode_prompt(body)
-    with renaming(names_for(body)):
-        text = plan_chat(chat, conversation).prompt
+def _render(chat: ChatFormat, conversation: Conversation) -> str:
+    text = plan_chat(chat, conversation).prompt
     if len(text) > MAX_TOKENIZE_LENGTH:
         raise GatewayError(f"The chat has over {MAX_TOKENIZE_LENGTH} characters.", param="messages")
     return text
