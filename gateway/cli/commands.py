@@ -1,10 +1,11 @@
 """The subcommands. Each imports what it needs, so that --help is quick."""
 
+import gc
 import sys
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,6 +13,9 @@ from backends.errors import BackendError, ConfigError
 from backends.system.logs import configure_logging, one_line
 from gateway.cli import batch, cache, keys, launch, managing, run, usage
 from gateway.cli.common import Assignments, Config, Context, open_store, read_settings
+
+if TYPE_CHECKING:
+    from gateway.settings import Settings
 
 app = typer.Typer(
     help="An OpenAI-compatible gateway for models that you run yourself.",
@@ -58,6 +62,8 @@ def serve(
     assignments: Assignments = None,
 ) -> None:
     """Serve models: those named, else the settings' own, else a chat and an embedding model."""
+    # Imports make no garbage, and collections would add a tenth to their time. The server resumes.
+    gc.disable()
     flags = {"host": host, "port": port, "backend": backend, "api_key": api_key, "no_auth": no_auth}
     read = partial(read_settings, config, models, context, assignments, **flags)
     settings = read()
@@ -69,12 +75,23 @@ def serve(
         if len(sharded) > 1 or sharded[0].replicas > 1:
             raise ConfigError("under torchrun, only one model of one replica can be sharded")
         if ranks.launched_rank():
+            gc.enable()
             ranks.keep_following(sharded[0], settings.server.home)
+
+    _start_first_worker(settings)
 
     from gateway import server
     from gateway.settings.loading import settings_file
 
     server.serve(settings, read, settings_file(config))
+
+
+def _start_first_worker(settings: "Settings") -> None:
+    from backends.process.spare import start_spare
+
+    local = [each for each in settings.models.values() if each.preload and not each.is_upstream]
+    if local and local[0].replicas == 1 and not settings.cluster.address:
+        start_spare(local[0].backend)
 
 
 @app.command()
