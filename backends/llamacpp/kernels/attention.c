@@ -1,191 +1,243 @@
-// Attention over a 16-bit cache.
-//
-// Below 64 query rows ggml takes one key and one head at a time, with a call to expf for each,
-// and above that it computes the masked pairs too. This takes up to three rows at once, which
-// share the loading of each key, and only the keys that one of them can see.
+// ggml's attention over a float16 or int8 cache: which way to attend, and what each thread takes.
 
-#include "shared.h"
+#include "attention_few.h"
+#include "attention_many.h"
+#include "table.h"
 
-enum { TILE = 64, GROUP = 3, BLOCK = 48, HALF_MINUS_INFINITY = 0xFC00 };
+// Packing a tile pays when this many rows see each of its keys.
+enum { MANY = 12 };
+// bfloat16 is coarser than the integers, and AMX gains little over fewer columns than this.
+enum { DEEP = 1024 };
 
-void (*stock_ggml_compute_forward_flash_attn_ext)(const Thread *, Tensor *);
+// The sources of a node.
+enum { QUERIES, KEYS, VALUES, MASK, SINKS, PLACES };
+enum { SCALE, SLOPES, CAP };
 
-// One head of one token, with its softmax so far.
-typedef struct {
-    const float *query;
-    const uint16_t *mask;
-    float *output;
-    float largest, total;
-} Row;
-
-// The visible keys among TILE columns of the mask.
-typedef struct {
-    int count;
-    int columns[TILE + 8];
-    const uint16_t *keys[TILE + 8], *values[TILE + 8];
-} Keys;
-
-// A bit for each column that the mask leaves open.
-INLINE uint64_t open_columns(const uint16_t *mask, int width) {
-    uint64_t hidden = width < TILE ? ~0ull << width : 0;
-    int at = 0;
-    for (; at + 16 <= width; at += 16) {
-        __m256i entries = _mm256_loadu_si256((const __m256i *)(mask + at));
-        __m256i same = _mm256_cmpeq_epi16(entries, _mm256_set1_epi16((short)HALF_MINUS_INFINITY));
-        __m128i low = _mm256_castsi256_si128(same), high = _mm256_extracti128_si256(same, 1);
-        hidden |= (uint64_t)_mm_movemask_epi8(_mm_packs_epi16(low, high)) << at;
-    }
-    for (; at < width; at++) hidden |= (uint64_t)(mask[at] == HALF_MINUS_INFINITY) << at;
-    return ~hidden;
+INLINE float parameter(const Tensor *node, int which) {
+    float value;
+    return memcpy(&value, node->op_params + which, sizeof value), value;
 }
 
-INLINE void score(int n, const Row *rows, const Keys *keys, int size, float scores[][TILE]) {
-    for (int first = 0; first < keys->count; first += 4) {
-        __m256 sums[GROUP][4] = {0};
-        for (int at = 0; at < size; at += 8) {
-            EACH(k, 4) {
-                __m256 key = widen(keys->keys[first + k] + at);
-                EACH(r, n) sums[r][k] += key * _mm256_loadu_ps(rows[r].query + at);
-            }
-        }
-        EACH(r, n) _mm_storeu_ps(scores[r] + first, four_sums(sums[r]));
-    }
+INLINE char *element(const Tensor *tensor, int64_t i1, int64_t i2, int64_t i3) {
+    return (char *)tensor->data + i1 * tensor->nb[1] + i2 * tensor->nb[2] + i3 * tensor->nb[3];
 }
 
-// Turns scores into weights, and returns the factor by which the row's earlier weights shrink.
-INLINE float weigh(Row *row, const Keys *keys, float scale, float *scores) {
-    uint16_t gathered[TILE];
-    const uint16_t *mask = row->mask + keys->columns[0];
-    if (keys->count < TILE) {
-        for (int k = 0; k < keys->count; k++) gathered[k] = row->mask[keys->columns[k]];
-        for (int k = keys->count; k % 8; k++) gathered[k] = HALF_MINUS_INFINITY;
-        mask = gathered;
+// A slice is a run of tokens with one list of places in the cache. Heads are those of the keys.
+INLINE int slices_of(const Tensor *node) { return node->src[QUERIES]->ne[3]; }
+INLINE int heads_of(const Tensor *node) { return node->src[KEYS]->ne[2]; }
+INLINE int tokens_of(const Tensor *node) { return node->src[QUERIES]->ne[1]; }
+INLINE int sharing_of(const Tensor *node) { return node->src[QUERIES]->ne[2] / heads_of(node); }
+INLINE int rows_of(const Tensor *node) { return tokens_of(node) * sharing_of(node); }
+INLINE int columns_of(const Tensor *node) { return node->src[PLACES] ? node->src[PLACES]->ne[0] : node->src[KEYS]->ne[1]; }
+INLINE int tiles_of(const Tensor *node) { return (columns_of(node) + TILE - 1) / TILE; }
+INLINE bool has_whole_blocks(const Tensor *node) { return node->src[KEYS]->ne[0] % 32 == 0 && node->ne[0] % 32 == 0; }
+
+static __attribute__((noinline)) Head head_at(const Tensor *node, int slice, int number) {
+    Head head = {.columns = columns_of(node), .scale = parameter(node, SCALE), .cap = parameter(node, CAP)};
+    EACH(i, 2) {
+        const Tensor *cache = node->src[KEYS + i];
+        int own = slice / (slices_of(node) / cache->ne[3]);
+        *(i ? &head.values : &head.keys) = (Cache){element(cache, 0, number, own), cache->nb[1], cache->type, cache->ne[0]};
     }
-    __m256 hidden = _mm256_set1_ps(-INFINITY), most = _mm256_set1_ps(row->largest);
-    for (int k = 0; k < keys->count; k += 8) {
-        __m256 bias = widen(mask + k), biased = _mm256_loadu_ps(scores + k) * scale + bias;
-        biased = _mm256_blendv_ps(biased, hidden, _mm256_cmp_ps(bias, hidden, _CMP_EQ_OQ));
-        _mm256_storeu_ps(scores + k, biased);
-        most = _mm256_max_ps(biased, most);
-    }
-    float largest = largest_of(most);
-    float shrink = exponential(_mm256_set1_ps(row->largest - largest))[0];
-    __m256 sum = {0};
-    for (int k = 0; k < keys->count; k += 8) {
-        __m256 weights = exponential(_mm256_loadu_ps(scores + k) - largest);
-        _mm256_storeu_ps(scores + k, weights);
-        sum += weights;
-    }
-    row->largest = largest;
-    row->total = row->total * shrink + sum_of(sum);
-    return shrink;
+    if (node->src[PLACES]) head.places = (const int32_t *)element(node->src[PLACES], slice, 0, 0);
+    if (head.cap) head.scale /= head.cap;
+    return head;
 }
 
-INLINE void attend(int n, Row *rows, const Keys *keys, const Tensor *node) {
-    float scale, weights[GROUP][TILE], shrink[GROUP];
-    memcpy(&scale, node->op_params, sizeof scale);
-    score(n, rows, keys, node->src[1]->ne[0], weights);
-    EACH(r, n) shrink[r] = weigh(rows + r, keys, scale, weights[r]);
-    for (int at = 0; at < node->ne[0]; at += 32) {
-        __m256 sums[GROUP][4];
-        EACH(r, n) EACH(i, 4) sums[r][i] = _mm256_loadu_ps(rows[r].output + at + 8 * i) * shrink[r];
-        for (int k = 0; k < keys->count; k++) {
-            EACH(i, 4) {
-                __m256 value = widen(keys->values[k] + at + 8 * i);
-                EACH(r, n) sums[r][i] += value * weights[r][k];
-            }
-        }
-        EACH(r, n) EACH(i, 4) _mm256_storeu_ps(rows[r].output + at + 8 * i, sums[r][i]);
-    }
+INLINE const uint16_t *mask_at(const Tensor *node, int slice, int token) {
+    const Tensor *mask = node->src[MASK];
+    return mask ? (const uint16_t *)element(mask, token, 0, slice % mask->ne[3]) : NULL;
 }
 
-// `head` counts the heads of the keys, and `slice` a run of tokens with one list of cache cells.
-static void find_keys(Keys *keys, const Tensor *node, int head, int slice, int start, uint64_t open) {
-    const Tensor *k = node->src[1], *v = node->src[2], *lists = node->src[5];
-    const int32_t *cells = lists ? (int32_t *)((char *)lists->data + slice * lists->nb[1]) : NULL;
-    const char *key = (char *)k->data + head * k->nb[2], *value = (char *)v->data + head * v->nb[2];
-    size_t key_step = k->nb[1], value_step = v->nb[1];
-    int count = 0;
-    for (; open; open &= open - 1) {
-        int column = start + __builtin_ctzll(open), cell = cells ? cells[column] : column;
-        keys->columns[count] = column;
-        keys->keys[count] = (const uint16_t *)(key + cell * key_step);
-        keys->values[count] = (const uint16_t *)(value + cell * value_step);
-        count += cell >= 0;
-    }
-    // Keys are scored four at a time.
-    for (int extra = count; extra % 4; extra++) keys->keys[extra] = keys->keys[0];
-    keys->count = count;
-}
-
-static Row new_row(const Tensor *node, int slice, int token, int head) {
-    const Tensor *q = node->src[0], *mask = node->src[3];
-    Row row = {
-        (float *)((char *)q->data + token * q->nb[1] + head * q->nb[2] + slice * q->nb[3]),
-        (uint16_t *)((char *)mask->data + token * mask->nb[1] + slice % mask->ne[3] * mask->nb[3]),
-        (float *)((char *)node->data + head * node->nb[1] + token * node->nb[2] + slice * node->nb[3]),
-        // Finite, so that subtracting it from a hidden score gives no NaN.
-        .largest = -1e30f,
+static __attribute__((noinline)) Row row_at(const Tensor *node, int slice, int head, int number, const uint8_t *summary) {
+    int sharing = sharing_of(node), token = number / sharing, own = head * sharing + number % sharing;
+    const Tensor *sinks = node->src[SINKS];
+    return (Row){
+        .query = (const float *)element(node->src[QUERIES], token, own, slice),
+        .mask = mask_at(node, slice, token),
+        .seen = summary ? summary + (size_t)(slice * tokens_of(node) + token) * tiles_of(node) : NULL,
+        .output = (float *)element(node, own, token, slice),
+        // A sink is one more key, whose value is zero.
+        .largest = sinks ? fmaxf(((const float *)sinks->data)[own] * (float)M_LOG2E, LOWEST_SCORE) : LOWEST_SCORE,
+        .total = sinks != NULL,
     };
-    memset(row.output, 0, node->nb[1]);
-    return row;
 }
 
-// A block of rows goes through the keys together, so that each tile is fetched from memory once.
-static void attend_block(const Tensor *node, int slice, int head, int first, int count) {
-    int sharing = node->src[0]->ne[2] / node->src[1]->ne[2];
-    int columns = node->src[5] ? node->src[5]->ne[0] : node->src[1]->ne[1];
-    // Where it can, a group stays within one token, whose heads see the same keys.
-    int group = sharing % 3 && sharing % 2 == 0 ? 2 : GROUP;
-    Row rows[BLOCK];
-    Keys keys;
-    for (int r = 0; r < count; r++)
-        rows[r] = new_row(node, slice, (first + r) / sharing, head * sharing + (first + r) % sharing);
-    for (int start = 0; start < columns; start += TILE) {
-        uint64_t found = 0;
-        for (int r = 0; r < count; r += group) {
-            int n = least(group, count - r), width = least(TILE, columns - start);
-            uint64_t open = open_columns(rows[r].mask + start, width);
-            for (int i = r + 1; i < r + n; i++)
-                if (rows[i].mask != rows[i - 1].mask) open |= open_columns(rows[i].mask + start, width);
-            if (!open) continue;
-            if (open != found) find_keys(&keys, node, head, slice, start, found = open);
-            if (n == 3) attend(3, rows + r, &keys, node);
-            else if (n == 2) attend(2, rows + r, &keys, node);
-            else attend(1, rows + r, &keys, node);
-        }
-    }
-    for (int r = 0; r < count; r++) {
-        float share = rows[r].total == 0 ? 0 : 1 / rows[r].total;
-        __m256 sum = {0};
-        for (float *at = rows[r].output; at < rows[r].output + node->ne[0]; at += 8) {
-            _mm256_storeu_ps(at, _mm256_loadu_ps(at) * share);
-            sum += _mm256_loadu_ps(at);
-        }
-        // A weight of 0 does not hide an infinite value that only a neighbour can see.
-        if (count > 1 && !isfinite(sum_of(sum))) attend_block(node, slice, head, first + r, 1);
+static void attend_by_few(const Tensor *node, const Head *head, Row *rows, int count) {
+    for (int r = 0; r < count; r++) memset(rows[r].output, 0, node->nb[1]);
+    attend_few(head, 1, rows, count, sharing_of(node), 0, 1);
+}
+
+// A weight of 0 does not hide an infinite value that only a neighbour can see, so such a row is done again alone.
+static void finish(const Tensor *node, Workspace *workspace, int slice, int number, int row_number, const Row *row) {
+    if (finish_row(row, node->ne[0]) || !row->mask) return;
+    Head head = head_at(node, slice, number);
+    Row alone = row_at(node, slice, number, row_number, NULL);
+    alone.seen = row->seen;
+    if (has_whole_blocks(node)) attend_by_few(node, &head, &alone, 1);
+    else attend_many(workspace, &head, &alone, 1);
+    finish_row(&alone, node->ne[0]);
+}
+
+// ---- Few rows
+
+// Where heads are too few to share out, each thread takes some of the columns for all of them.
+INLINE bool divides_columns(const Tensor *node, int threads) {
+    return columns_of(node) > 2 * RUN * threads && (slices_of(node) == 1 || slices_of(node) * heads_of(node) < 4 * threads);
+}
+
+INLINE size_t part_bytes(const Tensor *node) {
+    return GGML_PAD(slices_of(node) * heads_of(node) * rows_of(node) * (sizeof(Row) + node->nb[1]), 64);
+}
+
+// A thread's outputs are followed by its rows.
+INLINE Row *rows_in_part(const Thread *thread, const Tensor *node, int number) {
+    return (Row *)((char *)thread->scratch + number * part_bytes(node) + node->ne[3] * node->nb[3]);
+}
+
+static void join_parts(const Thread *thread, const Tensor *node, int at, Row *row) {
+    for (int t = 0; t < thread->count; t++) row->largest = fmaxf(row->largest, rows_in_part(thread, node, t)[at].largest);
+    row->total = 0;
+    memset(row->output, 0, node->nb[1]);
+    for (int t = 0; t < thread->count; t++) {
+        const Row *part = rows_in_part(thread, node, t) + at;
+        Floats weight = power_of_two(all(part->largest - row->largest));
+        row->total += part->total * weight[0];
+        for (int i = 0; i < node->ne[0]; i += LANES) FLOATS(row->output + i) += FLOATS(part->output + i) * weight;
     }
 }
 
-// Not: a quantised cache, attention sinks, ALiBi, a cap on scores, or heads of an odd size.
-static int is_covered(const Tensor *node) {
-    const Tensor *q = node->src[0], *k = node->src[1], *v = node->src[2], *mask = node->src[3];
-    return q->type == GGML_TYPE_F32 && k->type == GGML_TYPE_F16 && v->type == GGML_TYPE_F16
-        && mask && mask->type == GGML_TYPE_F16 && mask->ne[2] == 1 && !node->src[4]
-        && !node->op_params[1] && !node->op_params[2] && k->ne[0] % 8 == 0 && v->ne[0] % 32 == 0
-        && k->ne[2] == v->ne[2] && k->ne[3] == 1 && v->ne[3] == 1;
+static void run_by_columns(const Thread *thread, const Tensor *node) {
+    int heads = heads_of(node), count = rows_of(node), total = slices_of(node) * heads * count;
+    Row *rows = rows_in_part(thread, node, thread->number);
+    float *outputs = memset((char *)rows - total * node->nb[1], 0, total * node->nb[1]);
+    for (int at = 0; at < total; at++) {
+        rows[at] = row_at(node, at / count / heads, at / count % heads, at % count, NULL);
+        rows[at].output = outputs + at * node->ne[0];
+        // The sink counts once.
+        if (thread->number) rows[at].total = 0;
+    }
+    for (int slice = 0; slice < slices_of(node); slice++) {
+        Head all_heads[heads];
+        for (int h = 0; h < heads; h++) all_heads[h] = head_at(node, slice, h);
+        attend_few(all_heads, heads, rows + slice * heads * count, count, sharing_of(node), thread->number, thread->count);
+    }
+    wait_for_all(thread);
+    for (int at = share(thread, total, 0); at < share(thread, total, 1); at++) {
+        Row row = row_at(node, at / count / heads, at / count % heads, at % count, NULL);
+        join_parts(thread, node, at, &row);
+        finish(node, NULL, at / count / heads, at / count % heads, at % count, &row);
+    }
 }
 
-void ggml_compute_forward_flash_attn_ext(const Thread *thread, Tensor *node) {
-    if (!hearthgate_switch || !is_covered(node)) {
-        stock_ggml_compute_forward_flash_attn_ext(thread, node);
-        return;
+static void run_by_heads(const Thread *thread, const Tensor *node) {
+    int heads = heads_of(node), count = rows_of(node);
+    Row rows[count];
+    for (int at = thread->number; at < slices_of(node) * heads; at += thread->count) {
+        Head head = head_at(node, at / heads, at % heads);
+        for (int r = 0; r < count; r++) rows[r] = row_at(node, at / heads, at % heads, r, NULL);
+        attend_by_few(node, &head, rows, count);
+        for (int r = 0; r < count; r++) finish(node, NULL, at / heads, at % heads, r, rows + r);
     }
-    const Tensor *q = node->src[0];
-    int heads = node->src[1]->ne[2], rows = q->ne[1] * q->ne[2] / heads, turn = 0;
-    for (int slice = 0; slice < q->ne[3]; slice++)
-        for (int head = 0; head < heads; head++)
-            for (int first = 0; first < rows; first += BLOCK)
-                if (turn++ % thread->count == thread->number)
-                    attend_block(node, slice, head, first, least(BLOCK, rows - first));
 }
+
+// ---- Many rows
+
+static uint8_t summary_of(const uint16_t *mask, int width) {
+    __m256i any = {0};
+    int open = 0;
+    for (int at = 0; width == TILE && at < TILE; at += 16) any |= _mm256_loadu_si256((const __m256i *)(mask + at));
+    if (width == TILE && _mm256_testz_si256(any, any)) return PLAIN;
+    for (int at = 0; at < width; at += 64) open += __builtin_popcountll(open_columns(mask + at, least(64, width - at)));
+    return open;
+}
+
+// The mask can be larger than the cache, so it is read once and not for every head.
+static void summarise(const Thread *thread, const Tensor *node, uint8_t *summary) {
+    int tokens = tokens_of(node), total = slices_of(node) * tokens, tiles = tiles_of(node);
+    for (int64_t at = share(thread, total, 0); at < share(thread, total, 1); at++)
+        for (int tile = 0; tile < tiles; tile++)
+            summary[at * tiles + tile] = summary_of(mask_at(node, at / tokens, at % tokens) + tile * TILE, least(TILE, columns_of(node) - tile * TILE));
+    wait_for_all(thread);
+}
+
+// False where the rows of a strip are mostly of different sequences.
+static bool is_dense(const Tensor *node, const Row *rows, int count) {
+    if (!rows->seen || !has_whole_blocks(node)) return true;
+    int64_t pairs = 0, columns = 0;
+    for (int tile = 0; tile < tiles_of(node); tile++) {
+        int seen = 0;
+        for (int r = 0; r < count; r++) seen += least(TILE, rows[r].seen[tile]);
+        pairs += seen, columns += seen ? TILE : 0;
+    }
+    // The end of a prompt has a short strip, which shares its tiles with the others.
+    return pairs * SIDE >= columns * count * MANY / 2;
+}
+
+static void attend_block(const Tensor *node, Workspace *workspace, int slice, int number, int first, int count, const uint8_t *summary) {
+    Head head = head_at(node, slice, number);
+    Row rows[MOST_ROWS];
+    for (int r = 0; r < count; r++) rows[r] = row_at(node, slice, number, first + r, summary);
+    int dense_from = 0;
+    for (int r = 0; r < count; r += SIDE) {
+        int own = least(SIDE, count - r);
+        if (is_dense(node, rows + r, own)) continue;
+        if (dense_from < r) attend_many(workspace, &head, rows + dense_from, r - dense_from);
+        attend_by_few(node, &head, rows + r, own);
+        dense_from = r + own;
+    }
+    if (dense_from < count) attend_many(workspace, &head, rows + dense_from, count - dense_from);
+    for (int r = 0; r < count; r++) finish(node, workspace, slice, number, first + r, rows + r);
+}
+
+static void run_by_strips(const Thread *thread, const Tensor *node) {
+    Workspace *workspaces = thread->scratch;
+    uint8_t *summary = node->src[MASK] ? (uint8_t *)(workspaces + thread->count) : NULL;
+    if (summary) summarise(thread, node, summary);
+    int heads = heads_of(node), strips = (rows_of(node) + SIDE - 1) / SIDE, total = slices_of(node) * heads * strips;
+    begin_products();
+    for (int at = share(thread, total, 0), end = share(thread, total, 1), count; at < end; at += count) {
+        int first = at % strips * SIDE, left = least(end - at, strips - at % strips);
+        // Blocks of like sizes.
+        count = left / ((left + STRIPS - 1) / STRIPS);
+        int rows = least(count * SIDE, rows_of(node) - first);
+        attend_block(node, workspaces + thread->number, at / strips / heads, at / strips % heads, first, rows, summary);
+    }
+    end_products();
+}
+
+// ---- The choice
+
+// A single strip for each head would leave most of many threads idle.
+INLINE bool has_many_rows(const Tensor *node, int threads) {
+    int count = rows_of(node);
+    return !has_whole_blocks(node) || count > SIDE || (count >= MANY && 2 * slices_of(node) * heads_of(node) > threads);
+}
+
+// Not: ALiBi, a mask for each head, or a few rows whose heads have an unusual size.
+static bool covers(const Tensor *node) {
+    const Tensor *k = node->src[KEYS], *v = node->src[VALUES], *mask = node->src[MASK];
+    return node->src[QUERIES]->type == GGML_TYPE_F32 && (v->type == GGML_TYPE_F16 || v->type == GGML_TYPE_Q8_0)
+        && (!mask || (mask->type == GGML_TYPE_F16 && mask->ne[2] == 1)) && k->ne[2] == v->ne[2]
+        && parameter(node, SCALE) > 0 && !parameter(node, SLOPES) && parameter(node, CAP) >= 0
+        && k->ne[0] % 8 == 0 && v->ne[0] % 8 == 0 && k->ne[0] <= LARGEST_HEAD && v->ne[0] <= LARGEST_HEAD
+        && (has_whole_blocks(node) || rows_of(node) >= MANY)
+        && (INSTRUCTIONS != AMX || (columns_of(node) >= DEEP && rows_of(node) >= MANY));
+}
+
+static size_t scratch(const Tensor *node, int threads) {
+    size_t summary = (size_t)slices_of(node) * tokens_of(node) * tiles_of(node), bytes = 0;
+    // ggml plans for the threads that it asks for, and may get fewer.
+    if (has_many_rows(node, 1)) bytes = threads * sizeof(Workspace) + summary;
+    if (rows_of(node) <= SIDE && (slices_of(node) == 1 || slices_of(node) * heads_of(node) < 4 * threads))
+        bytes += threads * part_bytes(node);
+    return bytes;
+}
+
+static void run(const Thread *thread, Tensor *node) {
+    if (has_many_rows(node, thread->count)) run_by_strips(thread, node);
+    else if (divides_columns(node, thread->count)) run_by_columns(thread, node);
+    else run_by_heads(thread, node);
+}
+
+KERNEL(attention, GGML_OP_FLASH_ATTN_EXT, .typed = KEYS, .types = TYPE(F16) | TYPE(Q8_0), .covers = covers, .scratch = scratch, .run = run);
