@@ -6,7 +6,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from backends.pytorch import kernels, layer_kernels
+from backends.pytorch import expert_kernels, kernels, layer_kernels, recurrence_kernels
 from backends.pytorch.attention import Layer
 from backends.pytorch.triton_method import block_tokens, constants
 from backends.pytorch.triton_ops import row_tile
@@ -14,15 +14,20 @@ from backends.pytorch.triton_ops import row_tile
 LLAMA = Layer(32, 8, 128, 0.1)
 GEMMA = Layer(8, 4, 256, 0.1, window=4096, softcap=50.0)
 SMOL = Layer(9, 3, 64, 0.1)
+GPT_OSS = Layer(64, 8, 64, 0.1, window=128, sinks=True)
 
 
-def attend(layer, dtype, tokens, splits, in_int8=()):
+def attend(layer, dtype, tokens, splits, in_int8=(), horizons=False):
     result = "*fp32" if splits > 1 else f"*{dtype}"
     halves = ("key", "value")
     types = [f"*{dtype}", *("*i8" if half in in_int8 else f"*{dtype}" for half in halves)]
-    types += ["*fp16"] * len(in_int8) + ["*i32", "*i64", "*i64", "*i64", result, result]
+    types += ["*fp16"] * len(in_int8) + ["*fp32"] * bool(layer.sinks)
+    types += ["*i32", *["*i64"] * (3 + horizons), result, result]
     fixed = constants(layer, 4 if dtype == "fp32" else 2, tokens, splits)
     fixed |= {f"{half}_scales": None for half in halves if half not in in_int8}
+    fixed |= {
+        name: None for name, has in (("sinks", layer.sinks), ("horizons", horizons)) if not has
+    }
     return kernels.attend, [*types, "fp32", "i32", "i32", "i32"], fixed | {"CELL_HEADS": 16}
 
 
@@ -40,6 +45,20 @@ def around_attention():
     ]
 
 
+def states_and_experts():
+    """Qwen3.5's and Granite 4's recurrences, and gpt-oss's experts for a few tokens and for many."""
+    scan = ["*fp32"] * 2 + ["*bf16", "*fp32", "*bf16", "*fp32", "*bf16", *["*i64"] * 3, "i32"]
+    rules = [(16, 128, 48, 128, 256, True), (1, 128, 128, 64, 256, False)]
+    product = ["*bf16", "*bf16", "*i32", "*bf16", *["i32"] * 3]
+    return [
+        *((recurrence_kernels.scan, scan, recurrence_kernels.constants(*each)) for each in rules),
+        *(
+            (expert_kernels.multiply, product, expert_kernels.constants(rows, 32, 2880, 5760, 2))
+            for rows in (4, 8192)
+        ),
+    ]
+
+
 def main(capability):
     merge = {"HEADS": 32, "SIZE": 128, "PADDED_SIZE": 128, "SPLITS": 16}
     for kernel, types, fixed in [
@@ -51,7 +70,10 @@ def main(capability):
         attend(LLAMA, "bf16", 1, 16, ["key", "value"]),
         attend(GEMMA, "bf16", block_tokens([GEMMA]), 1, ["value"]),
         (kernels.merge, ["*fp32", "*fp32", "*i64", "*bf16"], merge),
+        attend(GPT_OSS, "bf16", 1, 16),
+        attend(GEMMA, "bf16", block_tokens([GEMMA]), 1, horizons=True),
         *around_attention(),
+        *states_and_experts(),
     ]:
         given = dict(zip((n for n in kernel.arg_names if n not in fixed), types, strict=True))
         signature = {name: given.get(name, "constexpr") for name in kernel.arg_names}

@@ -22,6 +22,7 @@ LAYERS = {
     "three-to-a-group": Layer(3, 1, 64, 0.125),
     "ungrouped-odd-size": Layer(2, 2, 24, 0.3),
     "window": Layer(4, 1, 16, 0.25, window=70),
+    "sinks": Layer(4, 2, 16, 0.25, window=70, sinks=torch.tensor([-1.0, 0, 2, 5], device=DEVICE)),
     "narrow-window-softcap": Layer(2, 1, 16, 1.0, window=3, softcap=1.5),
 }
 # Each sequence's cached tokens and new tokens: decodes, a first prefill, and later ones.
@@ -66,6 +67,9 @@ def one_token_at_a_time(layer, spans, query, pool):
             if layer.softcap:
                 scores = torch.tanh(own @ keys.mT * layer.scale / layer.softcap) * layer.softcap
                 rows.append(scores.softmax(-1) @ values)
+            elif layer.sinks is not None:
+                scores = torch.cat([own @ keys.mT * layer.scale, layer.sinks[:, None, None]], -1)
+                rows.append(scores.softmax(-1)[..., :-1] @ values)
             else:
                 rows.append(scaled_dot_product_attention(own, keys, values, scale=layer.scale))
     return torch.stack(rows)[:, :, 0]
@@ -111,6 +115,6 @@ def test_the_kernels_compile_ahead_of_time(capability, tmp_path):
         command, env=variables, cwd=Path(__file__).parents[2], text=True
     )
     sizes = [tuple(map(int, line.split())) for line in output.splitlines()]
-    assert len(sizes) == 13
+    assert len(sizes) == 19
     # 99 KB is the shared memory of the smallest GPUs of these generations.
     assert all(binary > 0 and shared <= 99 * 1024 for binary, shared in sizes)

@@ -37,9 +37,7 @@ def test_sdpa_matches_eager_attention(model_type, fuse, length):
 @pytest.mark.heavy
 def test_the_fast_path_matches_eager_attention(model_type):
     pytest.importorskip("triton")
-    # Whether an expert router can be captured depends on the versions in use.
-    path = "triton" if model_type == "mixtral" else "graphs"
-    assert worst_error(*pair(model_type, path=path), 30) < 1e-3
+    assert worst_error(*pair(model_type, path="graphs"), 30) < 1e-3
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
