@@ -36,7 +36,8 @@ def shape_of(
     for count, packed_bytes in _tensors(checkpoint.folder):
         parameters, weights = parameters + count, weights + (packed_bytes or int(count * width))
     full = 2 if spec.kv_cache == "float16" else cache_width
-    both = {"int8": 2 * _INT8_WIDTH, "mixed": full + _INT8_WIDTH}.get(spec.kv_cache, 2 * full)
+    narrow = {"int8": 2 * _INT8_WIDTH, "mixed": full + _INT8_WIDTH, "fp8": 2}
+    both = narrow.get(spec.kv_cache, 2 * full)
     count = _first(config, "num_hidden_layers", "n_layer") or 1
     cache = Buffer(per_token=_cached_numbers(config) * both)
     layers = tuple(
@@ -121,15 +122,23 @@ def _first(config: dict[str, Any], *names: str) -> int:
 
 def _tensors(folder: Path) -> Iterator[tuple[int, int]]:
     """Each one's count of numbers, and its bytes if it is quantised and so stays as it is."""
-    files = sorted(folder.glob("model*.safetensors"))
-    for file in files:
-        for name, tensor in _header(file).items():
-            if name != "__metadata__" and not _OTHER_PARTS.search(name):
-                start, end = tensor["data_offsets"]
-                yield math.prod(tensor["shape"]), 0 if tensor["dtype"] in _FLOATS else end - start
-    if not files:
+    headers = tensor_headers(folder)
+    for tensor in headers.values():
+        start, end = tensor["data_offsets"]
+        yield math.prod(tensor["shape"]), 0 if tensor["dtype"] in _FLOATS else end - start
+    if not headers:
         # A pickle has no header that is safe to read. No number in one takes over four bytes.
         yield sum(file.stat().st_size for file in folder.glob("pytorch_model*.bin")) // 4, 0
+
+
+def tensor_headers(folder: Path) -> dict[str, Any]:
+    """The type, shape and place of each tensor that will be loaded."""
+    return {
+        name: tensor
+        for file in sorted(folder.glob("model*.safetensors"))
+        for name, tensor in _header(file).items()
+        if name != "__metadata__" and not _OTHER_PARTS.search(name)
+    }
 
 
 def _header(path: Path) -> dict[str, Any]:

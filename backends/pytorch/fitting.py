@@ -13,6 +13,8 @@ from backends.planning.offer import offered_memory
 from backends.planning.planner import plan
 from backends.planning.shape import WORKING_CONTEXT, Buffer, Shape
 from backends.planning.survey import Survey, surveyed
+from backends.pytorch.quantized.grouping import measure
+from backends.pytorch.quantized.schemes import label_of, scheme_of, settings_of
 from backends.spec import ModelSpec
 from backends.system.hardware import free_cuda_memory
 
@@ -45,6 +47,7 @@ def shape_of(
     """`width` is the size of the model's `dtype`."""
     max_running = spec.max_running or (256 if on_cuda and generates else 64)
     shape = configs.shape_of(checkpoint, spec, width, width, generates=generates)
+    shape = _as_quantized(shape, checkpoint, spec, width)
     return replace(
         shape,
         # Triton's attention reads the pool in place.
@@ -54,6 +57,16 @@ def shape_of(
         is_divisible=False,
         wanted_cache=partial(wanted_cache, max_running=max_running, on_cuda=on_cuda),
     )
+
+
+def _as_quantized(shape: Shape, checkpoint: Checkpoint, spec: ModelSpec, width: int) -> Shape:
+    scheme, rounding = scheme_of(settings_of(checkpoint.config)), spec.parsed_source.quant
+    if not (scheme or rounding):
+        return shape
+    headers = configs.tensor_headers(checkpoint.folder)
+    parameters, size = measure(headers, width, scheme, rounding)
+    layers = tuple(replace(layer, weights=size // len(shape.layers)) for layer in shape.layers)
+    return replace(shape, layers=layers, parameters=parameters)
 
 
 def survey(spec: ModelSpec, folder: Path) -> Survey:
@@ -66,9 +79,9 @@ def survey(spec: ModelSpec, folder: Path) -> Survey:
     dtype = _likely_dtype(spec, checkpoint, bool(cards), info.task == "generate")
     width, generates = 4 if dtype == "float32" else 2, info.task == "generate"
     shape = shape_of(checkpoint, spec, width, on_cuda=bool(cards), generates=generates)
-    info = replace(
-        info, parameters=shape.parameters, size_bytes=shape.weights, quantization=_NAMES[dtype]
-    )
+    label = label_of(scheme_of(settings_of(checkpoint.config)), spec.parsed_source.quant)
+    info = replace(info, parameters=shape.parameters, size_bytes=shape.weights)
+    info = replace(info, quantization=label or _NAMES[dtype])
     memory = offered_memory(spec, [sum(cards)] if cards else [])
     return surveyed(info, lambda _: shape, memory, spec)
 

@@ -126,8 +126,8 @@ def rotate_and_store(
     if pool is not None:
         stays = live & is_query
         target = pool + (tl.load(cells + token) * 2 * KV_HEADS + heads - HEADS) * SIZE + columns
-        tl.store(target, low, mask=live & (heads >= HEADS))
-        tl.store(target + SIZE // 2, high, mask=live & (heads >= HEADS))
+        tl.store(target, _for_pool(low, pool), mask=live & (heads >= HEADS))
+        tl.store(target + SIZE // 2, _for_pool(high, pool), mask=live & (heads >= HEADS))
     tl.store(source, low, mask=stays)
     tl.store(source + SIZE // 2, high, mask=stays)
 
@@ -165,3 +165,10 @@ def _either(condition, first, second, mask):
     return tl.where(
         condition, tl.load(first, mask=mask, other=0.0), tl.load(second, mask=mask, other=0.0)
     )
+
+
+@triton.jit
+def _for_pool(values, pool):
+    if pool.dtype.element_ty == tl.float8e4nv:
+        values = tl.clamp(values.to(tl.float32), -448.0, 448.0)
+    return values.to(pool.dtype.element_ty)

@@ -6,12 +6,17 @@ for up to a few dozen rows. So on x86 they go to oneDNN, which torch also ships.
 
 import os
 import platform
+from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+from backends.pytorch.quantized.layers import QuantizedLinear
+from backends.pytorch.quantized.matrix import can_join, join
 
 # The number of rows that oneDNN lays a matrix out for. It serves any other number too.
 _TYPICAL_ROWS = 16
@@ -53,28 +58,51 @@ def reroute_linears(model: nn.Module, *, lay_out: bool = False) -> None:
             vars(module)["forward"] = linear
 
 
-class Projection:
-    """Linear layers that have one input, as one matrix."""
+def can_project(linears: Sequence[nn.Module]) -> bool:
+    """Only of layers that we know to do no more than multiply, and that are stored alike."""
+    if len({getattr(each, "bias", None) is None for each in linears}) > 1:
+        return False
+    if all(type(each) is QuantizedLinear for each in linears):
+        return can_join([each.matrix for each in linears if isinstance(each, QuantizedLinear)])
+    # Other libraries keep their scales in a subclass of the layer or of its weight, or in a hook.
+    return all(
+        type(each) is nn.Linear
+        and type(each.weight) is nn.Parameter
+        and each.weight.dtype in (torch.float32, torch.float16, torch.bfloat16)
+        and not (each._forward_hooks or each._forward_pre_hooks or "forward" in vars(each))
+        for each in linears
+    )
 
-    def __init__(self, linears: dict[str, nn.Linear]) -> None:
-        weights = [linear.weight.data.contiguous() for linear in linears.values()]
-        biases = [linear.bias.data for linear in linears.values() if linear.bias is not None]
-        self.weight = torch.cat(weights) if len(weights) > 1 else weights[0]
+
+class Projection:
+    """Linear layers that have one input, as one matrix, dense or quantised."""
+
+    def __init__(self, linears: dict[str, Any]) -> None:
+        layers = list(linears.values())
+        biases = [layer.bias.data for layer in layers if layer.bias is not None]
         self.bias = torch.cat(biases) if biases else None
         # The linears' names in the model, and which outputs are whose.
-        ends = accumulate(map(len, weights), initial=0)
+        ends = accumulate((layer.out_features for layer in layers), initial=0)
         self.parts = {
             name: slice(*span) for name, span in zip(linears, pairwise(ends), strict=True)
         }
-        if _suits_onednn(self.weight):
-            self.weight = _laid_out(self.weight)
+        self.weight: Tensor | QuantizedLinear
+        if isinstance(layers[0], QuantizedLinear):
+            matrix = join([layer.matrix for layer in layers])
+            self.weight = QuantizedLinear(matrix, self.bias, layers[0].dtype)
+            return
+        weights = [layer.weight.data.contiguous() for layer in layers]
+        weight = torch.cat(weights) if len(weights) > 1 else weights[0]
+        self.weight = _laid_out(weight) if _suits_onednn(weight) else weight
 
     def apply(self, inputs: Tensor) -> Tensor:
+        if isinstance(self.weight, QuantizedLinear):
+            return self.weight.forward(inputs)
         linear = _onednn_linear if self.weight.is_mkldnn else functional.linear
         return linear(inputs, self.weight, self.bias)
 
     def add_to(self, residual: Tensor, inputs: Tensor) -> None:
-        if self.weight.is_mkldnn or self.bias is not None:
-            residual += self.apply(inputs)
-        else:
+        if isinstance(self.weight, Tensor) and not self.weight.is_mkldnn and self.bias is None:
             residual.addmm_(inputs, self.weight.T)
+        else:
+            residual += self.apply(inputs)

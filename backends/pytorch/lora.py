@@ -17,6 +17,7 @@ from backends.pytorch.devices import upload
 from backends.pytorch.fusion import FusedLayer
 from backends.pytorch.layer_ops import LayerOps, Norm
 from backends.pytorch.linear import Projection
+from backends.pytorch.quantized.layers import QuantizedLinear
 
 # For each module's name: the transposes of its factors, down and up.
 Weights = dict[str, tuple[Tensor, Tensor]]
@@ -86,6 +87,8 @@ class Adapters:
                 for projection in module.projections:
                     for part, span in projection.parts.items():
                         shapes[part] = span.stop - span.start, projection.weight.shape[1]
+            elif isinstance(module, QuantizedLinear) and len(module.shape) == 2:
+                linears[name], shapes[name] = module, module.shape
             elif isinstance(module, nn.Linear | Conv1D) and ".experts" not in name:
                 order = -1 if isinstance(module, Conv1D) else 1
                 linears[name], shapes[name] = module, tuple(module.weight.shape)[::order]

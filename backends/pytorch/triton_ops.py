@@ -7,6 +7,7 @@ from backends.pytorch import layer_kernels
 from backends.pytorch.layer_ops import LayerOps, Norm
 from backends.pytorch.linear import Projection
 from backends.pytorch.pool import BLOCK, Pool
+from backends.pytorch.quantized.products import Kernels
 
 _GATE_COLUMNS = 1024
 _BLOCK_HEADS = 8
@@ -76,7 +77,9 @@ class TritonOps(LayerOps):
 
 def _is_row_product(inputs: Tensor, projection: Projection) -> bool:
     """From two rows on, cuBLAS is faster."""
-    return len(inputs) == 1 and not projection.weight.is_mkldnn
+    if isinstance(projection.weight, Tensor):
+        return len(inputs) == 1 and not projection.weight.is_mkldnn
+    return len(inputs) == 1 and isinstance(projection.weight.method, Kernels)
 
 
 def _project_row(
@@ -90,6 +93,11 @@ def _project_row(
     outputs, inputs = projection.weight.shape
     outputs //= 2 if gated else 1
     result = row.new_empty((1, outputs)) if residual is None else residual
+    if not isinstance(projection.weight, Tensor):
+        norming = (norm.weight, norm.epsilon) if norm else (None, 0.0)
+        kernels, adds = projection.weight.method, residual is not None
+        kernels.project_row(row, result, projection.bias, *norming, gated=gated, adds=adds)
+        return result
     tile = row_tile(inputs)
     layer_kernels.project_row[(triton.cdiv(outputs, tile["ROWS"]),)](
         *(row, projection.weight, projection.bias, norm.weight if norm else None, result),
