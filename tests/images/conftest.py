@@ -4,7 +4,9 @@ from urllib.parse import unquote
 
 import pytest
 
+from tests.support import scripted
 from tests.support.pictures import RED, plain
+from tests.support.server import serving
 
 
 class _Site(BaseHTTPRequestHandler):
@@ -42,3 +44,20 @@ def site(_web):
     """A web server of the tests' own, on loopback. `asked` has each request's path and headers."""
     _web.asked.clear()
     return _web
+
+
+@pytest.fixture(scope="session")
+def eyes(tmp_path_factory):
+    """Scripted models. "script" is blind, and the far ones are another server's."""
+    seeing = 'source = "a/sees"\nbackend = "scripted"\n'
+    shared = f"[models.chat]\n{seeing}context = 1024\n"
+    with serving(tmp_path_factory.mktemp("far"), scripted.config(model=shared)) as far:
+        config = scripted.config('image_hosts = ["127.0.0.1"]\nmax_body_mb = 1', shared)
+        for name, overflow in {"forgets": "truncate", "slides": "shift"}.items():
+            config += f'[models.{name}]\n{seeing}context = 256\npreload = false\noverflow = "{overflow}"\n'
+        upstream = f'backend = "openai"\nbase_url = "{far.base_url}"\n'
+        config += f'[models.far]\n{upstream}source = "chat"\n'
+        config += f'[models.far-blind]\n{upstream}source = "script"\n'
+        config += f'[models.far-unlisted]\n{upstream}source = "a/sees"\nvision = true\n'
+        with serving(tmp_path_factory.mktemp("eyes"), config) as server:
+            yield server

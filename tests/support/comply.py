@@ -19,10 +19,11 @@ def spec(suite):
     return SpecLoader(str(files("llm_comply") / "specs" / f"{_SPECS[suite]}.json"))
 
 
-def failures(server, suite, model="chat"):
+def failures(server, suite, model="chat", only=""):
     """For each test that did not pass cleanly, its errors and warnings, or why it was skipped."""
     options = _ANTHROPIC if suite == "anthropic" else {}
     config = ComplianceConfig(server.base_url, "any", model, timeout=300, **options)
-    results = Runner(config, get_tests(suite), spec(suite)).run_all().results
+    tests = [each for each in get_tests(suite) if only in each.id]
+    results = Runner(config, tests, spec(suite)).run_all().results
     assert results
     return {each.id: said for each in results if (said := each.errors + each.warnings)}
