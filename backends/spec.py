@@ -68,6 +68,7 @@ class ModelSpec(BaseModel):
     lookup: bool = True
     draft_model: str | None = Field(None, min_length=1)
     draft_tokens: int = Field(16, ge=0, le=63)
+    mmproj: bool | Annotated[str, Field(min_length=1)] = Field(True, union_mode="left_to_right")
     pooling: Annotated[Pooling | None, AnyCase] = None
     device: Annotated[str, AnyCase] = "auto"
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], AnyCase] = "auto"
@@ -93,7 +94,7 @@ class ModelSpec(BaseModel):
             return None
         own: dict[str, Any] = {"source": self.draft_model, "quantize": None, "draft_model": None}
         own |= {"max_context": min(self.max_context or _DRAFT_CONTEXT, _DRAFT_CONTEXT)}
-        return self.model_copy(update=own)
+        return self.model_copy(update=own | {"mmproj": False})
 
     def for_backend(self) -> dict[str, Any]:
         """The settings that were given, without those that only the gateway reads."""
