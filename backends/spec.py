@@ -29,7 +29,9 @@ def _has_a_unit(size: ByteSize) -> ByteSize:
 
 Size = Annotated[ByteSize, AfterValidator(_has_a_unit)]
 AnyCase = BeforeValidator(_fold_case)
-KVCache = Literal["auto", "float16", "int8", "mixed"]
+KVCache = Literal["auto", "float16", "int8", "mixed", "fp8"]
+# What the torch backend can round weights to as it loads them. Any other is a GGUF format.
+TORCH_QUANTS = ("fp8", "int8", "int4")
 
 
 def default_home() -> Path:
@@ -82,6 +84,13 @@ class ModelSpec(BaseModel):
     def parsed_source(self) -> Source:
         source = Source.parse(self.source, self.quantize)
         return replace(source, pickles=self.allow_pickle, code=self.trust_remote_code)
+
+    @property
+    def only_on_torch(self) -> str | None:
+        """A number format that it asks for and that only the torch backend has."""
+        if (quant := self.parsed_source.quant) in TORCH_QUANTS:
+            return f'`quantize = "{quant}"`'
+        return '`kv_cache = "fp8"`' if self.kv_cache == "fp8" else None
 
     @property
     def devices(self) -> int:

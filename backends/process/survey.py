@@ -28,6 +28,8 @@ def survey(spec: ModelSpec, home: Path) -> Survey | None:
 
 def _goes_to_torch(spec: ModelSpec) -> bool:
     """As `auto` would choose, short of importing torch or trying a converter."""
+    if spec.backend == "auto" and spec.only_on_torch:
+        return True
     if spec.backend != "auto" or spec.parsed_source.quant:
         return spec.backend == "torch"
     is_asked_for = (spec.device, spec.dtype, spec.tensor_parallel) != ("auto", "auto", 1)
