@@ -40,10 +40,7 @@ class KeyTerms(BaseModel):
     budget: Limit | None = Field(None, description="Tokens per `budget_period`.")
     budget_period: BudgetPeriod = "total"
     expires_at: int | None = Field(None, ge=0, le=LAST_SECOND, description="Unix seconds.")
-
-
-class KeyChange(KeyTerms):
-    name: Name | None = Field(None, description="A new name.")
+    name: Name | None = None
 
 
 class NewKey(KeyTerms):

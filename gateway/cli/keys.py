@@ -81,11 +81,11 @@ def update(
 ) -> None:
     """Change what a key may do. The value `none` lifts a limit, the expiry or the model list."""
     from gateway.accounts import keys
-    from schemas.keys import KeyChange
+    from schemas.keys import KeyTerms
 
     limits = {"rpm": rpm, "tpm": tpm, "concurrency": concurrency, "budget": budget}
     terms = _terms(
-        KeyChange, limits, models, expires, name=new_name, admin=admin, period=budget_period
+        KeyTerms, limits, models, expires, name=new_name, admin=admin, period=budget_period
     )
     if not terms.model_fields_set:
         raise ConfigError("nothing to change; `hearthgate keys update --help` lists the options")

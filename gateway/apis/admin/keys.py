@@ -4,7 +4,7 @@ from fastapi import Response
 
 from gateway.accounts import keys
 from gateway.http.routing import CurrentAccounts, CurrentSettings, Router
-from schemas.keys import CreatedKey, Key, KeyChange, KeyList, NewKey
+from schemas.keys import CreatedKey, Key, KeyList, KeyTerms, NewKey
 
 router = Router()
 
@@ -28,7 +28,7 @@ async def retrieve_key(name: str, accounts: CurrentAccounts) -> Key:
 
 
 @router.patch("/admin/keys/{name:path}")
-async def update_key(name: str, body: KeyChange, accounts: CurrentAccounts) -> Key:
+async def update_key(name: str, body: KeyTerms, accounts: CurrentAccounts) -> Key:
     return await accounts.change(keys.change, name, body)
 
 
