@@ -10,6 +10,7 @@ from cachetools.func import ttl_cache
 
 from backends.artifacts import records
 from backends.artifacts.progress import meter
+from backends.artifacts.projectors import choose_projector, is_projector
 from backends.artifacts.records import Download
 from backends.artifacts.selection import choose_files, is_weights
 from backends.artifacts.sources import Source, is_companion, is_gguf, split_parts
@@ -52,6 +53,28 @@ def find_local(source: Source, home: Path) -> Path | None:
     """What `locate` gives, or None if that would have to ask the hub."""
     download = _local(source, home)
     return download.path if download else None
+
+
+def find_projector(source: Source, home: Path, named: str | None) -> Path | None:
+    """Where a model's projector is, or will be. It is `named` by a path, or by its name there."""
+    if named and (path := Path(named).expanduser()).is_file():
+        return path
+    download = _local(source, home) or _plan(source, False)[0]
+    root, offered = Path(download.root), download.projectors
+    if source.is_local:
+        names = _names_in(root) if source.path.is_dir() else [e.name for e in root.glob("*")]
+        best = choose_projector(names, download.files[0])
+        offered = names if named else [best] if best else []
+    if named and not (offered := [name for name in offered if name.lower() == named.lower()]):
+        raise LoadError(f"{named} is neither a file nor a projector of {source.location}")
+    return root / offered[0] if offered else None
+
+
+def fetch_projector(source: Source, home: Path, path: Path) -> None:
+    """One that `find_projector` gave."""
+    if not (source.is_local or path.exists()):
+        root = Path((_local(source, home) or _plan(source, False)[0]).root)
+        _download(source.location, home, root, [path.relative_to(root).as_posix()])
 
 
 def weights_bytes(source: Source, home: Path) -> int:
@@ -111,10 +134,18 @@ def _plan(source: Source, refresh: bool) -> tuple[Download, bool]:
     if not isinstance(listing, LoadError):
         commit, names = listing
         root = _cache_folder(source.location) / "snapshots" / commit
-        return Download(str(root), choose_files(names, source)), True
+        return _download_of(root, names, source), True
     if refresh or not (cached := _cached(source)):
         raise listing
     return cached, False
+
+
+def _download_of(root: Path, names: list[str], source: Source) -> Download:
+    files, projectors = choose_files(names, source), list(filter(is_projector, names))
+    # A repo is one model's, whatever its files are called.
+    best = choose_projector(names, files[0]) or choose_projector(projectors, files[0])
+    others = [name for name in projectors if name != best]
+    return Download(str(root), files, [best, *others] if best and is_gguf(files[0]) else [])
 
 
 # One load asks several times. It should see one revision, and wait for a silent hub once.
@@ -142,7 +173,7 @@ def _cached(source: Source) -> Download | None:
     snapshots = _cache_folder(source.location).glob("snapshots/*")
     for root in sorted(snapshots, key=lambda path: -path.stat().st_mtime):
         with suppress(LoadError):
-            download = Download(str(root), choose_files(_names_in(root), source))
+            download = _download_of(root, _names_in(root), source)
             if not is_gguf(download.files[0]):
                 index = read_json(root / "model.safetensors.index.json", {})
                 download.files += {*index.get("weight_map", {}).values()} - {*download.files}

@@ -15,6 +15,8 @@ class Download(msgspec.Struct):
 
     root: str
     files: Annotated[list[str], msgspec.Meta(min_length=1)]
+    # That the repo offers for a GGUF model. The first is the best, and none need be here.
+    projectors: list[str] = []
 
     @property
     def path(self) -> Path:

@@ -89,7 +89,7 @@ class Sight:
         for tile in (span.tile for span in layout.spans):
             if not tile.is_causal and tile.tokens > self._batch_tokens:
                 needed = f"the model's `batch_tokens` to be at least {tile.tokens}"
-                raise RequestError(f"is read in one pass, which needs {needed}")
+                raise RequestError(f"cannot be read in one pass, which needs {needed}")
         if picture.width * picture.height <= _KEPT_PIXELS:
             with self._lock:
                 self._pictures[key] = picture

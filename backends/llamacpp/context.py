@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Sequence
 from typing import Any
 
-from backends.engine.runtime import CacheFullError, Chunk
+from backends.engine.runtime import CacheFullError, Chunk, PlacedTile
 from backends.errors import BackendError, LoadError
 from backends.llamacpp.library import lib, logged, take_error
 from backends.llamacpp.model import GGUFModel
@@ -12,7 +12,8 @@ from backends.spec import ModelSpec
 from backends.system.hardware import usable_cores
 
 _NO_ROOM = 1
-_FLASH_ATTENTION = {
+_FLOATS = ctypes.POINTER(ctypes.c_float)
+FLASH_ATTENTION = {
     None: lib.LLAMA_FLASH_ATTN_TYPE_AUTO,
     True: lib.LLAMA_FLASH_ATTN_TYPE_ENABLED,
     False: lib.LLAMA_FLASH_ATTN_TYPE_DISABLED,
@@ -24,7 +25,7 @@ class Context:
         """`settings` are fields of `llama_context_params`."""
         params = lib.llama_context_default_params()
         params.n_threads = params.n_threads_batch = spec.threads or usable_cores()
-        params.flash_attn_type = _FLASH_ATTENTION[spec.flash_attention]
+        params.flash_attn_type = FLASH_ATTENTION[spec.flash_attention]
         # Otherwise the cache is divided among the slots, and a partial fork aborts the process.
         params.kv_unified = True
         for name, value in settings.items():
@@ -61,12 +62,36 @@ class Context:
             raise BackendError(f"libllama failed with status {status}: {take_error()}")
 
     def _add(self, chunk: Chunk) -> None:
-        first_output = len(chunk.tokens) - chunk.rows
-        for offset, token in enumerate(chunk.tokens):
-            index = lib.llama_batch_ext_add_token(self._batch, chunk.slot, token)
-            if index < 0:
-                raise BackendError(f"libllama refused token {token} with status {index}")
-            position = lib.llama_pos(chunk.start + offset)
-            lib.llama_batch_ext_set_pos(self._batch, index, ctypes.byref(position))
-            if offset >= first_output:
-                lib.llama_batch_ext_set_output_logits(self._batch, index, True)
+        index, lag = chunk.start, chunk.lag
+        for placed in chunk.tiles:
+            self._add_text(chunk, index, placed.start, lag)
+            index = self._add_tile(chunk, placed, lag)
+            lag += placed.tile.tokens - placed.tile.positions
+        self._add_text(chunk, index, chunk.start + len(chunk.tokens), lag)
+
+    def _add_text(self, chunk: Chunk, start: int, end: int, lag: int) -> None:
+        first_output = chunk.start + len(chunk.tokens) - chunk.rows
+        for index in range(start, end):
+            token = chunk.tokens[index - chunk.start]
+            entry = lib.llama_batch_ext_add_token(self._batch, chunk.slot, token)
+            if entry < 0:
+                raise BackendError(f"libllama refused token {token} with status {entry}")
+            lib.llama_batch_ext_set_pos(self._batch, entry, ctypes.byref(lib.llama_pos(index - lag)))
+            if index >= first_output:
+                lib.llama_batch_ext_set_output_logits(self._batch, entry, True)
+
+    def _add_tile(self, chunk: Chunk, placed: PlacedTile, lag: int) -> int:
+        """Adds the part of it that is in the chunk, and says where that ends."""
+        chunk_end = chunk.start + len(chunk.tokens)
+        end = min(chunk_end, placed.start + placed.tile.tokens)
+        for index in range(max(chunk.start, placed.start), end):
+            row = placed.embeddings[index - placed.start]
+            embedding = lib.llama_embd(row.ctypes.data_as(_FLOATS), 1, len(row))
+            entry = lib.llama_batch_ext_add_embd(self._batch, chunk.slot, embedding)
+            if entry < 0:
+                raise BackendError(f"libllama refused an image's embeddings with status {entry}")
+            position = placed.tile.grid.position(placed.start - lag, index - placed.start)
+            lib.llama_batch_ext_set_pos(self._batch, entry, (lib.llama_pos * 4)(*position))
+            if index >= chunk_end - chunk.rows:
+                lib.llama_batch_ext_set_output_logits(self._batch, entry, True)
+        return end

@@ -29,6 +29,10 @@ _type = _function("gguf_get_tensor_type", ctypes.c_int, *_TENSOR)
 _bytes = _function("gguf_get_tensor_size", ctypes.c_size_t, *_TENSOR)
 _data_start = _function("gguf_get_data_offset", ctypes.c_size_t, ctypes.c_void_p)
 _offset = _function("gguf_get_tensor_offset", ctypes.c_size_t, *_TENSOR)
+_find_key = _function("gguf_find_key", ctypes.c_int64, ctypes.c_void_p, ctypes.c_char_p)
+_value_type = _function("gguf_get_kv_type", ctypes.c_int, *_TENSOR)
+_text = _function("gguf_get_val_str", ctypes.c_char_p, *_TENSOR)
+_TEXT_TYPE = 8
 _type_name = _function("ggml_type_name", ctypes.c_char_p, ctypes.c_int)
 
 
@@ -45,6 +49,15 @@ def is_whole(path: Path) -> bool:
         return bool(ends and _data_start(file) + max(ends) <= path.stat().st_size)
     finally:
         _close(file)
+
+
+def read_text(path: Path, key: str) -> str:
+    """From the metadata of a file that is whole. Empty if it has no such text."""
+    file = _open(os.fsencode(path), _InitParams(True, None))
+    at = _find_key(file, key.encode())
+    text = _text(file, at) if at >= 0 and _value_type(file, at) == _TEXT_TYPE else b""
+    _close(file)
+    return text.decode(errors="replace")
 
 
 def _of_file(path: Path) -> Iterator[TensorInfo]:

@@ -5,12 +5,12 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from pydantic import ByteSize, model_validator
 
 from backends.artifacts.checkpoint import Checkpoint
-from backends.base import ModelInfo
+from backends.base import ModelInfo, Plan
 from backends.engine.generation import GenerationEngine
 from backends.engine.runtime import Engine
 from backends.errors import LoadError
@@ -20,13 +20,18 @@ from backends.llamacpp.embedders import embedding_engine, pooling_of, with_task
 from backends.llamacpp.library import device, lib
 from backends.llamacpp.measuring import shape_of, survey_unconverted
 from backends.llamacpp.model import GGUFModel
+from backends.llamacpp.projector import KEPT_BYTES, Projector, find_projector, without
 from backends.llamacpp.runtime import LlamaRuntime
+from backends.llamacpp.sizing import sizing
 from backends.planning.memory import Memory
 from backends.planning.offer import check_download, offered_memory
 from backends.planning.planner import plan
 from backends.planning.shape import Shape, bits_of
 from backends.planning.survey import Survey, surveyed, with_plan
 from backends.spec import ModelSpec
+
+if TYPE_CHECKING:
+    from backends.llamacpp.tower import LlamaTower
 
 
 class Settings(ModelSpec):
@@ -39,25 +44,33 @@ class Settings(ModelSpec):
 
 def fetch(spec: ModelSpec, home: Path, *, refresh: bool = False) -> Path:
     """The GGUF file to serve, downloaded and converted as needed."""
-    return fetch_gguf(spec.parsed_source, home, refresh=refresh)
+    path = fetch_gguf(spec.parsed_source, home, refresh=refresh)
+    find_projector(spec, home, retry=refresh)
+    return path
 
 
 def load(spec: ModelSpec, home: Path) -> Engine:
     gpus = gpus_for(spec)
     bits = bits_of(spec.parsed_source.quant or "q8_0")
     check_download(spec, home, _memory(spec, gpus), bits)
-    path, memory = fetch(spec, home), _memory(spec, gpus)
+    path, projector = fetch_gguf(spec.parsed_source, home), find_projector(spec, home)
+    memory = _memory(spec, gpus)
     spec = _with_checkpoint_memory(spec, memory)
     with closing(GGUFModel(path, dry=True)) as dry:
-        chosen = plan(_shapes(dry, spec), memory, spec)
+        chosen = plan(_shapes(dry, spec, projector), memory, spec)
     model = GGUFModel(path, division=Division(gpus, chosen, spec))
     info = with_plan(_describe(model, spec), chosen)
     info = replace(info, device=device() if any(chosen.gpu_layers) else "cpu")
     if pooling := pooling_of(model, spec):
         return embedding_engine(model, spec, info, pooling)
     sizes = {"cache_tokens": chosen.cache_tokens, "max_running": chosen.max_running}
-    runtime = LlamaRuntime(model, spec.model_copy(update=sizes), chosen.context)
-    info = replace(info, cache_bytes_per_token=runtime.bytes_per_token())
+    spec, tower = spec.model_copy(update=sizes), None
+    try:
+        tower = _tower(projector.path, model, spec, chosen, gpus) if projector.path else None
+    except LoadError as error:
+        projector = without(spec, error)
+    runtime = LlamaRuntime(model, spec, chosen.context, tower)
+    info = replace(_seeing(info, projector), cache_bytes_per_token=runtime.bytes_per_token())
     return GenerationEngine(info, runtime, model.tokenizer)
 
 
@@ -65,10 +78,31 @@ def survey(spec: ModelSpec, path: Path, home: Path) -> Survey:
     """`path` is a GGUF file, or a checkpoint's folder."""
     memory = _memory(spec, gpus_for(spec))
     spec = _with_checkpoint_memory(spec, memory)
+    projector = find_projector(spec, home, fetch=False)
     if not (file := find_converted(path, spec.parsed_source, home) if path.is_dir() else path):
-        return survey_unconverted(Checkpoint(path), memory, spec)
+        found = survey_unconverted(Checkpoint(path), memory, spec)
+        return Survey(_seeing(found.info, projector), found.refusal, found.gpu_room)
     with closing(GGUFModel(file, dry=True)) as dry:
-        return surveyed(_describe(dry, spec), _shapes(dry, spec), memory, spec)
+        info = _seeing(_describe(dry, spec), projector)
+        return surveyed(info, _shapes(dry, spec, projector), memory, spec)
+
+
+def _tower(
+    path: Path, model: GGUFModel, spec: ModelSpec, chosen: Plan, gpus: list[GPU]
+) -> "LlamaTower":
+    from backends.llamacpp.tower import LlamaTower
+
+    if model.architecture == "deepseek4":
+        raise LoadError("DeepSeek V4 pads each image to its place in the prompt, which is not done")
+    # With the output layer, where the plan has counted it.
+    used = [gpu.handle for gpu, layers in zip(gpus, chosen.gpu_layers, strict=False) if layers]
+    batch_tokens = sizing(model, spec, chosen.context).batch_tokens
+    return LlamaTower(path, model, spec, batch_tokens, used[-1] if used else None)
+
+
+def _seeing(info: ModelInfo, projector: Projector) -> ModelInfo:
+    sees = info.task == "generate" and bool(projector.path or projector.is_to_come)
+    return replace(info, sees=sees, why_blind=projector.why_not)
 
 
 def _memory(spec: ModelSpec, gpus: list[GPU]) -> Memory:
@@ -84,9 +118,19 @@ def _with_checkpoint_memory(spec: ModelSpec, memory: Memory) -> ModelSpec:
     )
 
 
-def _shapes(dry: GGUFModel, spec: ModelSpec) -> Callable[[int | None], Shape]:
+def _shapes(dry: GGUFModel, spec: ModelSpec, projector: Projector) -> Callable[[int | None], Shape]:
     _check_servable(dry)
-    return partial(shape_of, dry, spec, pooling_of(dry, spec))
+    pooling = pooling_of(dry, spec)
+    of_text = partial(shape_of, dry, spec, pooling)
+    if pooling or not (size := projector.device_bytes):
+        return of_text
+
+    def with_tower(max_running: int | None) -> Shape:
+        shape = of_text(max_running)
+        overhead = replace(shape.overhead, fixed=shape.overhead.fixed + KEPT_BYTES)
+        return replace(shape, output_weights=shape.output_weights + size, overhead=overhead)
+
+    return with_tower
 
 
 def _check_servable(model: GGUFModel) -> None:

@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from backends.engine.runtime import CacheFullError, Saved
+from backends.engine.runtime import CacheFullError, Chunk, Saved
 from backends.errors import BackendError
 from backends.llamacpp.context import Context
 from backends.llamacpp.library import lib, take_error
 from backends.llamacpp.model import GGUFModel
+from backends.llamacpp.positions import Positions, cells_of
 
 # Their `seq_cp` waits for the next pass, and copies zeros if the source is freed before then.
 _COPIES_LATE = ("deepseek4", "deepseek41")
@@ -28,34 +29,42 @@ _HEADER_BYTES = 8
 
 
 class Memory:
-    def __init__(self, model: GGUFModel, context: Context, scratch: int) -> None:
-        """`scratch` is a sequence id that nothing else uses."""
+    def __init__(self, model: GGUFModel, context: Context, scratch: int, *, mrope: bool = False) -> None:
+        """`scratch` is a sequence id that nothing else uses. `mrope` if it will hold such tiles."""
         self._context = context.handle
         self._cache = context.memory
         self._scratch = scratch
         self._has_state = model.has_state
+        self._mrope, self._positions = mrope, Positions()
         self._copies_late = model.architecture in _COPIES_LATE
         self.window: int = lib.llama_model_n_swa(model.handle)
         self.saves_runs = model.architecture not in _POOLED
         self._blank = self.checkpoint(scratch)
 
+    def note(self, chunk: Chunk) -> None:
+        """Once it has been computed."""
+        if self._mrope:
+            self._positions.note(chunk)
+
     def fork(self, source: int, target: int, length: int) -> None:
+        self._positions.copy(source, target, length)
         if self._copies_late:
             self._write(target, self._read(source, _WHOLE), _WHOLE)
         else:
             # A state is forked only at its tip, and some such caches abort if given any range.
-            end = -1 if self._has_state else length
+            end = -1 if self._has_state else self._positions.of(source, length)
             lib.llama_memory_seq_cp(self._cache, source, target, 0, end)
 
     def truncate(self, slot: int, length: int) -> None:
-        if not lib.llama_memory_seq_rm(self._cache, slot, length, -1):
+        if not lib.llama_memory_seq_rm(self._cache, slot, self._positions.of(slot, length), -1):
             raise BackendError(f"this model cannot go back to token {length}")
+        self._positions.copy(slot, slot, length)
 
     def can_resume(self, slot: int, length: int) -> bool:
-        is_tip = length == lib.llama_memory_seq_pos_max(self._cache, slot) + 1
+        is_tip = length == self._length(slot)
         if self._has_state or (self.window and is_tip):
             return bool(is_tip)
-        oldest_needed = max(0, length - self.window) if self.window else 0
+        oldest_needed = max(0, self._positions.of(slot, length) - self.window) if self.window else 0
         return bool(0 <= lib.llama_memory_seq_pos_min(self._cache, slot) <= oldest_needed)
 
     def shift(self, slot: int, start: int, count: int) -> None:
@@ -89,6 +98,23 @@ class Memory:
             self.fork(scratch, slot, self._length(scratch))
 
     def save_tokens(self, slot: int, start: int, end: int) -> Saved:
+        cells = self._save_cells(slot, *self._range(slot, start, end))
+        return self._positions.saved_with(slot, start, end, cells) if self._mrope else cells
+
+    def restore_tokens(self, slot: int, start: int, end: int, saved: Saved) -> None:
+        with self._borrowed() as scratch:
+            self._write(scratch, cells_of(saved) if self._mrope else saved, _WHOLE)
+            if self._mrope:
+                self._positions.restore(slot, start, end, saved)
+            lib.llama_memory_seq_cp(self._cache, scratch, slot, *self._range(slot, start, end))
+
+    def saved_bytes(self, slot: int) -> int:
+        return int(lib.llama_state_seq_get_size(self._context, slot))
+
+    def _range(self, slot: int, start: int, end: int) -> tuple[int, int]:
+        return self._positions.of(slot, start), self._positions.of(slot, end)
+
+    def _save_cells(self, slot: int, start: int, end: int) -> Saved:
         with self._borrowed() as scratch:
             lib.llama_memory_seq_cp(self._cache, slot, scratch, start, end)
             if self._has_state:
@@ -101,14 +127,6 @@ class Memory:
         kept = len(saved) - partial + _HEADER_BYTES
         return np.concatenate([saved[:kept], self._blank[_HEADER_BYTES:]])
 
-    def restore_tokens(self, slot: int, start: int, end: int, saved: Saved) -> None:
-        with self._borrowed() as scratch:
-            self._write(scratch, saved, _WHOLE)
-            lib.llama_memory_seq_cp(self._cache, scratch, slot, start, end)
-
-    def saved_bytes(self, slot: int) -> int:
-        return int(lib.llama_state_seq_get_size(self._context, slot))
-
     @contextmanager
     def _borrowed(self) -> Iterator[int]:
         try:
@@ -117,7 +135,7 @@ class Memory:
             self.truncate(self._scratch, 0)
 
     def _length(self, slot: int) -> int:
-        return int(lib.llama_memory_seq_pos_max(self._cache, slot)) + 1
+        return self._positions.length(slot, lib.llama_memory_seq_pos_max(self._cache, slot))
 
     def _read(self, slot: int, part: int) -> Saved:
         size = lib.llama_state_seq_get_size_ext(self._context, slot, part)

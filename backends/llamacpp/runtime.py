@@ -4,20 +4,24 @@ import ctypes
 from collections.abc import Sequence
 from functools import lru_cache, partial
 from importlib.metadata import version
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from backends.base import Adapter
 from backends.engine.draws import draw_on_host
-from backends.engine.runtime import Chunk
+from backends.engine.runtime import CacheFullError, Chunk
 from backends.engine.sampler import Floats
+from backends.engine.tiers.identity import stamp
 from backends.llamacpp.context import Context
 from backends.llamacpp.library import kernels, lib
 from backends.llamacpp.memory import Memory
 from backends.llamacpp.model import GGUFModel
 from backends.llamacpp.sizing import ENCODER_BATCH_TOKENS, encoder_settings, sizing
 from backends.spec import ModelSpec
+
+if TYPE_CHECKING:
+    from backends.llamacpp.tower import LlamaTower
 
 
 @lru_cache(maxsize=64)
@@ -31,8 +35,8 @@ class LlamaRuntime:
     draw = staticmethod(partial(draw_on_host, quick=kernels.quick_draw))
     mixes_adapters = False
 
-    def __init__(self, model: GGUFModel, spec: ModelSpec, context: int) -> None:
-        self._model = model
+    def __init__(self, model: GGUFModel, spec: ModelSpec, context: int, tower: "LlamaTower | None" = None) -> None:
+        self._model, self.tower = model, tower
         self.rewinds = not model.has_state
         self._vocab_size = model.vocab_size
         size = sizing(model, spec, context)
@@ -41,13 +45,16 @@ class LlamaRuntime:
         self._context = Context(model, spec, **size.settings)
         self.use_threads = self._context.use_threads
         self.attends_to_all_cells = self._context.attends_to_all_cells
-        self._memory = memory = Memory(model, self._context, scratch=size.slots)
+        mrope = tower is not None and tower.uses_mrope
+        self._memory = memory = Memory(model, self._context, scratch=size.slots, mrope=mrope)
         self.fork, self.truncate, self.can_resume = memory.fork, memory.truncate, memory.can_resume
         self.shift, self.checkpoint, self.resume = memory.shift, memory.checkpoint, memory.resume
         self.save_tokens, self.restore_tokens = memory.save_tokens, memory.restore_tokens
         self.needs_checkpoints = bool(model.has_state or memory.window)
         self.checkpoint_bytes = size.checkpoint_bytes
         self.cache_format = _cache_format(model, spec, self._context) if memory.saves_runs else ""
+        if tower and self.cache_format:
+            self.cache_format += f" projector={stamp(tower.path)}"
         # Each trim copies a window, so there is at most one for each window's worth of tokens.
         self._trim_every = memory.window and max(memory.window, self.batch_tokens)
         # Without RoPE, libllama would renumber the tokens and leave their keys as they were.
@@ -62,12 +69,9 @@ class LlamaRuntime:
         self._apply(chunks[0].adapter)
         if self._trim_every:
             self._trim_windows(chunks)
-        self._context.process(chunks)
-        rows = sum(chunk.rows for chunk in chunks)
-        if rows == 0:
-            return np.empty((0, self._vocab_size), np.float32)
-        logits = lib.llama_get_logits(self._context.handle)
-        return _view(ctypes.addressof(logits.contents), rows, self._vocab_size)
+        if self.tower and any(map(_is_apart, chunks)):
+            return self._forward_apart(chunks)
+        return self._process(chunks)
 
     def load_adapter(self, adapter: Adapter) -> None:
         # Only a model with adapters pays for importing the converter.
@@ -88,6 +92,36 @@ class LlamaRuntime:
         self.truncate(0, 0)
         return sizes[1] - sizes[0]
 
+    def _forward_apart(self, chunks: Sequence[Chunk]) -> Floats:
+        """A whole pass is causal or not, so non-causal tiles have one of their own."""
+        tiles = [chunk for chunk in chunks if _is_apart(chunk)]
+        others = [chunk for chunk in chunks if not _is_apart(chunk)]
+        lib.llama_set_causal_attn(self._context.handle, not tiles[0].tiles[0].tile.grid.attends_both_ways)
+        try:
+            logits = [self._process(tiles).copy()]
+        finally:
+            lib.llama_set_causal_attn(self._context.handle, True)
+        try:
+            logits += [self._process(others)] if others else []
+        except CacheFullError:
+            for chunk in tiles:
+                self.truncate(chunk.slot, chunk.start)
+            raise
+        order = {chunk.slot: at for at, chunk in enumerate(chunks)}
+        places = [order[chunk.slot] for chunk in tiles + others for _ in range(chunk.rows)]
+        return np.concatenate(logits)[np.argsort(places, kind="stable")]
+
+    def _process(self, chunks: Sequence[Chunk]) -> Floats:
+        self._context.process(chunks)
+        for chunk in chunks:
+            if chunk.tiles:
+                self._memory.note(chunk)
+        rows = sum(chunk.rows for chunk in chunks)
+        if rows == 0:
+            return np.empty((0, self._vocab_size), np.float32)
+        logits = lib.llama_get_logits(self._context.handle)
+        return _view(ctypes.addressof(logits.contents), rows, self._vocab_size)
+
     def _trim_windows(self, chunks: Sequence[Chunk]) -> None:
         period = self._trim_every
         for chunk in chunks:
@@ -101,6 +135,10 @@ class LlamaRuntime:
             scales = (ctypes.c_float * len(chosen))(*(scale for _, scale in chosen))
             lib.llama_set_adapters_lora(self._context.handle, handles, len(chosen), scales)
             self._applied = key
+
+
+def _is_apart(chunk: Chunk) -> bool:
+    return bool(chunk.tiles) and not chunk.tiles[0].tile.is_causal
 
 
 def _cache_format(model: GGUFModel, spec: ModelSpec, context: Context) -> str:

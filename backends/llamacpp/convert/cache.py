@@ -40,15 +40,18 @@ def check_convertible(folder: Path, source: Source, home: Path) -> None:
         official_architecture(Checkpoint(folder))
 
 
-def find_converted(folder: Path, source: Source, home: Path) -> Path | None:
+def conversion_path(folder: Path, source: Source, home: Path) -> Path:
     stem = conversion_stem(source, choose_format(Checkpoint(folder), source.quant), home)
-    return target if is_whole(target := _target(stem, folder)) else None
+    return _target(stem, folder)
+
+
+def find_converted(folder: Path, source: Source, home: Path) -> Path | None:
+    return target if is_whole(target := conversion_path(folder, source, home)) else None
 
 
 def earlier_failure(folder: Path, source: Source, home: Path) -> str | None:
     """Why llama.cpp's converter failed on these very files, if it did."""
-    stem = conversion_stem(source, choose_format(Checkpoint(folder), source.quant), home)
-    note = _failure_note(_target(stem, folder), source)
+    note = failure_note(conversion_path(folder, source, home), source)
     return note.read_text("utf-8", "replace") if note.exists() else None
 
 
@@ -72,7 +75,7 @@ def converted(folder: Path, source: Source, home: Path) -> Path:
                 convert(checkpoint, target, quant, source.name, trusted=source.code)
             except ConverterError as error:
                 if error.is_lasting:
-                    _failure_note(target, source).write_text(str(error), "utf-8", "replace")
+                    failure_note(target, source).write_text(str(error), "utf-8", "replace")
                 raise
             note_conversion(source, quant, home)
     return target
@@ -84,6 +87,6 @@ def _target(stem: Path, folder: Path) -> Path:
     return Path(f"{stem}-{digest(repr((CONVERTER_VERSION, stamps)))}.gguf")
 
 
-def _failure_note(target: Path, source: Source) -> Path:
+def failure_note(target: Path, source: Source) -> Path:
     """Another release of the converter, or the repo's own tokenizer, deserves another try."""
     return target.with_suffix(f".{VERSION}{'+py' * source.code}.failed")

@@ -1,5 +1,6 @@
 """`hearthgate convert`: one conversion, to a file that the user names."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,8 +9,11 @@ from backends.artifacts.hub import describe, locate
 from backends.errors import LoadError
 from backends.llamacpp.convert.choice import official_architecture
 from backends.llamacpp.convert.formats import choose_format
+from backends.llamacpp.convert.projectors import has_tower, write_projector
 from backends.llamacpp.convert.writer import convert
 from backends.spec import ModelSpec
+
+log = logging.getLogger(__name__)
 
 
 def export(spec: ModelSpec, home: Path, quant: str | None, output: Path | None) -> Path:
@@ -24,4 +28,11 @@ def export(spec: ModelSpec, home: Path, quant: str | None, output: Path | None) 
     official_architecture(Checkpoint(folder))
     output = output or Path(f"{source.name}-{quant.upper()}.gguf")
     convert(Checkpoint(locate(plain, home)), output, quant, source.name, trusted=source.code)
+    if has_tower(folder):
+        projector = output.with_name(f"mmproj-{output.name}")
+        try:
+            write_projector(folder, projector, replace(source, quant=quant))
+            log.info("wrote its vision tower to %s", projector)
+        except LoadError as error:
+            log.warning("%s will take no images: %s", output, error)
     return output

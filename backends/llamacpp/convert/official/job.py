@@ -26,6 +26,8 @@ class Job(msgspec.Struct):
     embedder_architecture: str | None
     # Metadata to add or replace. "{arch}" in a key stands for the architecture.
     metadata: dict[str, str | int]
+    # The vision tower, and not the language model.
+    is_projector: bool = False
 
 
 class Report(msgspec.Struct):

@@ -64,7 +64,8 @@ def _convert(job: Job) -> None:
         def with_our_metadata(vocab_only: bool) -> None:
             prepare_metadata(vocab_only)
             model.fname_out = Path(job.output)
-            _add_metadata(gguf, model.gguf_writer, job.metadata | _original(load_tokenizer, folder))
+            tokenizer = {} if job.is_projector else _original(load_tokenizer, folder)
+            _add_metadata(gguf, model.gguf_writer, job.metadata | tokenizer)
             # The writer has no callback, only a bar that it is about to import.
             vars(import_module("tqdm"))["tqdm"] = _Bar
 
@@ -75,8 +76,9 @@ def _convert(job: Job) -> None:
 def _model_class(conversion: Any, job: Job) -> Any:
     if not job.embedder_architecture:
         config = conversion.ModelBase.load_hparams(Path(job.folder), False)
-        name = conversion.get_model_architecture(config, conversion.ModelType.TEXT)
-        return conversion.get_model_class(name)
+        part = conversion.ModelType.MMPROJ if job.is_projector else conversion.ModelType.TEXT
+        name = conversion.get_model_architecture(config, part)
+        return conversion.get_model_class(name, mmproj=job.is_projector)
     kind = conversion.get_model_class(job.embedder_architecture)
     own_filter, is_decoder = kind.filter_tensors, "ForCausalLM" in job.embedder_architecture
 
