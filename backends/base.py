@@ -264,6 +264,8 @@ class Ask:
     token: int
     # Counts every token whose text starts with this one's, as `",` does with a closing quote.
     or_longer: bool = False
+    # The runs of tokens that it is a part of, if they are among a Score's `rivals`.
+    paths: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -284,6 +286,10 @@ class Score:
     scope: str = ""
     adapter: Adapter | None = None
     images: list[Image] = field(default_factory=list)
+    # Ranges of paths that compete. An engine may leave a path unread once it is less likely than
+    # `cutoff` times the best of its range. The logprob of an ask that was not reached is NaN.
+    rivals: list[tuple[int, int]] = field(default_factory=list)
+    cutoff: float = 0.0
 
     @property
     def inputs(self) -> list[list[int]]:
