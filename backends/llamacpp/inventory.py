@@ -40,6 +40,16 @@ def list_tensors(path: Path) -> list[TensorInfo]:
     return [each for name in split_parts(path.name) for each in _of_file(path.with_name(name))]
 
 
+def tensor_starts(path: Path) -> dict[str, int]:
+    """Where each tensor's bytes start in a sound file."""
+    file = _open(os.fsencode(path), _InitParams(True, None))
+    try:
+        names = (_name(file, at).decode(errors="replace") for at in range(_count(file)))
+        return {name: _data_start(file) + _offset(file, at) for at, name in enumerate(names)}
+    finally:
+        _close(file)
+
+
 def is_whole(path: Path) -> bool:
     """Whether the file has a sound header, and is long enough for the tensors that it lists."""
     if not (path.exists() and (file := _open(os.fsencode(path), _InitParams(True, None)))):

@@ -61,12 +61,17 @@ def plan_tensors(checkpoint: Checkpoint, dtype: str | None) -> list[Tensor]:
     architecture = architecture_of(config)
     names = get_tensor_name_map(architecture, config["num_hidden_layers"])
     plan = []
-    for file, key, shape, stored in _stored_tensors(checkpoint):
+    for file, key, shape, stored in stored_tensors(checkpoint):
         plain = _modern_name(key)
         module, _, kind = plain.rpartition(".")
         if checkpoint.is_reranker and module in _RERANKER_HEAD:
             plan.append(
-                Tensor(f"{_RERANKER_HEAD[module]}.{kind}", shape, "F32", partial(_read, file, key))
+                Tensor(
+                    f"{_RERANKER_HEAD[module]}.{kind}",
+                    shape,
+                    "F32",
+                    partial(read_tensor, file, key),
+                )
             )
             continue
         if _UNUSED.search(plain) or (
@@ -77,7 +82,7 @@ def plan_tensors(checkpoint: Checkpoint, dtype: str | None) -> list[Tensor]:
         name = names.get_name(plain, suffixes) or names.get_name(f"model.{plain}", suffixes)
         if name is None or stored not in DTYPES:
             raise UnsupportedError(f"a model with the {stored} tensor {key}")
-        load = partial(_read, file, key)
+        load = partial(read_tensor, file, key)
         if architecture == MODEL_ARCH.LLAMA and re.search(r"\.attn_[qk]\.", name):
             load = partial(_read_interleaved, file, key, head_size(config))
         exact = len(shape) == 1 or name in _ADDED_TABLES
@@ -103,7 +108,7 @@ def _with_second_segment(plan: list[Tensor]) -> list[Tensor]:
     return [longer if tensor is words else tensor for tensor in plan]
 
 
-def _stored_tensors(checkpoint: Checkpoint) -> Iterator[tuple[Path, str, tuple[int, ...], str]]:
+def stored_tensors(checkpoint: Checkpoint) -> Iterator[tuple[Path, str, tuple[int, ...], str]]:
     for path in checkpoint.weight_files:
         try:
             with safe_open(path, "numpy") as file:
@@ -119,14 +124,14 @@ def _modern_name(key: str) -> str:
     return key.removeprefix("bert.").replace(".gamma", ".weight").replace(".beta", ".bias")
 
 
-def _read(path: Path, key: str) -> NDArray[Any]:
+def read_tensor(path: Path, key: str) -> NDArray[Any]:
     # Opened anew each time, so that the pages of finished tensors leave the process.
     with safe_open(path, "numpy") as file:
         return np.asarray(file.get_tensor(key))
 
 
 def _read_interleaved(path: Path, key: str, head: int) -> NDArray[Any]:
-    return interleaved(_read(path, key), head)
+    return interleaved(read_tensor(path, key), head)
 
 
 def interleaved(rows: NDArray[Any], head: int) -> NDArray[Any]:
