@@ -1,7 +1,9 @@
-"""Keeps weights away from ggml's AMX kernels where the compiler has broken them.
+"""Keeps weights away from ggml's AMX kernels where they would crash.
 
 Before version 14, GCC's `_tile_loadconfig` says that it reads 8 bytes and not 64. The optimiser
 then drops most of ggml's tile configuration, and the first product is a segmentation fault.
+
+ggml also configures a thread's tiles only once, so it cannot share them with our kernels.
 """
 
 import ctypes
@@ -18,17 +20,18 @@ def is_miscompiled(library: bytes) -> bool:
     return any(int(version) < _FIRST_SOUND_GCC for version in versions)
 
 
-def avoid_if_miscompiled(libllama: ctypes.CDLL, folder: Path) -> None:
+def avoid_if_unsafe(libllama: ctypes.CDLL, folder: Path, *, is_shared: bool) -> None:
     """No setting turns off AMX alone, so it is taken off ggml's list of buffer types."""
-    if any(is_miscompiled(file.read_bytes()) for file in folder.glob("libggml-cpu.so")):
+    libraries = folder.glob("libggml-cpu.so")
+    if is_shared or any(is_miscompiled(file.read_bytes()) for file in libraries):
         name_of = _function(libllama, "ggml_backend_buft_name", ctypes.c_char_p)
-        listed = _extra_buffer_types(libllama)
+        listed = extra_buffer_types(libllama)
         kept = [each for each in takewhile(bool, listed) if name_of(each) != b"AMX"]
         for at, each in enumerate([*kept, None]):
             listed[at] = each
 
 
-def _extra_buffer_types(libllama: ctypes.CDLL) -> Any:
+def extra_buffer_types(libllama: ctypes.CDLL) -> Any:
     """An array that ends with a null."""
     pointer = ctypes.c_void_p
     registry = _function(libllama, "ggml_backend_cpu_reg", pointer)(None)

@@ -82,6 +82,6 @@ lib.llama_log_set(_callback, ctypes.c_void_p(0))
 kernels.fall_back_on(lib._lib)
 lib.llama_backend_init()
 if "AMX_INT8 = 1" in system_info():
-    amx.avoid_if_miscompiled(lib._lib, lib._base_path)
+    amx.avoid_if_unsafe(lib._lib, lib._base_path, is_shared="amx" in kernels.usable)
 if llama_cpp.__version__ in CHECKED_RELEASES and "LLAMA_CPP_LIB_PATH" not in os.environ:
     _allocator = clear_lazily(lib._lib)

@@ -83,6 +83,8 @@ class Kernels:
             if self._library and hasattr(libllama, name):
                 stock = ctypes.cast(getattr(libllama, name), ctypes.c_void_p)
                 ctypes.c_void_p.in_dll(self._library, f"stock_{name}").value = stock.value
+        if self._library:
+            self._library.hearthgate_offer_buffer()
 
     def switch(self, on: bool) -> None:
         """For the whole process, between passes."""

@@ -1,143 +1,195 @@
-// Products of Q8_0 weights and activations.
+// Divides a product among the threads, with or without experts.
 //
-// For a batch, ggml sums across the lanes of a vector, and so scales every 32 products. Here each
-// lane is a token, and one scaling serves 256. For a few tokens, memory is the limit, and the gain
-// is from reading several rows at once and fetching ahead.
+// The tokens are sorted by the matrix that they use, and cut into panels. A thread takes a panel and
+// a run of strips, copies the panel to its own cache, and has the method multiply strip after strip.
 
-#include "q8_blocks.h"
-#include "q8_vnni.h"
+#include <stdatomic.h>
 
-enum { PAIRS = BLOCK / 2, LANES = 8, TOGETHER = 2 };
+#include "products.h"
 
-// One block of eight tokens. Each vector has two neighbouring values of every token.
-typedef struct { __m256i pairs[PAIRS]; __m256 scales; } Lanes;
-// One block of a row of weights, widened to 16 bits.
-typedef struct { int32_t pairs[PAIRS]; float scale; } Wide;
+// Packing weights for one product costs about as much as multiplying them by a few tokens.
+enum { FEWEST_FOR_PLAIN = 16, TURNS = 4 };
 
-bool (*stock_llamafile_sgemm)(const Thread *, int64_t, int64_t, int64_t, const void *, int64_t,
-                              const void *, int64_t, void *, int64_t, int, int, int);
+typedef struct { int64_t input; float *output; } Slot;
+typedef struct { int matrix, first, count; } Panel;
 
-INLINE __m256i widened(const int8_t *values) {
-    return _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)values));
+// The start of the scratch memory.
+typedef struct { _Alignas(LINE) atomic_int taken; _Alignas(LINE) int panels; } Queue;
+
+// The rest is a thread's own from `tokens` on.
+typedef struct {
+    Queue *queue;
+    Slot *slots;
+    Panel *panels;
+    int *ends;
+    uint8_t *prepared, *tokens, *packed;
+    float (*totals)[STRIP];
+    uintptr_t end;
+} Scratch;
+
+INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+INLINE int64_t rows_of(const Tensor *tensor) { return tensor->ne[1] * tensor->ne[2] * tensor->ne[3]; }
+
+// Only a row of floats can end in the middle of a part.
+INLINE int64_t parts_of(const Tensor *node) { return divide_up(node->src[0]->ne[0], PART); }
+
+INLINE char *row_of(const Tensor *tensor, int64_t at) {
+    int64_t outer = at / tensor->ne[1];
+    return (char *)tensor->data + at % tensor->ne[1] * tensor->nb[1] + outer % tensor->ne[2] * tensor->nb[2]
+        + outer / tensor->ne[2] * tensor->nb[3];
 }
 
-// Lanes beyond the last token repeat it, and their results are dropped.
-static void lay_out(Lanes *lanes, const Block *tokens, int64_t step, int count, int depth) {
-    for (int b = 0; b < depth; b++) {
-        __m256i halves[2][LANES];
-        for (int t = 0; t < LANES; t++) {
-            const Block *block = tokens + least(t, count - 1) * step + b;
-            EACH(h, 2) halves[h][t] = widened(block->values + h * PAIRS);
-            lanes[b].scales[t] = _cvtsh_ss(block->scale);
-        }
-        EACH(h, 2) transpose(halves[h], lanes[b].pairs + h * LANES);
+// For experts, a mean over those that can be in use.
+int64_t tokens_per_matrix(const Tensor *node) { return divide_up(rows_of(node), node->src[0]->ne[2]); }
+
+bool is_product(const Tensor *node) {
+    const Tensor *weights = node->src[0], *inputs = node->src[1];
+    bool has_experts = node->op == GGML_OP_MUL_MAT_ID;
+    if (inputs->type != GGML_TYPE_F32 || inputs->nb[0] != sizeof(float)
+        || weights->ne[3] > 1 || (weights->ne[2] > 1 && !has_experts)) return false;
+    // `extra` marks the weights that ggml has repacked in a way of its own.
+    bool is_plain = weights->op == GGML_OP_NONE && !weights->extra;
+    return is_packed(weights) || (is_plain && tokens_per_matrix(node) >= FEWEST_FOR_PLAIN);
+}
+
+INLINE void *take(uintptr_t *at, size_t bytes) {
+    *at += GGML_PAD(bytes, LINE);
+    return (void *)(*at - GGML_PAD(bytes, LINE));
+}
+
+static Scratch lay_out(const Method *method, const Tensor *node, void *start, int thread) {
+    const Tensor *weights = node->src[0];
+    int64_t slots = rows_of(node), parts = parts_of(node), room = GGML_PAD(least(slots, method->panel), 32);
+    Scratch s = {.end = (uintptr_t)start};
+    s.queue = take(&s.end, sizeof(Queue));
+    s.slots = take(&s.end, slots * sizeof(Slot));
+    s.panels = take(&s.end, (weights->ne[2] + slots / method->panel) * sizeof(Panel));
+    s.ends = take(&s.end, weights->ne[2] * sizeof(int));
+    s.prepared = take(&s.end, method->shares_preparing * rows_of(node->src[1]) * parts * method->part_bytes);
+    for (int each = 0; each <= thread; each++) {
+        s.tokens = take(&s.end, least(room * parts * method->part_bytes, method->panel_bytes) + 32 * method->part_bytes);
+        s.packed = take(&s.end, packed_bytes(weights->type, parts) * !is_packed(weights));
+        s.totals = take(&s.end, room * sizeof *s.totals);
+    }
+    return s;
+}
+
+size_t product_scratch(const Method *method, const Tensor *node, int threads) {
+    return lay_out(method, node, NULL, threads - 1).end;
+}
+
+// Of a row of the output. ggml marks a place that no expert fills with -1.
+INLINE int matrix_for(const Tensor *node, int64_t slot) {
+    if (node->op == GGML_OP_MUL_MAT) return 0;
+    const Tensor *ids = node->src[2];
+    return *(int32_t *)((char *)ids->data + slot % ids->ne[0] * ids->nb[0] + slot / ids->ne[0] * ids->nb[1]);
+}
+
+// A token has one input for all its experts, or one for each.
+INLINE int64_t input_for(const Tensor *node, int64_t slot) {
+    int64_t inputs = node->src[1]->ne[1];
+    return slot / node->ne[1] * inputs + slot % node->ne[1] % inputs;
+}
+
+static void sort_into_panels(const Method *method, const Tensor *node, const Scratch *s) {
+    int matrices = node->src[0]->ne[2], panels = 0;
+    memset(s->ends, 0, matrices * sizeof(int));
+    for (int64_t slot = 0; slot < rows_of(node); slot++)
+        if (matrix_for(node, slot) >= 0) s->ends[matrix_for(node, slot)]++;
+    for (int matrix = 0, first = 0; matrix < matrices; matrix++) {
+        int count = s->ends[matrix];
+        int size = count ? GGML_PAD(divide_up(count, divide_up(count, method->panel)), 32) : 1;
+        for (int at = 0; at < count; at += size) s->panels[panels++] = (Panel){matrix, first + at, least(size, count - at)};
+        s->ends[matrix] = first, first += count;
+    }
+    for (int64_t slot = 0; slot < rows_of(node); slot++) {
+        int matrix = matrix_for(node, slot);
+        if (matrix < 0) memset(row_of(node, slot), 0, node->ne[0] * sizeof(float));
+        else s->slots[s->ends[matrix]++] = (Slot){input_for(node, slot), (float *)row_of(node, slot)};
+    }
+    s->queue->panels = panels;
+}
+
+static void prepare_row(const Method *method, const Tensor *node, uint8_t *to, size_t step, int64_t input, int first, int parts) {
+    const float *values = (float *)row_of(node->src[1], input) + first * PART;
+    int count = least(parts * PART, node->src[1]->ne[0] - first * PART), whole = count / PART;
+    method->prepare(to, step, values, whole, node->src[0]->type);
+    if (whole == parts) return;
+    float padded[PART] = {0};
+    method->prepare(to + whole * step, step, memcpy(padded, values + whole * PART, count % PART * sizeof(float)), 1, node->src[0]->type);
+}
+
+static void prepare_share(const Method *method, const Thread *thread, const Tensor *node, const Scratch *s) {
+    int64_t parts = parts_of(node), total = rows_of(node->src[1]) * parts;
+    for (int64_t at = share(thread, total, 0), end = share(thread, total, 1), count; at < end; at += count) {
+        count = least(end - at, parts - at % parts);
+        prepare_row(method, node, s->prepared + at * method->part_bytes, method->part_bytes, at / parts, at % parts, count);
     }
 }
 
-static void widen_rows(Wide wide[][ROWS], const Block *weights, int64_t step, int depth) {
-    for (int b = 0; b < depth; b++) EACH(r, ROWS) {
-        const Block *block = weights + r * step + b;
-        EACH(h, 2) _mm256_storeu_si256((__m256i *)wide[b][r].pairs + h, widened(block->values + h * PAIRS));
-        wide[b][r].scale = _cvtsh_ss(block->scale);
-    }
-}
-
-// Adds the products of ROWS rows with up to `vectors` times eight tokens to the output.
-INLINE void multiply(int vectors, Wide wide[][ROWS], Lanes lanes[][DEPTH], int depth, int tokens,
-                     float *output, int64_t step, const Block *next, int64_t next_step) {
-    __m256 totals[2][ROWS] = {0};
-    for (int b = 0; b < depth; b++) {
-        __m256i sums[2][ROWS] = {0};
-        EACH(r, ROWS) __builtin_prefetch(next + r * next_step + b);
-        _Pragma("GCC unroll 2") for (int p = 0; p < PAIRS; p++) EACH(r, ROWS) {
-            __m256i pair = _mm256_set1_epi32(wide[b][r].pairs[p]);
-            EACH(v, vectors) {
-                sums[v][r] = _mm256_add_epi32(sums[v][r], _mm256_madd_epi16(pair, lanes[v][b].pairs[p]));
-                // Stops the compiler from reordering the sums, which it does into too many registers.
-                __asm__("" : "+x"(sums[v][r]));
-            }
+static void gather(const Method *method, const Tensor *node, const Scratch *s, Panel panel, int first, int parts) {
+    size_t size = method->part_bytes, step = panel.count * size;
+    for (int t = 0; t < panel.count; t++) {
+        int64_t input = s->slots[panel.first + t].input;
+        uint8_t *to = s->tokens + t * size;
+        if (!method->shares_preparing) {
+            prepare_row(method, node, to, step, input, first, parts);
+            continue;
         }
-        EACH(r, ROWS) EACH(v, vectors)
-            totals[v][r] += _mm256_cvtepi32_ps(sums[v][r]) * (lanes[v][b].scales * wide[b][r].scale);
+        const uint8_t *from = s->prepared + (input * parts_of(node) + first) * size;
+        // A shared part is of 33 to 64 bytes.
+        for (int p = 0; p < parts; p++, to += step, from += size)
+            memcpy(to, from, 32), memcpy(to + size - 32, from + size - 32, 32);
     }
-    float results[2][ROWS][LANES];
-    memcpy(results, totals, sizeof results);
-    for (int t = 0; t < tokens; t++) EACH(r, ROWS) output[t * step + r] += results[t / LANES][r][t % LANES];
 }
 
-static void multiply_panel(Product p, int64_t rows, int tokens, int depth) {
-    static __thread Lanes panel[PANEL / LANES][DEPTH];
-    Lanes (*lanes)[DEPTH] = panel;
-    Wide wide[DEPTH][ROWS];
-    for (int t = 0; t < tokens; t += LANES)
-        lay_out(lanes[t / LANES], p.tokens + t * p.token_step, p.token_step, tokens - t, depth);
-    for (int64_t row = 0; row < rows; row += ROWS) {
-        const Block *weights = p.weights + row * p.weight_step, *next = weights + ROWS * p.weight_step;
-        widen_rows(wide, weights, p.weight_step, depth);
-        for (int t = 0; t < tokens; t += 2 * LANES) {
-            int count = least(2 * LANES, tokens - t);
-            float *output = p.output + t * p.output_step + row;
-            if (count > LANES) multiply(2, wide, lanes + t / LANES, depth, count, output, p.output_step, next, p.weight_step);
-            else multiply(1, wide, lanes + t / LANES, depth, count, output, p.output_step, next, p.weight_step);
+static void write_out(const Product *product, const Slot *slots, int64_t row, int rows, bool adds) {
+    for (int t = 0; t < product->count; t++) {
+        float *output = slots[t].output + row, *totals = product->totals[t];
+        if (rows < STRIP) for (int r = 0; r < rows; r++) output[r] = totals[r] + (adds ? output[r] : 0);
+        else EACH(v, 4) {
+            __m256 sum = _mm256_load_ps(totals + 8 * v);
+            if (adds) sum += _mm256_loadu_ps(output + 8 * v);
+            _mm256_storeu_ps(output + 8 * v, sum);
         }
     }
 }
 
-static void multiply_batch(Product p, int64_t rows, int64_t tokens, int64_t blocks) {
-    for (int64_t t = 0; t < tokens; t++) memset(p.output + t * p.output_step, 0, rows * sizeof(float));
-    for (int64_t t = 0; t < tokens; t += PANEL)
-        for (int64_t b = 0; b < blocks; b += DEPTH) {
-            Product part = p;
-            part.weights += b, part.tokens += t * p.token_step + b, part.output += t * p.output_step;
-            (has_vnni() ? multiply_panel_vnni : multiply_panel)(part, rows, least(PANEL, tokens - t), least(DEPTH, blocks - b));
-        }
-}
-
-// `n` tokens by ROWS rows, which are loaded once for them all.
-INLINE void dot(int n, Product p, int64_t blocks) {
-    __m256 totals[TOGETHER][ROWS] = {0};
-    int64_t step = p.weight_step;
-    for (int64_t b = 0; b < blocks; b++) {
-        const Block *first = p.weights + b, *token = p.tokens + b;
-        __m128i halves = _mm_setr_epi16(first->scale, first[step].scale, first[2 * step].scale, first[3 * step].scale, 0, 0, 0, 0);
-        __m128 scales[TOGETHER];
-        EACH(t, n) scales[t] = _mm_cvtph_ps(halves) * _cvtsh_ss(token[t * p.token_step].scale);
-        // The rows after these, in the order in which they lie in memory.
-        EACH(line, 3) __builtin_prefetch((const char *)(p.weights + 2 * ROWS * step + ROWS * b) + 64 * line);
-        EACH(r, ROWS) {
-            // The instruction takes one side unsigned, so that side's signs move to the other.
-            __m256i own = _mm256_loadu_si256((const __m256i *)first[r * step].values), sizes = _mm256_abs_epi8(own);
-            EACH(t, n) {
-                __m256i values = _mm256_loadu_si256((const __m256i *)token[t * p.token_step].values);
-                __m256i twos = _mm256_maddubs_epi16(sizes, _mm256_sign_epi8(values, own));
-                totals[t][r] += _mm256_cvtepi32_ps(_mm256_madd_epi16(twos, _mm256_set1_epi16(1))) * scales[t][r];
-            }
-        }
+// Multiplies the strips from `start` to `end` by the gathered tokens, whose first part is `first`.
+static void multiply_strips(const Method *method, const Tensor *node, const Scratch *s, Panel panel,
+                            int first, int parts, int64_t start, int64_t end) {
+    const Tensor *weights = node->src[0];
+    enum ggml_type type = weights->type;
+    Product product = {type, parts, panel.count, s->packed, s->packed, packed_bytes(type, parts), s->tokens, s->totals};
+    size_t strip_bytes = STRIP * weights->nb[1], skipped = packed_bytes(type, first);
+    size_t matrix_bytes = is_packed(weights) ? divide_up(node->ne[0], STRIP) * strip_bytes : weights->nb[2];
+    for (int64_t strip = start; strip < end; strip++) {
+        const uint8_t *data = (uint8_t *)weights->data + panel.matrix * matrix_bytes + strip * strip_bytes;
+        int rows = least(STRIP, node->ne[0] - strip * STRIP);
+        if (is_packed(weights)) product.weights = data + skipped, product.next = product.weights + strip_bytes;
+        else pack_strip(type, s->packed, data + skipped / STRIP, weights->nb[1], rows, least(product.bytes, strip_bytes - skipped) / STRIP);
+        method->multiply(&product);
+        write_out(&product, s->slots + panel.first, strip * STRIP, rows, first > 0);
     }
-    EACH(t, n) _mm_storeu_ps(p.output + t * p.output_step, four_sums(totals[t]));
 }
 
-static void multiply_few(Product p, int64_t rows, int64_t tokens, int64_t blocks) {
-    for (int64_t row = 0; row < rows; row += ROWS)
-        for (int64_t t = 0; t < tokens; t += TOGETHER) {
-            Product part = p;
-            part.weights += row * p.weight_step, part.tokens += t * p.token_step, part.output += t * p.output_step + row;
-            if (t + TOGETHER <= tokens) dot(TOGETHER, part, blocks);
-            else dot(1, part, blocks);
+void compute_product(const Method *method, const Thread *thread, Tensor *node) {
+    Scratch s = lay_out(method, node, thread->scratch, thread->number);
+    if (!thread->number) sort_into_panels(method, node, &s), s.queue->taken = thread->count;
+    if (method->shares_preparing) prepare_share(method, thread, node, &s);
+    wait_for_all(thread);
+    if (!s.queue->panels) return;
+    // Each thread has several turns, so that a quick core can do some of a slow one's work.
+    int strips = divide_up(node->ne[0], STRIP), parts = parts_of(node), gathered = -1;
+    int pieces = least(strips, divide_up(TURNS * thread->count, s.queue->panels));
+    for (int turn = thread->number; turn < s.queue->panels * pieces; turn = s.queue->taken++) {
+        Panel panel = s.panels[turn / pieces];
+        int piece = turn % pieces, depth = method->panel_bytes / (panel.count * method->part_bytes) / 8 * 8;
+        for (int first = 0; first < parts; first += depth) {
+            int count = least(depth, parts - first);
+            if (depth < parts || gathered != panel.first) gather(method, node, &s, panel, first, count);
+            multiply_strips(method, node, &s, panel, first, count, strips * piece / pieces, strips * (piece + 1) / pieces);
         }
-}
-
-// ggml's name and arguments. Every thread calls it, and takes its share of the rows.
-bool llamafile_sgemm(const Thread *thread, int64_t rows, int64_t tokens, int64_t blocks,
-                     const void *a, int64_t a_step, const void *b, int64_t b_step,
-                     void *c, int64_t c_step, int a_type, int b_type, int c_type) {
-    bool is_covered = a_type == GGML_TYPE_Q8_0 && b_type == GGML_TYPE_Q8_0 && c_type == GGML_TYPE_F32;
-    if (!hearthgate_switch || !is_covered || rows % ROWS)
-        return stock_llamafile_sgemm(thread, rows, tokens, blocks, a, a_step, b, b_step, c, c_step, a_type, b_type, c_type);
-    int64_t first = share(thread, rows / ROWS, 0) * ROWS, end = share(thread, rows / ROWS, 1) * ROWS;
-    Product own = {(const Block *)a + first * a_step, b, (float *)c + first, a_step, b_step, c_step};
-    // A batch is cheaper with VNNI, so it pays from fewer tokens.
-    int few = has_vnni() ? 4 : 6;
-    (tokens > few ? multiply_batch : multiply_few)(own, end - first, tokens, blocks);
-    return true;
+        gathered = panel.first;
+    }
 }

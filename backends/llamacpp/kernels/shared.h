@@ -15,9 +15,6 @@
 typedef struct { int number, count; size_t scratch_bytes; void *scratch, *pool; } Thread;
 typedef struct ggml_tensor Tensor;
 
-extern int hearthgate_instructions;
-#define hearthgate_switch hearthgate_instructions
-
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
 // Where a thread's share of `total` starts, or with `is_end`, where the next one's does.

@@ -4,7 +4,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "table.h"
+#include "products.h"
 
 enum { ALIGNMENT = 64, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
 
@@ -17,8 +17,10 @@ bool (*stock_ggml_cpu_extra_work_size)(int, const Tensor *, size_t *);
 // Of the rows that fit, the one with the best instructions.
 static Kernel *kernel_for(const Tensor *node) {
     Kernel *best = NULL;
+    // ggml cannot read packed weights, so ours multiply them even while they are off.
+    int allowed = hearthgate_instructions ? hearthgate_instructions : node->src[0] && is_packed(node->src[0]);
     for (Kernel *row = __start_kernels; row < __stop_kernels; row++)
-        if (row->op == node->op && (int)row->instructions <= hearthgate_instructions
+        if (row->op == node->op && (int)row->instructions <= allowed
             && (!best || row->instructions > best->instructions)
             && row->types >> node->src[row->typed]->type & 1 && row->covers(node))
             best = row;
