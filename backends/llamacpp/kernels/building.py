@@ -10,6 +10,7 @@ from importlib.metadata import distribution
 from pathlib import Path
 
 import platformdirs
+from filelock import FileLock
 
 from backends.system.files import atomic
 
@@ -40,7 +41,10 @@ def built() -> Path:
     digest = hashlib.sha256(repr(recipe).encode())
     target = platformdirs.user_cache_path("hearthgate") / f"kernels-{digest.hexdigest()[:16]}.so"
     if not is_whole(target):
-        _build(Path(str(package.locate_file("include"))), target)
+        # Workers that start together wait for the first one's library.
+        with FileLock(target.with_name("kernels.lock")):
+            if not is_whole(target):
+                _build(Path(str(package.locate_file("include"))), target)
     return target
 
 
