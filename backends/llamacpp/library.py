@@ -77,8 +77,8 @@ def system_info() -> str:
     return str(lib.llama_print_system_info().decode())
 
 
-_callback = lib.llama_log_callback(_on_log)
-lib.llama_log_set(_callback, ctypes.c_void_p(0))
+log_callback = lib.llama_log_callback(_on_log)
+lib.llama_log_set(log_callback, ctypes.c_void_p(0))
 kernels.fall_back_on(lib._lib)
 lib.llama_backend_init()
 if "AMX_INT8 = 1" in system_info():
