@@ -5,7 +5,9 @@ from typing import Any
 
 def context_limits(config: dict[str, Any]) -> tuple[int, int | None]:
     """The most tokens that the model can take, and fewer that it is exact for, if any."""
-    most = config.get("max_position_embeddings") or config.get("n_positions") or 2048
+    # Mamba 2 has no positions, and so its config has no limit.
+    unstated = 131_072 if config.get("model_type") == "mamba2" else 2048
+    most = config.get("max_position_embeddings") or config.get("n_positions") or unstated
     rope = config | (config.get("rope_parameters") or config.get("rope_scaling") or {})
     kind = rope.get("rope_type") or rope.get("type")
     original = rope.get("original_max_position_embeddings")

@@ -22,7 +22,8 @@ from backends.planning.survey import with_plan
 from backends.pytorch import preparation
 from backends.pytorch.devices import choose_device, choose_dtype, free_device_bytes
 from backends.pytorch.encoder import CrossEncoder, TorchEncoder
-from backends.pytorch.fitting import Fit, shape_of
+from backends.pytorch.fitting import shape_of
+from backends.pytorch.footprint import Fit, Footprint
 from backends.pytorch.linear import reroute_linears
 from backends.pytorch.packed_encoder import PackedEncoder, can_pack
 from backends.pytorch.runtime import TorchRuntime
@@ -79,7 +80,8 @@ def _fit(
     # transformers has filled in what the file leaves to its defaults.
     shape = dataclasses.replace(shape, trained_context=preparation.context_limits(config)[0])
     gpus = [] if free is None else [free]
-    return Fit(shape, offered_memory(spec, gpus, is_unified=device.type == "mps"), spec)
+    footprint = Footprint(shape, config.get_text_config().to_dict(), spec, dtype.itemsize, on_cuda)
+    return Fit(footprint, offered_memory(spec, gpus, is_unified=device.type == "mps"), spec)
 
 
 def _embedder(

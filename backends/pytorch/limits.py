@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from backends.spec import KVCache
+    from backends.spec import KVCache, ModelSpec
 
 # A window is kept this much longer, so that the longest draft can be taken back.
 WINDOW_SLACK = 64
@@ -27,20 +27,24 @@ class Limits:
     checkpoint_bytes: int = 0
 
 
+def batch_tokens(spec: "ModelSpec", on_cuda: bool) -> int:
+    return spec.batch_tokens or (2048 if on_cuda else 512)
+
+
 def slot_count(max_running: int, state_bytes: float) -> int:
     """A slot costs only its list of cells and its state, so finished sequences can stay parked."""
     affordable = int(_PARKED_STATE_BYTES // max(1, state_bytes))
     return max_running + max(_FEWEST_PARKING_SLOTS, min(_PARKING_SLOTS, affordable))
 
 
-def window_bounds(window: int, max_running: int, batch_tokens: int) -> tuple[int, int]:
+def window_bounds(window: int, max_running: int, batch: int) -> tuple[int, int]:
     """The tokens that the windows' pool starts with, and the most that it grows by."""
     held = window + WINDOW_SLACK
-    return _WHOLE_WINDOWS * held + 2 * batch_tokens, max_running * held
+    return _WHOLE_WINDOWS * held + 2 * batch, max_running * held
 
 
-def window_tokens(window: int, tokens: int, max_running: int, batch_tokens: int) -> int | None:
+def window_tokens(window: int, tokens: int, max_running: int, batch: int) -> int | None:
     """Beside a pool of `tokens`. None if a pool of their own would save nothing."""
-    start, growth = window_bounds(window, max_running, batch_tokens)
+    start, growth = window_bounds(window, max_running, batch)
     size = int(min((1 - WINDOW_SHARE) * tokens, start) + min(WINDOW_SHARE * tokens, growth))
     return size if window and start <= size < tokens else None

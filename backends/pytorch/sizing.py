@@ -6,17 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-import psutil
 import torch
 
 from backends.base import Plan
 from backends.errors import LoadError
+from backends.planning.offer import offered_memory
 from backends.planning.shape import WORKING_CONTEXT
 from backends.pytorch.attention import Layer
 from backends.pytorch.cache import bytes_per_token, widest_window
 from backends.pytorch.devices import free_device_bytes
-from backends.pytorch.fitting import wanted_cache
-from backends.pytorch.limits import Limits, slot_count, window_tokens
+from backends.pytorch.footprint import wanted_cache
+from backends.pytorch.limits import Limits, batch_tokens, slot_count, window_tokens
 from backends.pytorch.mixers import state_shapes
 from backends.pytorch.states import state_bytes
 from backends.spec import KVCache, ModelSpec
@@ -60,7 +60,7 @@ def choose_limits(
     window = costs.window if costs.window < context and spec.tensor_parallel == 1 else 0
 
     def limits_for(tokens: int) -> Limits:
-        batch = min(spec.batch_tokens or (2048 if on_gpu else 512), tokens)
+        batch = min(batch_tokens(spec, on_gpu), tokens)
         windows = window_tokens(window, tokens, max_running, batch)
         return Limits(min(context, tokens), tokens, max_running, batch, spec.kv_cache, windows)
 
@@ -101,5 +101,6 @@ def _free_bytes(spec: ModelSpec, device: torch.device) -> int:
 
 def _checkpoint_bytes(spec: ModelSpec) -> int:
     if spec.checkpoint_memory is None:
-        return int(psutil.virtual_memory().total) // _CHECKPOINT_SHARE_OF_MEMORY
+        memory = offered_memory(spec)
+        return memory.host // _CHECKPOINT_SHARE_OF_MEMORY // memory.copies
     return spec.checkpoint_memory
