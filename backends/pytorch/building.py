@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import logging
+import math
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from backends.pytorch.fitting import shape_of
 from backends.pytorch.footprint import Fit, Footprint
 from backends.pytorch.linear import reroute_linears
 from backends.pytorch.packed_encoder import PackedEncoder, can_pack
+from backends.pytorch.quantized.layers import quantized_tensors
 from backends.pytorch.runtime import TorchRuntime
 from backends.pytorch.screening import causal_class
 from backends.pytorch.sizing import Costs, choose_limits
@@ -182,17 +184,20 @@ def _describe(spec: ModelSpec, checkpoint: Checkpoint, model: Any) -> tuple[HFTo
         )
         for name, each in model.named_parameters()
     ]
+    quantized = quantized_tensors(model)
+    tensors += quantized
     size_bytes = sum(tensor.size_bytes for tensor in tensors)
     held = sum(getattr(each, "_local_tensor", each).nbytes for each in model.parameters())
+    held += sum(each.size_bytes for each in quantized)
     if spec.tensor_parallel > 1:
         log.info("each rank holds %d of the %d bytes of weights", held, size_bytes)
     return tokenizer, ModelInfo(
         task="generate",
         backend="torch",
         architecture=model.config.model_type,
-        parameters=model.num_parameters(),
+        parameters=model.num_parameters() + sum(math.prod(each.shape) for each in quantized),
         size_bytes=size_bytes,
-        quantization=_DTYPES[model.dtype],
+        quantization=getattr(model, "quantization_label", _DTYPES[model.dtype]),
         device=str(model.device),
         context=0,
         max_running=64,

@@ -125,7 +125,7 @@ def _read(
     """Rows of the pool. With `scales`, they are int8 and each BLOCK of a row has its own."""
     columns = tl.arange(0, PADDED_SIZE)
     wanted = present[:, None] & (columns < SIZE)
-    result = tl.load(data + rows[:, None] * SIZE + columns, mask=wanted, other=0)
+    result = tl.load(data + rows[:, None] * SIZE + columns, mask=wanted, other=0.0)
     if scales is not None:
         blocks = tl.arange(0, PADDED_SIZE // BLOCK)
         at = scales + rows[:, None] * tl.cdiv(SIZE, BLOCK) + blocks

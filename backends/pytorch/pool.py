@@ -1,4 +1,4 @@
-"""One layer's cached keys and values, at full width or in int8."""
+"""One layer's cached keys and values, at full width, in int8 or in FP8."""
 
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 # Values that share a scale. Keys have a few large channels, which a scale for the whole head
 # would let drown the rest.
 BLOCK = 32
+# FP8 has an exponent of its own, and needs no scales. Larger numbers than this are cut down to it.
+FP8, LARGEST_FP8 = torch.float8_e4m3fn, 448
 
 
 class Part(NamedTuple):
@@ -24,6 +26,8 @@ class Part(NamedTuple):
         return Part(self.data[:, which], None if self.scales is None else self.scales[:, which])
 
     def write(self, cells: Tensor, values: Tensor) -> None:
+        if self.data.dtype == FP8:
+            values = values.clamp(-LARGEST_FP8, LARGEST_FP8)
         if self.scales is None:
             self.data[cells] = values.to(self.data.dtype)
             return
@@ -57,7 +61,7 @@ class Pool:
     ) -> None:
         """`shape` is that of the keys: [cells, heads, size]."""
         cells, self.kv_heads, size = shape
-        dtype = torch.float16 if kind == "float16" else dtype
+        dtype = {"float16": torch.float16, "fp8": FP8}.get(kind, dtype)
 
         def part(heads: int, *, in_int8: bool) -> Part:
             if not in_int8:

@@ -24,6 +24,7 @@ from backends.pytorch.graphs import DecodeGraphs
 from backends.pytorch.layer_ops import LayerOps
 from backends.pytorch.limits import Limits as Limits
 from backends.pytorch.lora import AdaptedOps, Adapters
+from backends.pytorch.quantized.layers import use_kernels
 
 Path = Literal["graphs", "triton", "sdpa"]
 
@@ -60,6 +61,7 @@ class TorchRuntime:
         self._context = limits.context
         self._device: torch.device = model.device
         self.cache_format = f"torch {torch.__version__} {model.dtype} {limits.kv_cache}"
+        self.cache_format += getattr(model, "quantization_label", "")
         self.cache_format += " without windows" * len(cache.groups[1:])
         self._adapters = Adapters(model)
         self.load_adapter, self.drop_adapter = self._adapters.load, self._adapters.drop
@@ -72,6 +74,7 @@ class TorchRuntime:
         """Choose which kernels run. Every slot must be empty."""
         self.path, self._graphs = path, None
         group_experts(self._model, use_kernels=path != "sdpa")
+        use_kernels(self._model, path != "sdpa")
         for group in self.cache.groups:
             group.table = None
             if path != "sdpa":

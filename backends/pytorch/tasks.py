@@ -3,18 +3,18 @@
 from typing import Any
 
 import transformers
-from transformers.quantizers.auto import AutoHfQuantizer
 
 from backends.artifacts.checkpoint import Checkpoint
 from backends.errors import LoadError
 from backends.pytorch import screening
+from backends.pytorch.quantized.schemes import settings_of
+from backends.pytorch.weights import check_quantization
 from backends.spec import ModelSpec
-from backends.system.logs import one_line
 
 
 def choose_pooling(spec: ModelSpec, checkpoint: Checkpoint, config: Any) -> str | None:
     """None for a model that generates, and "rank" for an encoder with a classifier."""
-    _check_quantization(config)
+    check_quantization(spec, settings_of(checkpoint.config))
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
     if checkpoint.is_reranker and is_encoder:
         return "rank"
@@ -46,14 +46,3 @@ def encoder_class(config: Any, pooling: str) -> Any:
 def _unserved(config: Any) -> LoadError:
     kind = " ".join(config.architectures or [config.model_type])
     return LoadError(f"it is a {kind}; only causal models, embedders and rerankers are served")
-
-
-def _check_quantization(config: Any) -> None:
-    """transformers would say the same, once the weights were here."""
-    settings = getattr(config, "quantization_config", None)
-    try:
-        if settings and AutoHfQuantizer.supports_quant_method(settings):  # type: ignore[no-untyped-call]
-            quantizer = AutoHfQuantizer.from_config(settings, pre_quantized=True)
-            quantizer.validate_environment(device_map=None, weights_only=True)
-    except (ImportError, ValueError, RuntimeError) as error:
-        raise screening.UnservableError(one_line(error)[:400].rstrip(".")) from error
