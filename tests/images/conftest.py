@@ -54,7 +54,7 @@ def eyes(tmp_path_factory):
     with serving(tmp_path_factory.mktemp("far"), scripted.config(model=shared)) as far:
         config = scripted.config('image_hosts = ["127.0.0.1"]\nmax_body_mb = 1', shared)
         for name, overflow in {"forgets": "truncate", "slides": "shift"}.items():
-            config += f'[models.{name}]\n{seeing}context = 256\npreload = false\noverflow = "{overflow}"\n'
+            config += f'[models.{name}]\n{seeing}context = 256\noverflow = "{overflow}"\n'
         upstream = f'backend = "openai"\nbase_url = "{far.base_url}"\n'
         config += f'[models.far]\n{upstream}source = "chat"\n'
         config += f'[models.far-blind]\n{upstream}source = "script"\n'

@@ -88,6 +88,7 @@ def test_a_template_that_drops_an_image_is_refused():
     source = IMAGES_FIRST.replace(
         "if p.type == 'image'", "if p.type == 'image' and m == messages[-1]"
     )
-    messages = [Message("user", [Text(FIRST)]), Message("assistant"), Message("user", [Text(SECOND)])]
+    messages = [Message("user", [Text(FIRST), Text(word)]) for word in ("Old", "New")]
+    messages.insert(1, Message("assistant"))
     with pytest.raises(GatewayError, match="writes 1 of the 2 images"):
         chat_format(source).render(messages, {})
