@@ -4,6 +4,7 @@ A stretch is an ordinary sequence. When it is read it stays in the prefix cache,
 stretches that follow it find it and fork. If it is evicted first, they only compute more.
 """
 
+import math
 from array import array
 from bisect import bisect_left
 from collections import defaultdict
@@ -16,6 +17,7 @@ from backends.base import Ask, Score
 from backends.engine.draws import Draw, Drawn
 from backends.engine.prefix_cache import Parked
 from backends.engine.progress import Progress
+from backends.engine.rivals import Rivals
 from backends.engine.runtime import Tokenizer
 from backends.engine.scheduler import Scheduler
 from backends.engine.sequence import Sequence, scope_of
@@ -97,7 +99,8 @@ class Branch:
         logprobs = iter(drawn.asked)
         for ask, place in self._asks.pop(self.sequence.next_row):
             own = list(islice(logprobs, len(self.tree.spellings.tokens_for(ask))))
-            self.tree.logprobs[place] = float(np.logaddexp.reduce(own))
+            self.tree.logprobs[place] = logprob = float(np.logaddexp.reduce(own))
+            self.tree.rivals.learn(ask, logprob)
         self.sequence.next_row += 1
         self.finished = self.sequence.next_row == len(self.sequence.tokens)
 
@@ -110,25 +113,40 @@ class Tree:
         self.progress = progress
         self.spellings = spellings
         self.first_results = [0, *accumulate(len(each.asks) for each in request.stretches)]
-        self.logprobs = [0.0] * self.first_results[-1]
+        self.logprobs = [math.nan] * self.first_results[-1]
+        self.rivals = Rivals(request)
         self.children: dict[int, list[int]] = defaultdict(list)
         for number, stretch in enumerate(request.stretches):
             self.children[stretch.parent].append(number)
         self._scheduler = scheduler
         # A stack, so that one part of the tree is finished before the next takes slots.
         self._ready: list[tuple[int, Branch | None]] = [(n, None) for n in self.children[-1][::-1]]
+        self._set_aside: list[tuple[int, Branch | None]] = []
         self._held: dict[Branch, Parked] = {}
         self._trunk: Parked | None = None
         self._reading = 0
 
     def next_wave(self, width: int) -> list[Branch]:
+        """What was set aside gets another look when nothing else is left."""
+        self.rivals.compare()
+        wave = self._take_ready(width)
+        if not self._reading:
+            self._ready, self._set_aside = self._set_aside, []
+            wave = self._take_ready(width)
+        return wave
+
+    def _take_ready(self, width: int) -> list[Branch]:
         wave: list[Branch] = []
         while self._ready and self._reading < width:
             # Each root is a whole prompt, and two at once could push each other out of the cache.
             if self._ready[-1][1] is None and self._reading:
                 break
-            wave.append(Branch(self, *self._ready.pop()))
-            self._reading += 1
+            number, parent = self._ready.pop()
+            if self.rivals.matters(self.request.stretches[number]):
+                wave.append(Branch(self, number, parent))
+                self._reading += 1
+            else:
+                self._set_aside.append((number, parent))
         return wave
 
     def retire(self, branch: Branch, *, keep_cache: bool) -> None:
