@@ -26,7 +26,8 @@ from gateway.store.database import FILE_NAME, check_store, connect
 _LLAMA_PROBE = """
 from backends.llamacpp.library import device, kernels, llama_cpp, system_info
 print(llama_cpp.__version__, device(), system_info())
-print(kernels.obstacle or "")
+print(kernels.obstacle or kernels.shortfall or "")
+print(*kernels.usable)
 """
 _TORCH_PROBE = """
 import torch, transformers
@@ -80,19 +81,25 @@ def _llama(gpu: str | None) -> Iterator[Finding]:
         cause = _cause(answer)
         yield Finding("FAIL", "llama.cpp", f"does not load ({cause}). Build it with: {_REBUILD}")
         return
-    build, obstacle = answer.stdout.splitlines()[-2:]
+    build, obstacle, usable = answer.stdout.splitlines()[-3:]
     release, device, summary = build.split(maxsplit=2)
     features = [part.split(":")[-1].split()[0] for part in summary.split("|") if "= 1" in part]
     yield Finding(
         "ok", "llama.cpp", f"llama-cpp-python {release} on {device}: {' '.join(features)}"
     )
-    if obstacle:
-        yield Finding("note", "kernels", f"Hearthgate's faster CPU kernels are off: {obstacle}")
-    else:
-        yield Finding("ok", "kernels", "Hearthgate's own, for AVX2")
+    yield _kernels(usable.upper().split(), obstacle)
     if gpu and device == "cpu":
         flag = "METAL" if sys.platform == "darwin" else "CUDA"
         yield Finding("note", "llama.cpp", f"for the GPU: CMAKE_ARGS=-DGGML_{flag}=on {_REBUILD}")
+
+
+def _kernels(usable: list[str], obstacle: str) -> Finding:
+    if not usable:
+        return Finding("note", "kernels", f"Hearthgate's faster CPU kernels are off: {obstacle}")
+    detail = f"Hearthgate's own, for {', '.join(usable)}, and ggml does call them"
+    if obstacle:
+        return Finding("note", "kernels", f"{detail}; {obstacle}")
+    return Finding("ok", "kernels", detail)
 
 
 def _torch(gpu: str | None) -> Finding:

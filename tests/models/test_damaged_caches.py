@@ -28,7 +28,9 @@ def test_a_truncated_kernel_library_does_not_crash_the_start(tmp_path):
     require_kernels()
     (folder := tmp_path / "hearthgate").mkdir()
     os.truncate(shutil.copy(building.built(), folder), 5000)
-    code = "from backends.llamacpp.library import kernels; assert not kernels.obstacle"
+    # Another prefix hides the library that was compiled at install.
+    code = f"import sys; sys.prefix = {str(tmp_path)!r}; from backends.llamacpp.library import *"
+    code += "; assert not kernels.obstacle"
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
     subprocess.run([sys.executable, "-c", code], env=environment, check=True)
 

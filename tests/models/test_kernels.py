@@ -1,11 +1,14 @@
 """Our CPU kernels give what transformers, ggml's own kernels and plain arithmetic give."""
 
+import os
+import shutil
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 
+from backends.base import TensorInfo
 from backends.engine.runtime import Chunk
 from backends.llamacpp import loader
 from backends.llamacpp.library import kernels
@@ -19,6 +22,12 @@ TOKENS = np.random.default_rng(0).integers(10, 300, 400).tolist()
 @pytest.fixture(autouse=True)
 def _loaded():
     require_kernels()
+
+
+def after(before, then):
+    """What a new process prints, which loads libllama between these statements."""
+    code = f"import sys; {before}; from backends.llamacpp.library import *; {then}"
+    return subprocess.check_output([sys.executable, "-c", code], text=True)
 
 
 def mixed_passes(runtime):
@@ -67,10 +76,43 @@ def test_attention_gives_the_logits_of_transformers(tmp_path, heads, shared, thr
 def test_without_them_ggml_still_loads(tmp_path, monkeypatch, variable, value, cause):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv(variable, value)
-    code = "from backends.llamacpp.library import *; print(device(), kernels.obstacle)"
-    said = subprocess.check_output([sys.executable, "-c", code], text=True)
-    assert said.startswith("cpu ")
+    # Another prefix hides the library that was compiled at install.
+    said = after(f"sys.prefix = {str(tmp_path)!r}", "print(device(), kernels.note_on([]))")
+    assert said.startswith("cpu Hearthgate's faster CPU kernels are off")
     assert cause in said
+
+
+@pytest.mark.heavy
+def test_a_ggml_that_passes_them_by_is_noticed_and_gets_no_packed_weights():
+    then = "from benchmarks.ggml_products import *; print(kernels.note_on([]), *buffer_types())"
+    said = after("import llama_cpp", then)
+    assert "ggml does not call them" in said
+    assert "CPU_PACKED" not in said
+
+
+@pytest.mark.heavy
+def test_what_the_install_compiles_is_used_with_no_compiler_or_cache(tmp_path, monkeypatch):
+    """The compiler is one that knows no instructions beyond AVX2, and is quick."""
+    (old := tmp_path / "cc").write_text(
+        f'#!/bin/sh\ncase "$*" in *avx512*) exit 1;; esac\nexec {shutil.which("cc")} "$@" -O1\n'
+    )
+    old.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setenv("XDG_CACHE_HOME", "/dev/null/cache")
+    prefix = f"sys.prefix = {str(tmp_path)!r}"
+    assert str(tmp_path) in after(f"{prefix}; import backends.llamacpp.kernels.__main__", "")
+    monkeypatch.setenv("PATH", "")
+    said = after(prefix, "print(kernels.usable, kernels.note_on([]))")
+    assert said.startswith("('avx2',)")
+    assert ("too old" in said) == (len(kernels.usable) > 1)
+
+
+def test_the_note_names_the_types_that_are_left_to_ggml():
+    def tensors(**sizes):
+        return [TensorInfo("blk.0.ffn_up.weight", (), kind, size) for kind, size in sizes.items()]
+
+    assert "for IQ2_XS, Q2_K, which is 75% of" in kernels.note_on(tensors(q2_K=2, q6_K=1, iq2_xs=1))
+    assert "no faster" not in kernels.note_on(tensors(q4_K=90, f16=5, f32=5))
 
 
 def test_one_sequences_infinite_values_do_not_reach_its_neighbour(tmp_path):

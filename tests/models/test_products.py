@@ -5,8 +5,8 @@ import pytest
 from gguf import GGML_QUANT_SIZES, quants
 from gguf import GGMLQuantizationType as Type
 
-from backends.llamacpp.graphs import Products
 from backends.llamacpp.library import kernels
+from benchmarks.ggml_products import Products
 from benchmarks.random_blocks import FLOATS, TYPES, random_rows
 from tests.support.kernels import require_kernels
 

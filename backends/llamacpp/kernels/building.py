@@ -4,6 +4,7 @@ import hashlib
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import distribution
@@ -27,8 +28,11 @@ _MORE_FLAGS = {
 }
 
 
-def built() -> Path:
-    """Raises an OSError that says why, where there can be no library."""
+def built(*, installs: bool = False) -> Path:
+    """The library in the Python environment, or else one in the user's cache.
+
+    Where there can be none, an OSError says why.
+    """
     package, cpu = distribution("llama-cpp-python"), Path("/proc/cpuinfo")
     if not (cpu.exists() and set(_FEATURES) <= set(cpu.read_text().split())):
         raise OSError("they are for Linux on a processor with AVX2")
@@ -38,8 +42,11 @@ def built() -> Path:
     if b"libggml-cpu.so" not in libggml.read_bytes():
         raise OSError("they are not for a build that picks its CPU backend as it starts")
     recipe = package.version, _FLAGS, _MORE_FLAGS, *map(Path.read_bytes, FILES)
-    digest = hashlib.sha256(repr(recipe).encode())
-    target = platformdirs.user_cache_path("hearthgate") / f"kernels-{digest.hexdigest()[:16]}.so"
+    name = f"kernels-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:16]}.so"
+    if is_whole(target := Path(sys.prefix, "share", "hearthgate", name)):
+        return target
+    if not installs:
+        target = platformdirs.user_cache_path("hearthgate") / name
     if not is_whole(target):
         # Workers that start together wait for the first one's library.
         with FileLock(target.with_name("kernels.lock")):

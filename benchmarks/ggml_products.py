@@ -1,8 +1,8 @@
 """Matrix products through ggml's own graph, with the weights stored as a model's would be."""
 
-import ctypes
 from contextlib import ExitStack
-from ctypes import c_bool, c_char_p, c_int64, c_size_t, c_void_p
+from ctypes import c_char_p, c_int64, c_size_t, c_void_p
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -10,21 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from backends.llamacpp.amx import extra_buffer_types
+from backends.llamacpp.kernels.calling import ContextMemory, call_ggml
 from backends.llamacpp.library import function, lib
 
 _FLOAT32, _INT32 = 0, 26
 _CONTEXT_BYTES = 2**22
-
-
-class _Memory(ctypes.Structure):
-    _fields_ = (("size", c_size_t), ("buffer", c_void_p), ("is_metadata_only", c_bool))
-
-
-def _call(name: str, *arguments: Any) -> c_void_p:
-    # Indexing gives a new function object, so the bindings' own keep their types.
-    called = lib._lib[f"ggml_{name}"]
-    called.restype = c_void_p
-    return c_void_p(called(*arguments))
+_call = partial(call_ggml, lib._lib)
 
 
 def buffer_types() -> dict[str, c_void_p]:
@@ -79,7 +70,7 @@ class Products(ExitStack):
         return result
 
     def _context(self) -> c_void_p:
-        context = _call("init", _Memory(_CONTEXT_BYTES, None, True))
+        context = _call("init", ContextMemory(_CONTEXT_BYTES, None, True))
         self.callback(_call, "free", context)
         return context
 
