@@ -77,7 +77,8 @@ class LlamaTower:
         params.n_threads = spec.threads or usable_cores()
         params.flash_attn_type = FLASH_ATTENTION[spec.flash_attention]
         params.cb_eval = self._callback = lib.ggml_backend_sched_eval_callback(self._after_node)
-        self._pause: Callable[[], None] = lambda: None
+        # Only while a tile is being encoded.
+        self._pause: Callable[[], None] | None = None
         self._interruption: BaseException | None = None
         self._nodes = 0
         take_error()
@@ -111,10 +112,11 @@ class LlamaTower:
         width = lib.llama_model_n_embd_inp(self._model.handle)
         for chunk in chunks.tiles[-1:] if detail == "low" else chunks.tiles:
             pause()
-            self._pause, self._interruption, self._nodes = pause, None, 0
+            self._pause = pause
             failed = mtmd.mtmd_encode_chunk(self.handle, chunk)
-            if self._interruption:
-                raise self._interruption
+            interruption, self._pause, self._interruption = self._interruption, None, None
+            if interruption:
+                raise interruption
             if failed:
                 raise BackendError(f"libmtmd cannot encode the image: {take_error()}")
             shape = mtmd.mtmd_input_chunk_get_n_tokens(chunk), width
@@ -139,6 +141,8 @@ class LlamaTower:
 
     def _after_node(self, node: int, is_asking: bool, _: object) -> bool:
         """ggml first asks whether to call back after a node. Then False stops the graph."""
+        if self._pause is None:
+            return not is_asking
         if is_asking:
             self._nodes += 1
             return self._nodes % _NODES_BETWEEN_PAUSES == 0

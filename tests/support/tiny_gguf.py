@@ -103,6 +103,13 @@ _QWEN4 = {
 }
 _INDEXER = {"indexer.q_proj.weight": (512, 64), "indexer.k_proj.weight": (32, 64)}
 _INDEXER |= {"indexer.q_norm.weight": (32,), "indexer.k_norm.weight": (32,)}
+SEEING_KINDS = {
+    "mrope": (
+        "qwen3vl",
+        _HEADS | {"rope.dimension_sections": [4, 2, 2, 0], "n_deepstack_layers": 1},
+        GGUF_KINDS["full"][2],
+    ),
+}
 RARE_KINDS = {
     "window-hybrid": (
         "lfm2",
@@ -144,7 +151,7 @@ GGUF_CONTROL += ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]
 
 def write_gguf(path, kind="full", split_tensors=0, template=TEMPLATE, context=512):
     """A GGUF file as another converter would write it: no tokenizer but libllama's."""
-    architecture, numbers, layers = (GGUF_KINDS | RARE_KINDS)[kind]
+    architecture, numbers, layers = (GGUF_KINDS | RARE_KINDS | SEEING_KINDS)[kind]
     writer = GGUFWriter(path, architecture, split_max_tensors=split_tensors)
     common = {"context_length": context, "embedding_length": 64, "block_count": len(layers)}
     for key, value in (common | numbers).items():
