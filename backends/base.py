@@ -136,6 +136,8 @@ class ModelInfo:
     why_blind: str = ""
     # Of a model that speaks. The first is its usual one.
     voices: tuple[str, ...] = ()
+    # A sentence for the banner, if it runs more slowly here than it could.
+    speed_note: str = ""
 
     @property
     def capabilities(self) -> frozenset[Task]:

@@ -60,3 +60,4 @@ fi
 has_llama || install_llama
 echo "Installing Hearthgate and its Python dependencies."
 pip_install --quiet --editable "$root$extras"
+"$venv/bin/python" -m backends.llamacpp.kernels

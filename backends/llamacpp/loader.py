@@ -17,7 +17,7 @@ from backends.errors import LoadError
 from backends.llamacpp.convert.cache import fetch_gguf, find_converted
 from backends.llamacpp.devices import GPU, Division, gpus_for
 from backends.llamacpp.embedders import embedding_engine, pooling_of, with_task
-from backends.llamacpp.library import device, lib
+from backends.llamacpp.library import device, kernels, lib
 from backends.llamacpp.measuring import shape_of, survey_unconverted
 from backends.llamacpp.model import GGUFModel
 from backends.llamacpp.projector import KEPT_BYTES, Projector, find_projector, without
@@ -61,6 +61,8 @@ def load(spec: ModelSpec, home: Path) -> Engine:
     model = GGUFModel(path, division=Division(gpus, chosen, spec))
     info = with_plan(_describe(model, spec), chosen)
     info = replace(info, device=device() if any(chosen.gpu_layers) else "cpu")
+    if info.device == "cpu":
+        info = replace(info, speed_note=kernels.note_on(model.tensors))
     if pooling := pooling_of(model, spec):
         return embedding_engine(model, spec, info, pooling)
     sizes = {"cache_tokens": chosen.cache_tokens, "max_running": chosen.max_running}
