@@ -12,19 +12,24 @@ from backends.errors import BackendError
 from backends.llamacpp.library import lib
 from backends.llamacpp.sizing import sizing
 from backends.spec import ModelSpec
-from tests.support.runtimes import CAPACITY, RUNTIMES, llama_runtime
+from tests.support.runtimes import CAPACITY, RUNTIMES, llama_runtime, torch_runtime
 from tests.support.tiny_deepseek import deepseek_runtime
 from tests.support.tiny_gguf import RARE_KINDS
+from tests.support.torch_models import RECURRENT, SPARSE, WRAPPED
 
 KINDS = RUNTIMES | {"llama-compressed": lambda folder: deepseek_runtime(folder, CAPACITY)}
 KINDS |= {f"llama-{kind}": partial(llama_runtime, kind) for kind in RARE_KINDS}
+HEAVY = {f"torch-{name}": partial(torch_runtime, name) for name in RECURRENT | SPARSE | WRAPPED}
 TOKENS = np.random.default_rng(0).integers(10, 250, CAPACITY).tolist()
 OTHER = TOKENS[::-1]
 
 
-@pytest.fixture(scope="module", params=KINDS)
+@pytest.fixture(
+    scope="module",
+    params=[*KINDS, *(pytest.param(name, marks=pytest.mark.heavy) for name in HEAVY)],
+)
 def loaded(request, tmp_path_factory):
-    return KINDS[request.param](tmp_path_factory.mktemp("runtime"))
+    return (KINDS | HEAVY)[request.param](tmp_path_factory.mktemp("runtime"))
 
 
 @pytest.fixture
@@ -164,7 +169,7 @@ def test_saved_tokens_give_the_same_logits_in_another_runtime(runtime, request, 
     checkpoint = checkpoint_of(runtime, 0)
     pieces = [runtime.save_tokens(0, start, min(start + 32, 70)) for start in (0, 32, 64)]
     expected = feed(runtime, 0, OTHER[:5], 70, rows=5)
-    other = KINDS[request.node.callspec.params["loaded"]](tmp_path)
+    other = (KINDS | HEAVY)[request.node.callspec.params["loaded"]](tmp_path)
     assert other.cache_format == runtime.cache_format
     feed(other, 0, OTHER[:30])
     # It goes on from a fork that ends in the middle of a piece.

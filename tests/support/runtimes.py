@@ -8,7 +8,7 @@ from backends.spec import ModelSpec
 from tests.support import tiny
 from tests.support.scripted import ScriptedRuntime
 from tests.support.tiny_gguf import GGUF_KINDS, write_gguf
-from tests.support.torch_models import CAPACITY, runtime_of
+from tests.support.torch_models import CAPACITY, model_of, runtime_of
 
 
 def llama_runtime(kind, folder, capacity=CAPACITY, **settings):
@@ -17,6 +17,11 @@ def llama_runtime(kind, folder, capacity=CAPACITY, **settings):
     settings = {"max_running": 4, "batch_tokens": 64, "threads": 1} | settings
     spec = ModelSpec(source="tiny", cache_tokens=capacity, **settings)
     return LlamaRuntime(model, spec, capacity)
+
+
+def torch_runtime(name, folder):
+    """The windows' pool is as large as can be, since the suite fills several slots."""
+    return runtime_of(model_of(name), windows=CAPACITY)
 
 
 RUNTIMES = {
