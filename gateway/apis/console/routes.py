@@ -3,12 +3,13 @@
 from fastapi import HTTPException, Request
 from fastapi.responses import PlainTextResponse, Response
 
-from gateway.apis.console.files import FILES
+from gateway.apis.console.files import FILES, content_of
 from gateway.http.routing import Router
 
 # Trusted Types make the browser itself refuse any string that a script would use as markup.
 _POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
+    "img-src 'self' data:; media-src blob:; "
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
     "require-trusted-types-for 'script'; trusted-types 'none'"
 )
@@ -38,8 +39,8 @@ def front_page(request: Request) -> Response:
     return PlainTextResponse("Ollama is running", headers=_HEADERS)
 
 
-@router.get("/console/{name}", include_in_schema=False)
+@router.get("/console/{name:path}", include_in_schema=False)
 def console_file(request: Request) -> Response:
     if (path := FILES.get(request.scope["path"])) is None:
         raise HTTPException(404)
-    return Response(path.read_bytes(), headers=_HEADERS, media_type=_TYPES[path.suffix])
+    return Response(content_of(path), headers=_HEADERS, media_type=_TYPES[path.suffix])

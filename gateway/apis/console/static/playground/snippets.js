@@ -1,29 +1,31 @@
 // A chat request as code. The key stays out of it.
 
-const baseURL = () => new URL("v1", location.href).href;
+import { serverURL } from "../shared/api.js";
+
 const shellQuoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 
-export function curl(request) {
-  return [
-    `curl ${shellQuoted(`${baseURL()}/chat/completions`)}`,
-    '-H "Authorization: Bearer ${OPENAI_API_KEY:-any}"',
+// The body is not an argument, since one with an image would be too long for that.
+export function curl(request, needsKey) {
+  const words = [
+    `curl ${shellQuoted(`${serverURL}/v1/chat/completions`)}`,
+    needsKey && '-H "Authorization: Bearer ${HEARTHGATE_API_KEY:?set it to your key}"',
     "-H 'Content-Type: application/json'",
-    `-d ${shellQuoted(JSON.stringify(request, null, 2))}`,
-  ].join(" \\\n  ");
+    `-d @- <<'JSON'\n${JSON.stringify(request, null, 2)}\nJSON`,
+  ];
+  return words.filter(Boolean).join(" \\\n  ");
 }
 
-export function python(request) {
-  const options = Object.entries(request).map(([name, value]) => `    ${name}=${literal(value, "    ")},`);
+export function python(request, needsKey) {
+  const given = Object.entries(JSON.parse(JSON.stringify(request)));
   return [
-    "import os",
-    "",
+    ...(needsKey ? ["# First set HEARTHGATE_API_KEY to your key.", "import os", ""] : []),
     "from openai import OpenAI",
     "",
-    `client = OpenAI(base_url=${literal(baseURL())}, api_key=os.getenv("OPENAI_API_KEY", "any"))`,
+    `client = OpenAI(base_url=${literal(`${serverURL}/v1`)}, api_key=${needsKey ? 'os.environ["HEARTHGATE_API_KEY"]' : '"none"'})`,
     "reply = client.chat.completions.create(",
-    ...options,
+    ...given.map(([name, value]) => `    ${name}=${literal(value, "    ")},`),
     ")",
-    "print(reply.choices[0].message.content)",
+    `print(reply.choices[0].message${request.tools ? "" : ".content"})`,
   ].join("\n");
 }
 

@@ -1,6 +1,6 @@
 // Shows a decision's answers, and checks written JSON against them.
 
-import { bar, el, hint } from "./dom.js";
+import { bar, el, hint } from "../shared/dom.js";
 
 const SHOWN_AT_FIRST = 4;
 const percent = (share) => `${(100 * share).toFixed(1)}%`;
