@@ -28,6 +28,12 @@ def _torch(architecture, folder, kv_cache="auto", **settings):
     return runtime_of(model, capacity=CAPACITY, context=CONTEXT, kv_cache=kv_cache)
 
 
+def _forgetful_torch(name, folder):
+    from tests.support.torch_models import model_of, runtime_of
+
+    return runtime_of(model_of(name), capacity=CAPACITY, context=CONTEXT, windows=500)
+
+
 QUICK = {
     "scripted-hybrid": lambda _: ScriptedRuntime(CAPACITY, rewinds=False, checkpoint_bytes=10**6),
     **{f"llama-{kind}": partial(_llama, kind) for kind in GGUF_KINDS},
@@ -36,6 +42,9 @@ HEAVY = {
     "llama-without-flash": partial(_llama, "full", flash_attention=False),
     "torch-full": partial(_torch, "qwen3"),
     "torch-window": partial(_torch, "gemma2", sliding_window=8),
+    "torch-window-only": partial(_forgetful_torch, "gemma2"),
+    "torch-delta": partial(_forgetful_torch, "qwen3_5_text"),
+    "torch-mamba": partial(_forgetful_torch, "mamba2"),
     "torch-int8": partial(_torch, "qwen3", kv_cache="int8"),
     "torch-mixed": partial(_torch, "qwen3", kv_cache="mixed"),
 }
