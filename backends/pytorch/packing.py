@@ -20,6 +20,8 @@ Columns = NDArray[np.int64]
 # Its rows. An index is a token's place in its slot, which after an image is not its position.
 # An offset is its place in its chunk. From CELLS on, each group of layers has a row.
 TOKENS, POSITIONS, INDICES, SLOTS, OFFSETS, COUNTS, CELLS = range(7)
+# As the `grid` of a tile that is not causal: it still is, in layers that have no window.
+ONLY_IN_WINDOWS = "only in windows"
 
 
 def pack(chunks: Sequence[Chunk], cache: Cache) -> Columns:
@@ -57,12 +59,19 @@ class Layout:
         firsts = accumulate((len(chunk.tokens) for chunk in chunks), initial=0)
         self._runs = [Run(at, len(c.tokens), c.slot) for at, c in zip(firsts, chunks, strict=False)]
         self._horizons = _horizons(chunks)
+        tiles = (placed.tile for chunk in chunks for placed in chunk.tiles)
+        self._only_in_windows = any(tile.grid == ONLY_IN_WINDOWS for tile in tiles)
         self._has_kernels = cache.groups[0].table is not None
 
     def calls(self) -> list[Call]:
-        methods = self._triton_methods() if self._has_kernels else self._sdpa_methods()
+        methods = self._triton_methods if self._has_kernels else self._sdpa_methods
+        windowed = methods(self._horizons)
+        whole = methods(None) if self._only_in_windows else windowed
         cells = list(self._inputs[CELLS:])
-        return [Call(layer, pool, methods[n], cells[n]) for layer, pool, n in self._cache.layers]
+        return [
+            Call(layer, pool, (windowed if layer.window else whole)[n], cells[n])
+            for layer, pool, n in self._cache.layers
+        ]
 
     def recurrence(self) -> Recurrence | None:
         if not (pool := self._cache.states):
@@ -77,10 +86,10 @@ class Layout:
         fields = firsts, counts, slots, inputs[OFFSETS]
         return Recurrence(pool.states, *fields, runs, self._has_kernels)
 
-    def _sdpa_methods(self) -> list[Method]:
+    def _sdpa_methods(self, last: NDArray[np.int64] | None) -> list[Method]:
         def span(run: Run, cells: NDArray[np.int64]) -> Span:
             own = slice(run.first, run.first + run.count)
-            horizons = None if self._horizons is None else self._horizons[own]
+            horizons = None if last is None else last[own]
             return Span(run.first, run.count, cells, horizons)
 
         return [
@@ -88,7 +97,7 @@ class Layout:
             for group in self._cache.groups
         ]
 
-    def _triton_methods(self) -> list[Method]:
+    def _triton_methods(self, last: NDArray[np.int64] | None) -> list[Method]:
         from backends.pytorch.triton_method import TritonMethod, block_tokens, lay_out
 
         inputs, device = self._inputs, self._device
@@ -98,7 +107,7 @@ class Layout:
         else:
             firsts = torch.arange(inputs.shape[1], device=device)
             decode, prefill = torch.stack([firsts, torch.ones_like(firsts)], 1).view(-1), firsts[:0]
-        horizons = None if self._horizons is None else upload(self._horizons, np.int64, device)
+        horizons = None if last is None else upload(last, np.int64, device)
         places, methods = (inputs[SLOTS], inputs[INDICES]), list[Method]()
         for group, cells in zip(self._cache.groups, inputs[CELLS:], strict=True):
             assert group.table is not None

@@ -44,7 +44,9 @@ def prepare(model: Any, context: int, *, fuse: bool = True) -> list[Layer]:
     """`model` has eager attention, and leaves with ours."""
     _freeze_rope(model, context)
     # Nothing is padded, and a model that looks for padding waits for the device to do so.
-    model.config.get_text_config().pad_token_id = None
+    # Gemma 4's wrapper needs the id for another purpose.
+    if model.config.model_type != "gemma4":
+        model.config.get_text_config().pad_token_id = None
     tokens = _probe_tokens(model, _PROBE_TOKENS)
     expected = model(input_ids=torch.tensor(tokens, device=model.device), use_cache=False).logits
     try:
