@@ -150,6 +150,12 @@ def _generator(spec: ModelSpec, checkpoint: Checkpoint, model: Any, fit: Fit | N
         cache_bytes_per_token=costs.whole + (0 if limits.window_tokens else costs.windowed),
         gpu_bytes=info.memory_bytes if model.device.type == "cuda" else 0,
     )
+    if getattr(model.config, "vision_config", None):
+        # Only a model that sees needs Pillow.
+        from backends.pytorch.tower import load_tower
+
+        runtime.tower, why_blind = load_tower(spec, checkpoint.folder, model)
+        info = dataclasses.replace(info, sees=runtime.tower is not None, why_blind=why_blind)
     return GenerationEngine(info, runtime, tokenizer)
 
 
