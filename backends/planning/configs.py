@@ -11,6 +11,7 @@ from backends.artifacts.checkpoint import Checkpoint
 from backends.artifacts.hf_tokenizer import HFTokenizer
 from backends.base import ModelInfo, Task
 from backends.errors import LoadError
+from backends.planning.layer_kinds import first, layer_kinds
 from backends.planning.positions import context_limits
 from backends.planning.shape import Buffer, Layer, Shape
 from backends.spec import ModelSpec
@@ -35,15 +36,9 @@ def shape_of(
     parameters = weights = 0
     for count, packed_bytes in _tensors(checkpoint.folder):
         parameters, weights = parameters + count, weights + (packed_bytes or int(count * width))
-    full = 2 if spec.kv_cache == "float16" else cache_width
-    narrow = {"int8": 2 * _INT8_WIDTH, "mixed": full + _INT8_WIDTH, "fp8": 2}
-    both = narrow.get(spec.kv_cache, 2 * full)
-    count = _first(config, "num_hidden_layers", "n_layer") or 1
-    cache = Buffer(per_token=_cached_numbers(config) * both)
-    layers = tuple(
-        Layer(weights // count, caches=(cache,) if generates and "attention" in kind else ())
-        for kind in _layer_kinds(config, count)
-    )
+    cache, kinds = Buffer(per_token=cached_bytes(config, spec, cache_width)), layer_kinds(config)
+    attends = [generates and kind not in ("state", "nothing") for kind in kinds]
+    layers = tuple(Layer(weights // len(kinds), caches=(cache,) * each) for each in attends)
     trained, exact = context_limits(config)
     return Shape(
         trained_context=trained,
@@ -88,36 +83,34 @@ def task_of(checkpoint: Checkpoint, spec: ModelSpec) -> Task:
     return "embed" if spec.pooling or checkpoint.pooling or is_encoder else "generate"
 
 
-def _layer_kinds(config: dict[str, Any], count: int) -> list[str]:
-    kinds = config.get("layer_types") or ["full_attention"] * count
-    return ["state" if kind == "linear_attention" else kind for kind in kinds]
+def cached_bytes(config: dict[str, Any], spec: ModelSpec, cache_width: int) -> float:
+    """Of one token's key and value in one layer."""
+    full = 2 if spec.kv_cache == "float16" else cache_width
+    narrow = {"int8": 2 * _INT8_WIDTH, "mixed": full + _INT8_WIDTH, "fp8": 2}
+    return _cached_numbers(config) * narrow.get(spec.kv_cache, 2 * full)
 
 
 def _cached_numbers(config: dict[str, Any]) -> int:
     """In the key of one token in one layer. The value has as many."""
-    heads = _first(config, "num_attention_heads", "n_head") or 1
-    size = config.get("head_dim") or _first(config, "hidden_size", "n_embd") // heads
+    heads = first(config, "num_attention_heads", "n_head") or 1
+    size = config.get("head_dim") or first(config, "hidden_size", "n_embd") // heads
     if config.get("kv_lora_rank"):
         # transformers caches latent attention's keys as it has expanded them.
-        size = _first(config, "qk_nope_head_dim") + _first(config, "qk_rope_head_dim")
-    return int((_first(config, "num_key_value_heads") or heads) * size)
+        size = first(config, "qk_nope_head_dim") + first(config, "qk_rope_head_dim")
+    return int((first(config, "num_key_value_heads") or heads) * size)
 
 
 def _scratch(
     config: dict[str, Any], spec: ModelSpec, width: int, layer_cache: float, generates: bool
 ) -> Buffer:
-    hidden = _first(config, "hidden_size", "n_embd")
-    token = width * (8 * hidden + 4 * (_first(config, "intermediate_size") or 4 * hidden))
+    hidden = first(config, "hidden_size", "n_embd")
+    token = width * (8 * hidden + 4 * (first(config, "intermediate_size") or 4 * hidden))
     if not generates:
         return Buffer(per_token=token)
-    logits = 64 * 4 * _first(config, "vocab_size")
+    logits = 64 * 4 * first(config, "vocab_size")
     # Attention gathers one layer's keys and values, and has a mask for each of a step's tokens.
     batch = spec.batch_tokens or 512
     return Buffer(logits + batch * token, layer_cache + batch * width)
-
-
-def _first(config: dict[str, Any], *names: str) -> int:
-    return next((value for name in names if isinstance(value := config.get(name), int)), 0)
 
 
 def _tensors(folder: Path) -> Iterator[tuple[int, int]]:

@@ -6,13 +6,11 @@ from functools import partial
 from pathlib import Path
 
 from backends.artifacts.checkpoint import Checkpoint
-from backends.base import Plan
 from backends.planning import configs
-from backends.planning.memory import Memory
 from backends.planning.offer import offered_memory
-from backends.planning.planner import plan
-from backends.planning.shape import WORKING_CONTEXT, Buffer, Shape
+from backends.planning.shape import Buffer, Shape
 from backends.planning.survey import Survey, surveyed
+from backends.pytorch.footprint import Footprint, wanted_cache
 from backends.pytorch.quantized.grouping import measure
 from backends.pytorch.quantized.schemes import label_of, scheme_of, settings_of
 from backends.spec import ModelSpec
@@ -21,24 +19,6 @@ from backends.system.hardware import free_cuda_memory
 # torch and transformers before there is a model, as measured, and a guess at CUDA's libraries.
 _PROCESS_BYTES, _CUDA_BYTES = 450e6, 1e9
 _NAMES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
-
-
-class Fit:
-    """A first plan, made before the weights are read, and a last one once they are known."""
-
-    def __init__(self, shape: Shape, memory: Memory, spec: ModelSpec) -> None:
-        self._shape, self._memory, self._spec = shape, memory, spec
-        self.first = plan(lambda _: shape, memory, spec)
-
-    def last(self, most: int, cache_tokens: int) -> Plan:
-        """For the longest context that the model turns out to take, and the pool that it gets."""
-        shape = replace(self._shape, trained_context=most, wanted_cache=lambda _: cache_tokens)
-        return plan(lambda _: shape, self._memory, self._spec)
-
-
-def wanted_cache(context: int, max_running: int, *, on_cuda: bool) -> int:
-    """Main memory has other users, and a CPU could not keep a larger pool busy."""
-    return context * max_running if on_cuda else context + min(3 * context, WORKING_CONTEXT)
 
 
 def shape_of(
@@ -83,7 +63,8 @@ def survey(spec: ModelSpec, folder: Path) -> Survey:
     info = replace(info, parameters=shape.parameters, size_bytes=shape.weights)
     info = replace(info, quantization=label or _NAMES[dtype])
     memory = offered_memory(spec, [sum(cards)] if cards else [])
-    return surveyed(info, lambda _: shape, memory, spec)
+    footprint = Footprint(shape, configs.text_config(checkpoint), spec, width, bool(cards))
+    return surveyed(info, footprint, memory, spec)
 
 
 def _likely_dtype(spec: ModelSpec, checkpoint: Checkpoint, on_cuda: bool, generates: bool) -> str:
