@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, Table, select
 
 from gateway.store.database import sqlite_of
-from gateway.store.tables import DAY, DIMENSIONS, TOKEN_COUNTS, daily, requests, spending
+from gateway.store.tables import DAY, DIMENSIONS, SUMMED, daily, requests, spending
 
 # Tokens by period and key id.
 Spending = Counter[tuple[str, str]]
 # Goes before the task of a batch's line.
 IN_BATCH = "batch "
+# What a second of a recording counts as against a key's limits. A spoken character counts as one.
+TOKENS_PER_SECOND = 10
 
 
 class Entry(NamedTuple):
@@ -38,6 +40,12 @@ class Entry(NamedTuple):
     generation_ms: float
     total_ms: float
     estimated: bool = False
+    audio_seconds: int = 0
+    characters: int = 0
+
+
+def audio_tokens(seconds: int, characters: int) -> int:
+    return seconds * TOKENS_PER_SECOND + characters
 
 
 def periods(moment: float) -> dict[str, str]:
@@ -54,8 +62,10 @@ def _periods_of_day(day: int) -> dict[str, str]:
 def spending_of(entries: Iterable[Entry]) -> Spending:
     spent = Spending()
     for entry in entries:
+        tokens = entry.prompt_tokens + entry.completion_tokens
+        tokens += audio_tokens(entry.audio_seconds, entry.characters)
         for period in periods(entry.ended_at).values():
-            spent[period, entry.key_id] += entry.prompt_tokens + entry.completion_tokens
+            spent[period, entry.key_id] += tokens
     return spent
 
 
@@ -80,9 +90,9 @@ def write(connection: Connection, entries: Sequence[Entry]) -> None:
     sums: dict[tuple[Any, ...], list[int]] = {}
     for entry in entries:
         group = (entry.ended_at // DAY, *(getattr(entry, name) for name in DIMENSIONS))
-        total = sums.setdefault(group, [0] * (1 + len(TOKEN_COUNTS)))
+        total = sums.setdefault(group, [0] * (1 + len(SUMMED)))
         total[0] += 1
-        for at, name in enumerate(TOKEN_COUNTS, 1):
+        for at, name in enumerate(SUMMED, 1):
             total[at] += getattr(entry, name)
     # In order, so that two gateways lock rows in the same one.
     days = [(*group, *total) for group, total in sorted(sums.items())]

@@ -3,7 +3,8 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from typing import Literal
 
@@ -53,6 +54,16 @@ class Account:
         if key.rpm and (wait := self.requests.seconds_until(key.rpm - 1)):
             raise _rate_limited(f"This key may send {key.rpm} requests a minute.", "requests", wait)
         self._check_token_rate(1)
+
+    @contextmanager
+    def preparing(self) -> Iterator[None]:
+        """A request that takes work before it is admitted counts as running meanwhile."""
+        self.check_entry()
+        self.running += 1
+        try:
+            yield
+        finally:
+            self.running -= 1
 
     def enter(self) -> None:
         self.running += 1

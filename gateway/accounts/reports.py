@@ -17,9 +17,9 @@ from sqlalchemy import (
 )
 
 from gateway.errors import GatewayError
-from gateway.store.tables import DAY, TOKEN_COUNTS, daily, requests
+from gateway.store.tables import DAY, SUMMED, daily, requests
 
-COUNTS = ("requests", *TOKEN_COUNTS)
+COUNTS = ("requests", *SUMMED)
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,6 @@ def _select(
     report: Report, table: Table, moment: ColumnElement[int], count: ColumnElement[int]
 ) -> Select[Any]:
     bucket = moment // report.width * report.width if report.width else literal(0)
-    columns = [table.c[name] for name in (*report.group_by, *TOKEN_COUNTS)]
+    columns = [table.c[name] for name in (*report.group_by, *SUMMED)]
     conditions = [table.c[name].in_(values) for name, values in report.filters.items()]
     return select(bucket.label("bucket"), count.label("requests"), *columns).where(*conditions)

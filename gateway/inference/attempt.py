@@ -189,4 +189,6 @@ class Attempt:
             generation_ms=usage.generation_seconds * 1000,
             total_ms=self.context.seconds * 1000,
             estimated=work.is_estimated,
+            audio_seconds=usage.audio_seconds,
+            characters=usage.characters,
         )

@@ -21,6 +21,8 @@ from sqlalchemy import (
 
 DAY = 86_400
 TOKEN_COUNTS = ("prompt_tokens", "cached_tokens", "completion_tokens", "reasoning_tokens")
+AUDIO_COUNTS = ("audio_seconds", "characters")
+SUMMED = (*TOKEN_COUNTS, *AUDIO_COUNTS)
 # What the daily sums are kept apart by.
 DIMENSIONS = ("task", "key_id", "model", "end_user")
 
@@ -58,6 +60,7 @@ requests = Table(
     ),
     # True where an upstream reported no usage.
     Column("estimated", Boolean, nullable=False, server_default=false()),
+    *(Column(name, BigInteger, nullable=False, server_default="0") for name in AUDIO_COUNTS),
 )
 
 # The next two are sums of `requests`, written in the same transaction, so that neither a report
@@ -68,6 +71,7 @@ daily = Table(
     Column("day", BigInteger, primary_key=True),
     *(Column(name, Text, primary_key=True) for name in DIMENSIONS),
     *(Column(name, BigInteger, nullable=False) for name in ("requests", *TOKEN_COUNTS)),
+    *(Column(name, BigInteger, nullable=False, server_default="0") for name in AUDIO_COUNTS),
     sqlite_with_rowid=False,
 )
 

@@ -41,7 +41,6 @@ class UsageQuery(BaseModel):
 
 
 class UsageResult(BaseModel):
-    input_tokens: int
     num_model_requests: int
     project_id: None = None
     user_id: str | None = None
@@ -52,12 +51,14 @@ class UsageResult(BaseModel):
 
 class EmbeddingsResult(UsageResult):
     object: Literal["organization.usage.embeddings.result"] = "organization.usage.embeddings.result"
+    input_tokens: int
 
 
 class CompletionsResult(UsageResult):
     object: Literal["organization.usage.completions.result"] = (
         "organization.usage.completions.result"
     )
+    input_tokens: int
     output_tokens: int
     input_cached_tokens: int
     input_uncached_tokens: int
@@ -68,6 +69,20 @@ class CompletionsResult(UsageResult):
     service_tier: str | None = None
     api_source: str | None = None
     completion_window: str | None = None
+
+
+class TranscriptionsResult(UsageResult):
+    object: Literal["organization.usage.audio_transcriptions.result"] = (
+        "organization.usage.audio_transcriptions.result"
+    )
+    seconds: int
+
+
+class SpeechesResult(UsageResult):
+    object: Literal["organization.usage.audio_speeches.result"] = (
+        "organization.usage.audio_speeches.result"
+    )
+    characters: int
 
 
 Result = TypeVar("Result", bound=UsageResult)
@@ -93,6 +108,8 @@ class Totals(BaseModel):
     cached_tokens: int = 0
     completion_tokens: int = 0
     reasoning_tokens: int = 0
+    audio_seconds: int = 0
+    characters: int = 0
 
 
 class Remaining(BaseModel):

@@ -1,4 +1,4 @@
-"""GET /v1/organization/usage/completions and /embeddings"""
+"""GET /v1/organization/usage/completions, /embeddings, /audio_transcriptions and /audio_speeches"""
 
 import time
 from collections.abc import Collection
@@ -16,7 +16,14 @@ from gateway.accounts.reports import Report, totals
 from gateway.errors import GatewayError
 from gateway.http.routing import CurrentCatalog, CurrentStore, Router
 from gateway.models.catalog import Catalog
-from schemas.openai.usage import CompletionsResult, EmbeddingsResult, UsagePage, UsageQuery
+from schemas.openai.usage import (
+    CompletionsResult,
+    EmbeddingsResult,
+    SpeechesResult,
+    TranscriptionsResult,
+    UsagePage,
+    UsageQuery,
+)
 
 MAX_RESULTS = 50_000
 # Seconds in a bucket, then the usual and the most buckets on a page.
@@ -31,6 +38,8 @@ _CONSTANTS = {
 _PAGES: dict[Task, type[BaseModel]] = {
     "generate": UsagePage[CompletionsResult],
     "embed": UsagePage[EmbeddingsResult],
+    "transcribe": UsagePage[TranscriptionsResult],
+    "speak": UsagePage[SpeechesResult],
 }
 
 router = Router()
@@ -45,6 +54,19 @@ async def completions_usage(query: Asked, catalog: CurrentCatalog, store: Curren
 @router.get("/v1/organization/usage/embeddings", response_model=_PAGES["embed"])
 async def embeddings_usage(query: Asked, catalog: CurrentCatalog, store: CurrentStore) -> Response:
     return await store.read(_page, query, _report(query, "embed", catalog), "embed")
+
+
+@router.get("/v1/organization/usage/audio_transcriptions", response_model=_PAGES["transcribe"])
+async def transcriptions_usage(
+    query: Asked, catalog: CurrentCatalog, store: CurrentStore
+) -> Response:
+    """Translations count too."""
+    return await store.read(_page, query, _report(query, "transcribe", catalog), "transcribe")
+
+
+@router.get("/v1/organization/usage/audio_speeches", response_model=_PAGES["speak"])
+async def speeches_usage(query: Asked, catalog: CurrentCatalog, store: CurrentStore) -> Response:
+    return await store.read(_page, query, _report(query, "speak", catalog), "speak")
 
 
 def _report(query: UsageQuery, task: Task, catalog: Catalog) -> Report:
@@ -65,13 +87,15 @@ def _report(query: UsageQuery, task: Task, catalog: Catalog) -> Report:
     }
     matches_nothing = query.project_ids or query.api_source == "agents_api"
     filters: dict[str, Collection[str]] = {name: each for name, each in given.items() if each}
-    tasks: dict[bool | None, list[str]] = {
-        None: [task, IN_BATCH + task],
-        False: [task],
+    live = [task, "translate"] if task == "transcribe" else [task]
+    tasks: dict[bool | None, Collection[str]] = {
+        None: [*live, IN_BATCH + task],
+        False: live,
         True: [IN_BATCH + task],
     }
     filters["task"] = [] if matches_nothing else tasks[query.batch]
-    columns = _COLUMNS | {"batch": "task"}
+    # No batch has audio, and translations must not become a group of their own.
+    columns = _COLUMNS if task == "transcribe" else _COLUMNS | {"batch": "task"}
     groups = [column for name, column in columns.items() if name in query.group_by]
     return Report(start, end, width, groups, filters, MAX_RESULTS)
 
@@ -105,4 +129,6 @@ def _result(row: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
         "input_uncached_tokens": row["prompt_tokens"] - row["cached_tokens"],
         "output_tokens": row["completion_tokens"],
         "output_reasoning_tokens": row["reasoning_tokens"],
+        "seconds": row["audio_seconds"],
+        "characters": row["characters"],
     }
