@@ -1,4 +1,4 @@
-"""The `auto` backend: picks llama.cpp or torch for a model, and says why."""
+"""The `auto` backend: picks a backend for a model, and says why."""
 
 import logging
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from backends.engine.runtime import Engine
 from backends.errors import LoadError
 from backends.llamacpp.convert.official.job import ConverterError
 from backends.pytorch.loader import check_servable, is_installed
-from backends.registry import Loader, loader_named
+from backends.registry import Loader, claimant_of, loader_named
 from backends.spec import ModelSpec
 from backends.system.extras import INSTALL_COMMAND
 from backends.system.files import read_json
@@ -33,7 +33,15 @@ def load(spec: ModelSpec, home: Path) -> Engine:
 
 def _with_loader(spec: ModelSpec, home: Path, refresh: bool, work: Callable[[Loader], T]) -> T:
     source = spec.parsed_source
-    name, reason = choose(spec, describe(source, home, refresh=refresh), home, refresh=refresh)
+    try:
+        folder = describe(source, home, refresh=refresh)
+    except LoadError:
+        # It is neither a checkpoint nor a GGUF, and yet a backend may know its files.
+        if not claimant_of(spec, folder := None):
+            raise
+    if claimant := claimant_of(spec, folder):
+        return work(loader_named(claimant))
+    name, reason = choose(spec, folder, home, refresh=refresh)
     log.info("%s: using the %s backend, as %s", source.name, name, reason)
     try:
         return work(loader_named(name))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
+from backends.base import ModelInfo
 from backends.errors import LoadError
 from backends.spec import ModelSpec
 
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from backends.engine.runtime import Engine
 
 GROUP = "hearthgate.backends"
+# Those that `auto` asks whether a model is theirs.
+CLAIMANTS = "hearthgate.claimants"
 
 
 class Loader:
@@ -32,6 +35,11 @@ class Loader:
         engine: Engine = self._module.load(self.validate(spec), home)
         return engine
 
+    def survey(self, spec: ModelSpec, folder: Path | None) -> ModelInfo | None:
+        """What the model would be, if the backend can tell without loading it."""
+        survey = getattr(self._module, "survey", None)
+        return survey(self.validate(spec), folder) if survey else None
+
     def validate(self, spec: ModelSpec) -> ModelSpec:
         try:
             return self.settings_type.model_validate(spec.for_backend())
@@ -42,9 +50,9 @@ class Loader:
 
 
 @cache
-def _installed() -> EntryPoints:
+def _installed(group: str = GROUP) -> EntryPoints:
     """Finding them reads a file of every installed package."""
-    return entry_points(group=GROUP)
+    return entry_points(group=group)
 
 
 def backend_names() -> list[str]:
@@ -57,3 +65,13 @@ def loader_named(name: str) -> Loader:
             f"there is no backend {name!r}; the choices are {', '.join(backend_names())}"
         )
     return Loader(_installed()[name].load())
+
+
+def claimant_names() -> list[str]:
+    return sorted(_installed(CLAIMANTS).names)
+
+
+def claimant_of(spec: ModelSpec, folder: Path | None) -> str | None:
+    """`folder` has the model's config.json, if it is a checkpoint."""
+    claimants = _installed(CLAIMANTS)
+    return next((n for n in claimant_names() if claimants[n].load().claims(spec, folder)), None)

@@ -45,7 +45,7 @@ class Host:
         self._step_began: float | None = None
         self._tiers: Tiers | None = None
         self._engine: Engine
-        self._preparer: Preparer
+        self._preparer: Preparer | None = None
         self._controls: Controls
 
     def run(self, spec: ModelSpec, home: Path, limits: TierLimits | None, only_fetch: bool) -> None:
@@ -60,7 +60,8 @@ class Host:
             self._tiers = tiering.attach_to(engines[0]) if tiering else None
             self._engine, self._controls = engines[0], Controls(engines, self._tiers)
             sight = getattr(self._engine, "sight", None)
-            self._preparer = Preparer(self._engine.tokenizer, self._deliver, sight)
+            if (tokenizer := self._engine.tokenizer) is not None:
+                self._preparer = Preparer(tokenizer, self._deliver, sight)
         except Exception as error:
             log.debug("loading failed", exc_info=True)
             self._send(wire.LoadFailed(explain(error)))
@@ -124,7 +125,7 @@ class Host:
         os._exit(0)
 
     def _dispatch(self, command: wire.Command) -> None:
-        if not self._preparer.take(command):
+        if not (self._preparer and self._preparer.take(command)):
             self._deliver(command)
 
     def _deliver(self, message: Event | wire.Command) -> None:

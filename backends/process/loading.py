@@ -76,6 +76,9 @@ def _takes_back(engine: GenerationEngine) -> bool:
 
 def _warm(engine: Engine) -> None:
     """Touch the weights now, and find a model that cannot run before a user does."""
+    if engine.tokenizer is None:
+        # Only its backend knows what it could be given.
+        return
     tokens = engine.tokenizer.encode("Warm up.", True)[: engine.info.context // 2]
     generates = "generate" in engine.info.capabilities
     engine.add(0, Generate([tokens], max_tokens=2) if generates else Embed([tokens]), 0.0)

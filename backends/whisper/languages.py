@@ -1,0 +1,34 @@
+"""The languages that Whisper knows."""
+
+import re
+from collections.abc import Collection
+
+from backends.errors import RequestError
+
+_LIST = """
+af afrikaans, am amharic, ar arabic, as assamese, az azerbaijani, ba bashkir, be belarusian,
+bg bulgarian, bn bengali, bo tibetan, br breton, bs bosnian, ca catalan, cs czech, cy welsh,
+da danish, de german, el greek, en english, es spanish, et estonian, eu basque, fa persian,
+fi finnish, fo faroese, fr french, gl galician, gu gujarati, ha hausa, haw hawaiian, he hebrew,
+hi hindi, hr croatian, ht haitian creole, hu hungarian, hy armenian, id indonesian, is icelandic,
+it italian, ja japanese, jw javanese, ka georgian, kk kazakh, km khmer, kn kannada, ko korean,
+la latin, lb luxembourgish, ln lingala, lo lao, lt lithuanian, lv latvian, mg malagasy, mi maori,
+mk macedonian, ml malayalam, mn mongolian, mr marathi, ms malay, mt maltese, my myanmar, ne nepali,
+nl dutch, nn nynorsk, no norwegian, oc occitan, pa punjabi, pl polish, ps pashto, pt portuguese,
+ro romanian, ru russian, sa sanskrit, sd sindhi, si sinhala, sk slovak, sl slovenian, sn shona,
+so somali, sq albanian, sr serbian, su sundanese, sv swedish, sw swahili, ta tamil, te telugu,
+tg tajik, th thai, tk turkmen, tl tagalog, tr turkish, tt tatar, uk ukrainian, ur urdu, uz uzbek,
+vi vietnamese, yi yiddish, yo yoruba, yue cantonese, zh chinese
+"""
+# By Whisper's codes.
+NAMES = dict(entry.strip().split(" ", 1) for entry in _LIST.split(","))
+_CODES = {name: code for code, name in NAMES.items()} | {"fil": "tl", "jv": "jw", "nb": "no"}
+
+
+def code_of(given: str, known: Collection[str]) -> str:
+    """`given` may be like "de", "de-CH" or "German"."""
+    word = re.split(r"[-_]", given.strip().lower())[0]
+    if (code := _CODES.get(word, word)) not in known:
+        choices = ", ".join(sorted(known))
+        raise RequestError(f"this model knows no `language` {given!r}; it knows {choices}")
+    return code
