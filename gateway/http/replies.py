@@ -25,9 +25,10 @@ class Framing(Protocol):
 
 
 class Whole(NamedTuple):
-    # JSON. A large one comes in parts.
+    # A large one comes in parts.
     body: str | AsyncIterator[str]
     headers: Mapping[str, str] = {}
+    media_type: str = "application/json"
 
 
 class Stream(NamedTuple):
@@ -38,7 +39,15 @@ class Stream(NamedTuple):
     heartbeat: Callable[[], Sequence[BaseModel]] = tuple
 
 
-Reply = BaseModel | Whole | Stream
+class Binary(NamedTuple):
+    """A file that is sent as it is made."""
+
+    parts: AsyncIterator[bytes]
+    media_type: str
+
+
+Sendable = Whole | Stream | Binary
+Reply = BaseModel | Sendable
 
 
 def whole(body: BaseModel, generation: Generation) -> Whole:

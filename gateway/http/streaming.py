@@ -8,12 +8,13 @@ import io
 from collections.abc import AsyncIterator, Sequence
 
 from pydantic import BaseModel
+from starlette.datastructures import Headers
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from gateway.errors import GatewayError, as_gateway_error
 from gateway.http.api import context_of
-from gateway.http.replies import Stream
+from gateway.http.replies import Binary, Stream
 from gateway.inference.context import RequestContext
 
 # Of one stream that its client has yet to read.
@@ -44,17 +45,10 @@ class StreamResponse(Response):
     async def _fill(self, context: RequestContext) -> None:
         try:
             async for messages in self._stream.steps:
-                if self._unsent.tell() > MAX_UNSENT_CHARACTERS:
-                    raise GatewayError(
-                        "The client reads the stream too slowly.", code="slow_client"
-                    )
+                _check_backlog(self._unsent.tell())
                 self._add(messages)
         except Exception as failure:
-            error = as_gateway_error(failure)
-            context.error = error.code
-            if context.stop:
-                await context.stop()
-            self._add(self._stream.framing.failure(error))
+            self._add(self._stream.framing.failure(await _stop(context, failure)))
         self._unsent.write(self._stream.framing.ending)
         self._is_whole = True
         self._news.set()
@@ -75,3 +69,51 @@ class StreamResponse(Response):
         if messages:
             self._unsent.writelines(map(self._stream.framing.frame, messages))
             self._news.set()
+
+
+class BinaryResponse:
+    """A file has no way to say that it failed, so then its connection breaks off."""
+
+    def __init__(self, file: Binary) -> None:
+        self._file = file
+        # The parts, and then whether they were all of it.
+        self._unsent = asyncio.Queue[bytes | bool]()
+        self._backlog = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        filling = asyncio.create_task(self._fill(context_of(scope)))
+        headers = Headers({"Content-Type": self._file.media_type, **_HEADERS}).raw
+        try:
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            while isinstance(part := await self._unsent.get(), bytes):
+                self._backlog -= len(part)
+                await send({"type": "http.response.body", "body": part, "more_body": True})
+            if part:
+                await send({"type": "http.response.body"})
+        finally:
+            filling.cancel()
+
+    async def _fill(self, context: RequestContext) -> None:
+        try:
+            async for part in self._file.parts:
+                _check_backlog(self._backlog)
+                self._backlog += len(part)
+                self._unsent.put_nowait(part)
+        except Exception as failure:
+            await _stop(context, failure)
+            self._unsent.put_nowait(False)
+        else:
+            self._unsent.put_nowait(True)
+
+
+def _check_backlog(unsent: int) -> None:
+    if unsent > MAX_UNSENT_CHARACTERS:
+        raise GatewayError("The client reads the stream too slowly.", code="slow_client")
+
+
+async def _stop(context: RequestContext, failure: Exception) -> GatewayError:
+    error = as_gateway_error(failure)
+    context.error = error.code
+    if context.stop:
+        await context.stop()
+    return error

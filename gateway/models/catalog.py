@@ -24,6 +24,9 @@ _ROUTES = {
     "generate": "/v1/chat/completions or /v1/completions",
     "embed": "/v1/embeddings",
     "rerank": "/v1/rerank",
+    "transcribe": "/v1/audio/transcriptions",
+    "translate": "/v1/audio/translations",
+    "speak": "/v1/audio/speech",
 }
 
 

@@ -41,7 +41,7 @@ class Job:
     def _deliver(self, event: Event) -> None:
         if self._on_usage:
             self._on_usage(event.usage)
-        if event.deltas or event.done:
+        if event.has_output or event.done:
             self._events.append(event)
             self._is_done = event.done
             self._news.set()

@@ -9,7 +9,7 @@ import urllib.request
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, BinaryIO
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -17,8 +17,10 @@ from pydantic_core import from_json, to_json
 
 from backends.errors import ConfigError
 from backends.system.logs import one_line
+from gateway.errors import GatewayError, quoted
 from gateway.models.upstream_errors import broken, from_body, from_reply
 from gateway.settings import ModelSettings
+from schemas.uploads import UploadedFile
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +28,7 @@ log = logging.getLogger(__name__)
 MAX_REPLY_BYTES = 2**28
 _LONGEST_ERROR, _CONNECT_SECONDS = 2**16, 10
 _LONGEST_LISTING = 2**22
+_FIELD_NAME = re.compile(r"[\w.\[\]-]+", re.ASCII)
 
 
 class Upstream:
@@ -44,9 +47,34 @@ class Upstream:
     async def post(self, path: str, fields: dict[str, Any]) -> aiohttp.ClientResponse:
         """Nothing of the caller's goes along but the body. The result has to be closed."""
         body = to_json(fields | {"model": self._settings.source})
+        return await self._send(path, body, "application/json")
+
+    async def post_form(
+        self, path: str, fields: dict[str, Any], file: BinaryIO
+    ) -> aiohttp.ClientResponse:
+        """As `post`. `file` is the UploadedFile among `fields`, opened."""
+        form = aiohttp.FormData(quote_fields=False)
+        for name, value in (fields | {"model": self._settings.source}).items():
+            if not _FIELD_NAME.fullmatch(name):
+                raise GatewayError(f"{quoted(name)} cannot be the name of a form's field.")
+            for each in value if isinstance(value, list) else [value]:
+                if isinstance(each, UploadedFile):
+                    # Upstreams tell a format by the name's ending, and need no more of it.
+                    ending = re.search(r"(\.[A-Za-z0-9]{1,8})?\Z", each.name[-9:])
+                    form.add_field(name, file, filename=f"audio{ending[0] if ending else ''}")
+                else:
+                    form.add_field(name + "[]" * isinstance(value, list), each)
+        body = form()
+        return await self._send(path, body, body.content_type)
+
+    async def _send(self, path: str, body: object, media_type: str) -> aiohttp.ClientResponse:
         async with self.within(self.patience):
             response = await self._client.post(
-                self._url + path, data=body, allow_redirects=False, proxy=self._proxy
+                self._url + path,
+                data=body,
+                headers={"Content-Type": media_type},
+                allow_redirects=False,
+                proxy=self._proxy,
             )
             if response.status == 200:
                 return response
@@ -67,6 +95,10 @@ class Upstream:
     async def whole(self, response: aiohttp.ClientResponse) -> dict[str, Any]:
         async with self.within(self.patience):
             return self._parse(await self._read(response, MAX_REPLY_BYTES))
+
+    async def text(self, response: aiohttp.ClientResponse) -> str:
+        async with self.within(self.patience):
+            return (await self._read(response, MAX_REPLY_BYTES)).decode(errors="replace")
 
     async def events(self, response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any]]:
         """Up to [DONE] or the end. Wait for each `within` a time."""
@@ -89,7 +121,7 @@ class Upstream:
 
     @cached_property
     def _client(self) -> aiohttp.ClientSession:
-        headers = {"Content-Type": "application/json", "User-Agent": "hearthgate"}
+        headers = {"User-Agent": "hearthgate"}
         headers |= {"Authorization": f"Bearer {self._secret}"} if self._secret else {}
         return aiohttp.ClientSession(
             headers=headers,
