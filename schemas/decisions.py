@@ -59,6 +59,13 @@ class DecisionRequest(RequestModel, UserFields):
         None, alias="schema", description="In place of `questions`: booleans and enums."
     )
     temperature: float = Field(1, ge=0, le=100, description="Reshapes the probabilities.")
+    cutoff: float = Field(
+        0.05,
+        ge=0,
+        le=0.25,
+        description="Among more than 16 choices, one that is less likely than this times the "
+        "likeliest is not read to its end. 0 reads all, as a temperature above 1 does.",
+    )
 
     @model_validator(mode="after")
     def _asks_one_way(self) -> Self:
@@ -85,6 +92,7 @@ class ChoiceProbability(BaseModel):
     value: str | bool
     is_json: Omitted[bool] = Field(None, description="`value` spells a schema's number or null.")
     probability: float
+    is_estimate: Omitted[bool] = Field(None, description="Only the choice's opening was read.")
 
 
 class ChoiceAnswer(_Answer):

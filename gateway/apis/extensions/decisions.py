@@ -37,7 +37,10 @@ async def create_decision(body: DecisionRequest, attempt: CurrentAttempt) -> Who
     evidence, questions = await attempt.prepare(lambda: _read(body), is_simple=False)
     planner = Planner(executor.model, images.tokenize_each, evidence, prepare=prepare)
     forest = await planner.plan(questions)
-    event = await executor.run("generate", Score(forest.stretches, images=images.all))
+    # A high temperature would give weight to just those answers that were left unread.
+    cutoff = body.cutoff if body.temperature <= 1 else 0
+    request = Score(forest.stretches, images=images.all, rivals=forest.rivals, cutoff=cutoff)
+    event = await executor.run("generate", request)
     timings = attempt.context.timings()
     return Whole(await attempt.encode(lambda: _reply(body, questions, forest, event, timings)))
 
