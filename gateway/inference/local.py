@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from backends import base
+from backends.audio import Recording
 from backends.base import Delta, Detokenize, Embed, Event, Generate, Grammar, Score, Task, Tokenize
 from backends.errors import BackendError
 from gateway.constraints import budget
@@ -46,7 +47,9 @@ class LocalExecutor:
         attempt.catalog.check_capable(target, task, attempt.key.models)
         return executor
 
-    async def ask(self, request: Tokenize | base.TokenizeImage | Detokenize | Grammar) -> Event:
+    async def ask(
+        self, request: Tokenize | base.TokenizeImage | Detokenize | Grammar | Recording
+    ) -> Event:
         """For a request that is not billed, and is answered in one event."""
         self._job = Job(self.model.backend)
         await self._job.submit(replace(request, owner=self.attempt.key.id))
@@ -72,7 +75,7 @@ class LocalExecutor:
             request = replace(request, scope=self.scope, adapter=self._adapter)
         else:
             request = replace(request, background=attempt.in_batch)
-        await self._submit(task, replace(request, owner=attempt.key.id))
+        await self.submit(task, replace(request, owner=attempt.key.id))
         event = await self.next()
         await attempt.settle()
         return event
@@ -94,7 +97,7 @@ class LocalExecutor:
             background=attempt.in_batch,
             remember_draws=attempt.settings.remember_draws,
         )
-        await self._submit("generate", request, precedent)
+        await self.submit("generate", request, precedent)
 
     async def next(self) -> Event:
         """The started request's next event. After the last, settle before replying."""
@@ -106,9 +109,10 @@ class LocalExecutor:
                 await self.attempt.settle("failed")
             raise
 
-    async def _submit(
+    async def submit(
         self, task: Task, request: base.Request, precedent: Precedent | None = None
     ) -> None:
+        """For a request that is billed, once its cost is reserved."""
         self._job = Job(self.model.backend, self.attempt.count)
         self.attempt.begin(task, request).precedent = precedent
         try:

@@ -20,12 +20,16 @@ if TYPE_CHECKING:
     from gateway.models.upstream import Upstream
 
 Capability = Literal[
-    "completion", "chat", "tools", "vision", "thinking", "insert", "embedding", "rerank"
-]
+    "completion", "chat", "tools", "vision", "thinking", "insert", "embedding", "rerank",
+    "transcription", "translation", "speech",
+]  # fmt: skip
 _BY_TASK: dict[Task, Capability] = {
     "generate": "completion",
     "embed": "embedding",
     "rerank": "rerank",
+    "transcribe": "transcription",
+    "translate": "translation",
+    "speak": "speech",
 }
 _PASSED_ON: tuple[Capability, ...] = (
     "completion",
@@ -34,7 +38,18 @@ _PASSED_ON: tuple[Capability, ...] = (
     "thinking",
     "insert",
     "embedding",
+    "transcription",
+    "translation",
+    "speech",
 )
+# What an upstream's model can do, by a word in its name.
+_BY_NAME: dict[str, list[Capability]] = {
+    "embed": ["embedding"],
+    "whisper": ["transcription", "translation"],
+    "transcribe": ["transcription"],
+    "tts": ["speech"],
+    "kokoro": ["speech"],
+}
 # As vLLM, OpenRouter, Groq and Mistral name it.
 _CONTEXT_NAMES = ("max_model_len", "context_length", "context_window", "max_context_length")
 _UPSTREAM_SECONDS = 2
@@ -59,6 +74,7 @@ class ModelFacts(Struct, frozen=True, kw_only=True):
     tool_format: str | None = None
     thinking: str | None = None
     capabilities: tuple[Capability, ...] = ()
+    voices: tuple[str, ...] = ()
 
 
 class _Inquiry(NamedTuple):
@@ -126,12 +142,13 @@ async def _of_upstream(upstream: "Upstream", settings: ModelSettings) -> ModelFa
     stated = entry.get("capabilities")
     capabilities = [its for its in _PASSED_ON if isinstance(stated, list) and its in stated]
     if not capabilities:
-        embeds = "embed" in settings.source.lower() or settings.pooling
-        capabilities = ["embedding"] if embeds else ["completion", "chat", "tools"]
+        name = "embed" if settings.pooling else settings.source.lower()
+        named = (its for word, its in _BY_NAME.items() if word in name)
+        capabilities = [*next(named, ["completion", "chat", "tools"])]
     if _says_it_sees(entry) if settings.vision is None else settings.vision:
         capabilities.append("vision")
     return ModelFacts(
-        task="embed" if capabilities == ["embedding"] else "generate",
+        task=next((task for task, its in _BY_TASK.items() if its == capabilities[0]), "generate"),
         backend="openai",
         context=settings.context or context,
         capabilities=tuple(capabilities),
@@ -162,7 +179,7 @@ def _facts(info: ModelInfo, own: ChatFormat) -> ModelFacts:
         task=info.task,
         backend=info.backend,
         architecture=info.architecture,
-        parameters=info.parameters,
+        parameters=info.parameters or None,
         size_bytes=info.size_bytes,
         quantization=info.quantization,
         context=info.context or None,
@@ -170,5 +187,6 @@ def _facts(info: ModelInfo, own: ChatFormat) -> ModelFacts:
         chat_template=chat.source if chat else None,
         tool_format=reply.tool_format.name if reply else None,
         thinking=reply.thinking_style if reply else None,
+        voices=info.voices,
         capabilities=tuple(capabilities),
     )

@@ -18,7 +18,7 @@ class Model(BaseModel):
         description="unloaded, loading, ready, restarting, crashing, unloading or failed."
     )
     # The rest is unknown until the model's files are on this machine.
-    task: Literal["generate", "embed", "rerank"] | None = None
+    task: Literal["generate", "embed", "rerank", "transcribe", "translate", "speak"] | None = None
     backend: str | None = None
     device: str | None = None
     architecture: str | None = None
@@ -33,8 +33,10 @@ class Model(BaseModel):
     max_model_len: Omitted[int] = None
     capabilities: list[str] = Field(
         [],
-        description="Of completion, chat, tools, vision, thinking, insert, embedding and rerank.",
+        description="Of completion, chat, tools, vision, thinking, insert, embedding, rerank, "
+        "transcription, translation and speech.",
     )
+    voices: Omitted[list[str]] = Field(None, description="Of a model that speaks, once loaded.")
     dimensions: Omitted[int] = None
     tool_format: Omitted[str] = Field(None, description="The syntax of its tool calls.")
     thinking: Omitted[str] = Field(
