@@ -13,6 +13,7 @@ import msgspec
 from backends.artifacts.records import record_path
 from backends.planning.room import Room
 from backends.planning.survey import Survey
+from backends.registry import claimant_names
 from backends.spec import ModelSpec
 
 log = logging.getLogger(__name__)
@@ -24,7 +25,7 @@ _places = asyncio.Semaphore(4)
 
 def files_stamp(model: ModelSpec, home: Path) -> int | None:
     """It changes when the model is fetched anew. None if there is nothing to survey."""
-    if model.backend in _BACKENDS:
+    if model.backend in _BACKENDS or model.backend in claimant_names():
         source = model.parsed_source
         with suppress(OSError, RuntimeError, ValueError):
             return (

@@ -35,7 +35,7 @@ class API:
     key_header: str = "Authorization: Bearer KEY"
     # Anyone may GET these.
     public_paths: frozenset[str] = frozenset()
-    # What is posted to these goes to disk as it comes, and may be as large as `max_file_mb`.
+    # What is posted to these is left unread, for `forms.read_form`.
     upload_paths: frozenset[str] = frozenset()
     # Its clients send this. It wins them a path that an earlier API has too, or that none has.
     own_header: str | None = None
@@ -48,6 +48,12 @@ class API:
     def routes(self) -> list[LazyRoute]:
         routes = (each for router in self.routers for each in router.routes)
         return [each for each in routes if isinstance(each, LazyRoute)]
+
+    @cached_property
+    def form_paths(self) -> frozenset[str]:
+        """`upload_paths`, and those of the inference routes that take an upload."""
+        endpoints = (each for router in self.routers for each in router.endpoints)
+        return self.upload_paths | {each.path for each in endpoints if each.upload_limit}
 
     def has_route(self, method: str, path: str) -> bool:
         return any(method in each.methods and each.path_regex.match(path) for each in self.routes)

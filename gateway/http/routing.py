@@ -13,7 +13,7 @@ from gateway.accounts.limits import Account
 from gateway.accounts.registry import AccountRegistry
 from gateway.http.access import check_admin
 from gateway.http.api import context_of
-from gateway.http.endpoint import Endpoint, Handler
+from gateway.http.endpoint import Endpoint, Handler, StandIn
 from gateway.http.lazy_route import LazyRoute
 from gateway.inference.attempt import Attempt
 from gateway.inference.parsing import parse_json
@@ -92,6 +92,8 @@ class Router(APIRouter):
         *,
         passthrough: Handler | None = None,
         has_token_ids: Callable[[dict[str, Any]], bool] = lambda _: False,
+        stand_in: StandIn | None = None,
+        upload_limit: str | None = None,
         **documentation: Any,
     ) -> Callable[[H], H]:
         """Declares a POST that reaches a model. Its handler takes `body` and `attempt`."""
@@ -99,7 +101,16 @@ class Router(APIRouter):
 
         def declare(handler: H) -> H:
             wire_type = get_type_hints(handler)["body"]
-            endpoint = Endpoint(path, wire_type, handler, operation, passthrough, has_token_ids)
+            endpoint = Endpoint(
+                path,
+                wire_type,
+                handler,
+                operation,
+                passthrough,
+                has_token_ids,
+                stand_in,
+                upload_limit,
+            )
             self.endpoints.append(endpoint)
             return self.post(path, **documentation)(handler)
 

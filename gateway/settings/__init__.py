@@ -70,6 +70,8 @@ class ServerSettings(BaseSettings):
     store_responses: bool = True
     retention_days: float = Field(30, gt=0, le=36_500)
     max_file_mb: int = Field(200, ge=1, le=10_000)
+    max_audio_mb: int = Field(1000, ge=1, le=2000)
+    max_audio_seconds: int = Field(14_400, ge=1, le=86_400)
     max_storage_mb: int = Field(50_000, ge=1, le=10**9)
     public_metrics: bool = False
     otlp_endpoint: str | None = None
@@ -170,11 +172,17 @@ class Prices(BaseModel):
     input: float = Field(0, ge=0, le=1e9)
     cached_input: float | None = Field(None, ge=0, le=1e9)
     output: float = Field(0, ge=0, le=1e9)
+    # For a minute that is transcribed, and for a million characters that are spoken.
+    audio_minute: float = Field(0, ge=0, le=1e9)
+    characters: float = Field(0, ge=0, le=1e9)
 
-    def cost(self, prompt: int, cached: int, completion: int) -> float:
+    def cost(
+        self, prompt: int, cached: int, completion: int, seconds: int = 0, characters: int = 0
+    ) -> float:
         cached_price = self.input if self.cached_input is None else self.cached_input
         fresh = (prompt - cached) * self.input
-        return (fresh + cached * cached_price + completion * self.output) / 1e6
+        text = fresh + cached * cached_price + completion * self.output
+        return (text + characters * self.characters) / 1e6 + seconds / 60 * self.audio_minute
 
 
 class AdapterSettings(BaseModel):
