@@ -1,5 +1,5 @@
 VENV := .venv
-INPUTS := pyproject.toml constraints.txt
+INPUTS := pyproject.toml constraints.txt scripts/install.sh
 # The tests start hundreds of processes, which should not each compile the source.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(VENV)/bin/pytest
 # Other packages bring plug-ins that no test uses, and that every worker would have to import.
