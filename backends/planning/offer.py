@@ -38,7 +38,14 @@ def offered_memory(
     )
 
 
-def check_download(spec: ModelSpec, home: Path, memory: Memory, bits: float | None = None) -> None:
+def check_download(
+    spec: ModelSpec,
+    home: Path,
+    memory: Memory,
+    bits: float | None = None,
+    *,
+    is_divisible: bool = True,
+) -> None:
     """Refuses weights that cannot fit before they are fetched. `bits` is for a conversion."""
     if find_local(source := spec.parsed_source, home):
         return
@@ -49,9 +56,10 @@ def check_download(spec: ModelSpec, home: Path, memory: Memory, bits: float | No
         parameters = weights // (2 if dtype in ("bfloat16", "float16") else 4)
         weights = int(parameters * (bits or 16) / 8)
     usable = memory.usable()
-    room = usable.host + (0 if memory.is_unified else sum(usable.gpus))
+    uses_host = is_divisible or not memory.gpus or memory.is_unified
+    room = usable.host * uses_host + (0 if memory.is_unified else sum(usable.gpus))
     if weights > room:
-        raise LoadError(wording.download_refusal(weights, parameters, memory, room))
+        raise LoadError(wording.download_refusal(weights, parameters, memory, room, uses_host))
 
 
 def _limit(

@@ -88,12 +88,15 @@ def refusal(
     return f"{problem}. {advice}{_way_round(memory) if room == _host_room(memory) else ''}"
 
 
-def download_refusal(weights: int, parameters: int, memory: Memory, room: int) -> str:
-    rooms = [_host_room(memory), *[_gpu_room(memory)] * bool(memory.gpus and not memory.is_unified)]
+def download_refusal(
+    weights: int, parameters: int, memory: Memory, room: int, uses_host: bool
+) -> str:
+    rooms = [_host_room(memory)] * uses_host
+    rooms += [_gpu_room(memory)] * bool(memory.gpus and not memory.is_unified)
     problem = f"it was not downloaded: its {size(weights)} of weights do not fit in"
     # A fifth is for the cache and the process.
     advice = _smaller_weights(room * 4 // 5, parameters)
-    return f"{problem} {' and '.join(rooms)}. {advice}{_way_round(memory)}"
+    return f"{problem} {' and '.join(rooms)}. {advice}{_way_round(memory) * uses_host}"
 
 
 def _way_round(memory: Memory) -> str:

@@ -8,6 +8,8 @@ from pydantic import model_validator
 from backends.artifacts.checkpoint import Checkpoint
 from backends.artifacts.hub import describe, find_local, locate
 from backends.errors import LoadError
+from backends.planning.offer import check_download, offered_memory
+from backends.planning.shape import bits_of
 from backends.spec import ModelSpec
 from backends.system.extras import INSTALL_COMMAND as INSTALL_COMMAND
 from backends.system.extras import missing
@@ -33,12 +35,13 @@ def is_installed() -> bool:
 def check_servable(spec: ModelSpec, folder: Path) -> None:
     """By the config alone."""
     _check_installed()
-    from backends.pytorch.screening import check_layers
+    from backends.pytorch.screening import check_division, check_layers
     from backends.pytorch.tasks import choose_pooling
     from backends.pytorch.weights import load_config
 
     config = load_config(spec, folder)
     if not choose_pooling(spec, Checkpoint(folder), config):
+        check_division(config, spec.tensor_parallel)
         check_layers(config)
 
 
@@ -57,12 +60,26 @@ def _check_installed() -> None:
         raise LoadError(f"the torch backend is not installed; {INSTALL_COMMAND}")
 
 
+def _check_size(spec: ModelSpec, home: Path) -> None:
+    """Before the download. A divided model's ranks may be on other machines."""
+    from backends.pytorch.devices import choose_device, free_device_bytes
+
+    if spec.tensor_parallel == 1 and not find_local(spec.parsed_source, home):
+        free = free_device_bytes(device := choose_device(spec.device))
+        memory = offered_memory(
+            spec, [] if free is None else [free], is_unified=device.type == "mps"
+        )
+        bits = bits_of(quant) if (quant := spec.parsed_source.quant) else None
+        check_download(spec, home, memory, bits, is_divisible=False)
+
+
 def load(spec: ModelSpec, home: Path) -> "Engine":
     _check_installed()
     from backends.pytorch.building import build
     from backends.pytorch.devices import is_out_of_memory
     from backends.pytorch.memory import lean_loading
 
+    _check_size(spec, home)
     folder = fetch(spec, home)
     try:
         with lean_loading():

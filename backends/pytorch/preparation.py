@@ -66,7 +66,7 @@ def prepare(model: Any, context: int, *, fuse: bool = True) -> list[Layer]:
         if is_out_of_memory(error):
             raise
         raise UnservableError(one_line(error)) from error
-    if not _agree(torch.stack(steps, 1), expected):
+    if not _agree(torch.stack(steps, 1), expected, model.dtype):
         raise UnservableError("its logits change when its attention is replaced")
     return layers
 
@@ -92,7 +92,7 @@ def choose_path(runtime: TorchRuntime, model: Any, length: int, *, graphs: bool 
     for path in paths:
         try:
             runtime.use(path)
-            if _agree(_exercise(runtime, tokens), expected):
+            if _agree(_exercise(runtime, tokens), expected, model.dtype):
                 return path
             cause = "its logits differ from SDPA's"
         except Exception as error:  # Triton may be absent, or fail to compile for this GPU.
@@ -133,9 +133,9 @@ def _probe_tokens(model: Any, length: int) -> list[list[int]]:
     return tokens
 
 
-def _agree(actual: Tensor, expected: Tensor) -> bool:
+def _agree(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
     """Rounding may send one token to another expert, so the worst row is excused."""
-    tolerance = 1e-3 if actual.dtype == torch.float32 else 0.2
+    tolerance = 1e-3 if dtype == torch.float32 else 0.2
     actual, expected = actual.float().flatten(0, -2), expected.float().flatten(0, -2)
     errors = (actual - expected).std(-1) / expected.std(-1)
     return bool(errors.isfinite().all() and errors.topk(2).values[1] < tolerance)

@@ -40,6 +40,12 @@ def check_config(config: Any) -> None:
         raise UnservableError("it has chunked attention")
 
 
+def check_division(config: Any, ranks: int) -> None:
+    if ranks > 1 and is_recurrent(config):
+        family = config.get_text_config().model_type
+        raise LoadError(f"`tensor_parallel` cannot divide {family}'s recurrent layers")
+
+
 def check_layers(config: Any) -> None:
     """On a model that has shapes and no numbers, which some cannot run on. Loading judges those."""
     refusal = None

@@ -8,20 +8,25 @@ from backends.base import Sampling
 from tests.support.chats import OPENING, SYSTEM, THINK, text, turn
 from tests.support.driving import Eager, greedy, recompute, run
 from tests.support.runtimes import llama_runtime
-from tests.support.scripted import END, numbering_engine
+from tests.support.scripted import END, PIECES, numbering_engine
 from tests.support.tiny_deepseek import deepseek_runtime
 from tests.support.tiny_gguf import GGUF_KINDS, RARE_KINDS
+from tests.support.torch_models import model_of, runtime_of
 
 CAPACITY = 2048
+TORCH_KINDS = {"torch-delta": "qwen3_5_text", "torch-mamba": "mamba2", "torch-window": "gpt_oss"}
 KINDS = [
     pytest.param(kind, marks=() if kind in ("window", "delta-hybrid") else pytest.mark.heavy)
-    for kind in [*GGUF_KINDS, *RARE_KINDS, "compressed"]
+    for kind in [*GGUF_KINDS, *RARE_KINDS, "compressed", *TORCH_KINDS]
 ]
 
 
 @pytest.fixture(scope="module", params=KINDS)
 def runtimes(request, tmp_path_factory):
     folders = [tmp_path_factory.mktemp("runtime") for _ in range(2)]
+    if name := TORCH_KINDS.get(request.param):
+        sizes = {"capacity": CAPACITY, "context": CAPACITY, "windows": 700}
+        return [runtime_of(model_of(name, vocab_size=len(PIECES)), **sizes) for _ in folders]
     if request.param == "compressed":
         return [deepseek_runtime(folder, CAPACITY) for folder in folders]
     return [llama_runtime(request.param, folder, CAPACITY, max_running=8) for folder in folders]

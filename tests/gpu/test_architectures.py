@@ -65,7 +65,7 @@ def test_a_graph_takes_several_tokens_of_one_sequence(kernels):
     assert logprob_error(logits.cpu().numpy(), reference(TEXT[:5])[2:]) < 1e-3
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_moe_text", "gpt_oss"])
+@pytest.mark.parametrize("name", [*RECURRENT, "gpt_oss"])
 def test_half_precision_stays_close(name):
     model, path = model_of(name).bfloat16(), "graphs" if DEVICE.type == "cuda" else "sdpa"
     runtime = runtime_of(copy.deepcopy(model).to(DEVICE), path, windows=200)

@@ -90,14 +90,14 @@ WRAPPED = {
 }
 
 
-def model_of(name):
+def model_of(name, **settings):
     """A tiny random model from any of the tables above."""
     if name not in WRAPPED:
-        return tiny.random_model(name, **(ARCHITECTURES | RECURRENT | SPARSE)[name])
+        return tiny.random_model(name, **(ARCHITECTURES | RECURRENT | SPARSE)[name] | settings)
     text, tower = copy.deepcopy(WRAPPED[name])
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(
-        name, text_config=tiny.SHAPE | text, vision_config=tower, initializer_range=0.15
+        name, text_config=tiny.SHAPE | text | settings, vision_config=tower, initializer_range=0.15
     )
     model = causal_class(config).from_config(config, attn_implementation="eager")
     return model.eval().requires_grad_(False)
