@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from backends.artifacts import records
+from backends.artifacts.projectors import is_projector
 from backends.artifacts.sources import Source, is_gguf
 
 # What a checkpoint is converted to when its source names no quantisation.
@@ -65,7 +66,8 @@ def free(source: Source, home: Path, keep: Iterable[Source] = ()) -> int:
     # A source may also be a path to one of our files, or to their folder.
     named = {each.path.resolve() for each in kept if each.is_local}
     # Another quantisation's conversion is checked against the checkpoint at every load.
-    shared = {name for name in _recorded_names(source, home, own=False) if not is_gguf(name)}
+    others = _recorded_names(source, home, own=False)
+    shared = {name for name in others if not is_gguf(name) or is_projector(name)}
 
     def is_unused(path: Path) -> bool:
         return path not in used and named.isdisjoint([path.resolve(), *path.parents])

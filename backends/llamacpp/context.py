@@ -76,7 +76,9 @@ class Context:
             entry = lib.llama_batch_ext_add_token(self._batch, chunk.slot, token)
             if entry < 0:
                 raise BackendError(f"libllama refused token {token} with status {entry}")
-            lib.llama_batch_ext_set_pos(self._batch, entry, ctypes.byref(lib.llama_pos(index - lag)))
+            lib.llama_batch_ext_set_pos(
+                self._batch, entry, ctypes.byref(lib.llama_pos(index - lag))
+            )
             if index >= first_output:
                 lib.llama_batch_ext_set_output_logits(self._batch, entry, True)
 

@@ -29,7 +29,9 @@ _HEADER_BYTES = 8
 
 
 class Memory:
-    def __init__(self, model: GGUFModel, context: Context, scratch: int, *, mrope: bool = False) -> None:
+    def __init__(
+        self, model: GGUFModel, context: Context, scratch: int, *, mrope: bool = False
+    ) -> None:
         """`scratch` is a sequence id that nothing else uses. `mrope` if it will hold such tiles."""
         self._context = context.handle
         self._cache = context.memory

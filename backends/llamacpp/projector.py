@@ -82,6 +82,5 @@ def _check_library() -> None:
         importlib.import_module("llama_cpp.mtmd_cpp")
     except (OSError, RuntimeError, AttributeError) as error:
         raise LoadError(
-            "llama-cpp-python was built without libmtmd; `make install` builds it again "
-            "(docs/install.md)"
+            "llama-cpp-python was built without libmtmd; docs/install.md says how to build it again"
         ) from error

@@ -35,7 +35,9 @@ class LlamaRuntime:
     draw = staticmethod(partial(draw_on_host, quick=kernels.quick_draw))
     mixes_adapters = False
 
-    def __init__(self, model: GGUFModel, spec: ModelSpec, context: int, tower: "LlamaTower | None" = None) -> None:
+    def __init__(
+        self, model: GGUFModel, spec: ModelSpec, context: int, tower: "LlamaTower | None" = None
+    ) -> None:
         self._model, self.tower = model, tower
         self.rewinds = not model.has_state
         self._vocab_size = model.vocab_size
@@ -96,7 +98,9 @@ class LlamaRuntime:
         """A whole pass is causal or not, so non-causal tiles have one of their own."""
         tiles = [chunk for chunk in chunks if _is_apart(chunk)]
         others = [chunk for chunk in chunks if not _is_apart(chunk)]
-        lib.llama_set_causal_attn(self._context.handle, not tiles[0].tiles[0].tile.grid.attends_both_ways)
+        lib.llama_set_causal_attn(
+            self._context.handle, not tiles[0].tiles[0].tile.grid.attends_both_ways
+        )
         try:
             logits = [self._process(tiles).copy()]
         finally:

@@ -5,11 +5,11 @@ import os
 import weakref
 from collections.abc import Callable, Iterator
 from ctypes import c_size_t, c_void_p
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from llama_cpp import mtmd_cpp as mtmd
 from PIL.Image import Image as Picture
 
 from backends.base import Detail
@@ -30,6 +30,8 @@ _NODES_BETWEEN_PAUSES = 8
 # libllama refuses a pass that has both tokens and embeddings for these.
 _UNMIXED = ("cogvlm", "deepseek41", "inkling2", "inkling2-loop")
 
+# Only after `library`, which must be the one to load ggml.
+mtmd = import_module("llama_cpp.mtmd_cpp")
 mtmd.mtmd_log_set(log_callback, c_void_p(0))
 
 

@@ -74,10 +74,10 @@ def by_libmtmd(files, parts, reply):
 
 
 def evaluate_image(tower, context, picture, position):
-    pixels = ctypes.cast(data := picture.tobytes(), ctypes.POINTER(ctypes.c_uint8))
+    pixels = ctypes.cast(picture.tobytes(), ctypes.POINTER(ctypes.c_uint8))
     bitmap, chunks = mtmd.mtmd_bitmap_init(*picture.size, pixels), mtmd.mtmd_input_chunks_init()
     marker = mtmd.mtmd_input_text(mtmd.mtmd_default_marker(), len("<__media__>"), False, True)
-    assert data and not mtmd.mtmd_tokenize(tower, chunks, marker, (ctypes.c_void_p * 1)(bitmap), 1)
+    assert not mtmd.mtmd_tokenize(tower, chunks, marker, (ctypes.c_void_p * 1)(bitmap), 1)
     start, end = position.value, ctypes.byref(position)
     assert not mtmd.mtmd_helper_eval_chunks(tower, context, chunks, start, 0, 1024, False, end)
 
@@ -103,7 +103,11 @@ def test_images_among_other_requests_give_libmtmds_logits(files):
 
 def test_a_later_question_starts_after_the_image_and_drafts(files):
     engine = tiered(files).engine
-    engine.speculator.most, engine.speculator.looks_up, engine.speculator._pricing = 4, True, Eager()
+    engine.speculator.most, engine.speculator.looks_up, engine.speculator._pricing = (
+        4,
+        True,
+        Eager(),
+    )
     opening = text(0, 20), WIDE, text(1, 20)
     for number in range(3):
         parts = *opening, text(number + 2, 30), THIN, text(8, 5)

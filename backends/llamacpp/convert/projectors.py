@@ -1,4 +1,4 @@
-"""Converts a checkpoint's vision tower, with llama.cpp's converter, to a file beside its model's."""
+"""Converts a checkpoint's vision tower, with llama.cpp's converter, to a file beside the model."""
 
 import logging
 from pathlib import Path
