@@ -93,7 +93,11 @@ class Kernels:
         sources = "".join(file.read_text() for file in FILES)
         for name in set(re.findall(r"\(\*stock_(\w+)\)", sources)):
             # A build that lacks one never calls it.
-            if self._library and hasattr(libllama, name):
+            if (
+                self._library
+                and hasattr(libllama, name)
+                and hasattr(self._library, f"stock_{name}")
+            ):
                 stock = ctypes.cast(getattr(libllama, name), ctypes.c_void_p)
                 ctypes.c_void_p.in_dll(self._library, f"stock_{name}").value = stock.value
         if self._library and self._are_called(libllama):

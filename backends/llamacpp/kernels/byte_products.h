@@ -57,7 +57,7 @@ INLINE void multiply_one(enum ggml_type type, const Product *product) {
         const uint8_t *ahead = weights_at(product, at + AHEAD + packed_bytes(type, parts));
         for (int v = 0; v < VECTORS; v++) ALL(p, parts) {
             Part part;
-            fetch_share(type, ahead, v, p);
+            fetch_share(type, ahead, v * parts + p);
             unpack(&part, type, product->weights + at, v, p);
             multiply_part(FORMATS[type].numbers, 1, 1, &part, token + p, totals + v);
         }

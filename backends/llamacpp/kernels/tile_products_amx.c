@@ -14,8 +14,11 @@
 #ifndef LOAD
 #define LOAD _tile_stream_loadd
 #endif
+#ifndef LAG
+#define LAG 2
+#endif
 #ifndef FEWEST
-#define FEWEST 17
+#define FEWEST 13
 #endif
 enum { SIDE = 16, PAIRS = PART / 2, SUM_BYTES = STRIP * sizeof(float) };
 
@@ -50,63 +53,77 @@ INLINE void convert_part(Rows rows, Numbers numbers, const Part *part, int v) {
     }
 }
 
-INLINE void convert_as(enum ggml_type type, Rows *rows, int count, const uint8_t *block, const uint8_t *ahead) {
+// Tiles 0 to 3 are the sums of up to 32 tokens, 4 and 5 their values, and 6 and 7 the weights.
+INLINE void multiply_part(const Rows rows, const Token *tokens, int count) {
+    finish_stores();
+    LOAD(4, tokens, sizeof(Token));
+    _tile_loadd(6, &rows[0][0], sizeof rows[0]);
+    _tile_dpbf16ps(0, 4, 6);
+    _tile_loadd(7, &rows[0][1], sizeof rows[0]);
+    _tile_dpbf16ps(1, 4, 7);
+    if (count <= SIDE) return;
+    LOAD(5, tokens + SIDE, sizeof(Token));
+    _tile_dpbf16ps(2, 5, 6);
+    _tile_dpbf16ps(3, 5, 7);
+}
+
+INLINE void clear_sums(void) { _tile_zero(0); _tile_zero(1); _tile_zero(2); _tile_zero(3); }
+
+#define EACH_SUM(move, totals, count) { \
+    finish_stores(); \
+    move(0, (totals)[0], SUM_BYTES); move(1, (totals)[0] + SIDE, SUM_BYTES); \
+    if ((count) > SIDE) { move(2, (totals)[SIDE], SUM_BYTES); move(3, (totals)[SIDE] + SIDE, SUM_BYTES); } \
+    finish_stores(); }
+
+// A chunk of a strip. BF16 weights are multiplied where they lie, and have no use for the room.
+typedef struct { Rows room[CHUNK]; const Rows *rows; const Token *tokens; int parts, count; } Chunk;
+
+// The tiles multiply the first 32 tokens while the vector units convert, a few parts ahead of them.
+INLINE void follow(const Chunk *chunk, int p) {
+    if (p >= LAG) multiply_part(chunk->rows[p - LAG], chunk->tokens + (p - LAG) * chunk->count, chunk->count);
+}
+
+INLINE void convert_as(enum ggml_type type, Chunk *chunk, const uint8_t *block, const uint8_t *ahead) {
     int parts = FORMATS[type].parts;
-    for (int first = 0; first < count; first += parts, block += packed_bytes(type, parts), ahead += packed_bytes(type, parts))
-        for (int v = 0; v < VECTORS; v++) ALL(p, parts) {
-            Part part;
-            fetch_share(type, ahead, v, p);
-            unpack(&part, type, block, v, p);
-            convert_part(rows[first + p], FORMATS[type].numbers, &part, v);
+    for (int first = 0; first < chunk->parts; first += parts, block += packed_bytes(type, parts), ahead += packed_bytes(type, parts))
+        ALL(p, parts) {
+            for (int v = 0; v < VECTORS; v++) {
+                Part part;
+                fetch_share(type, ahead, p * VECTORS + v);
+                unpack(&part, type, block, v, p);
+                convert_part(chunk->room[first + p], FORMATS[type].numbers, &part, v);
+            }
+            follow(chunk, first + p);
         }
 }
 
-// BF16 weights are multiplied where they lie.
-static const Rows *converted(enum ggml_type type, Rows *rows, int parts, const uint8_t *weights, const uint8_t *ahead) {
-#define CONVERT(name, ...) case GGML_TYPE_##name: convert_as(GGML_TYPE_##name, rows, parts, weights, ahead); return rows;
+static void convert(enum ggml_type type, Chunk *chunk, const uint8_t *weights, const uint8_t *ahead) {
+    chunk->rows = type == GGML_TYPE_BF16 ? (const Rows *)weights : chunk->room;
+#define CONVERT(name, ...) case GGML_TYPE_##name: return convert_as(GGML_TYPE_##name, chunk, weights, ahead);
     switch (type) { QUANTISED_FORMATS(CONVERT) default:; }
-    for (size_t at = 0; at < parts * sizeof(Rows); at += LINE) {
-        fetch(ahead + at);
-        if (type == GGML_TYPE_F16)
-            *(Words *)((char *)rows + at) = (Words)_mm512_cvtne2ps_pbh(from_halves(weights + at + 32), from_halves(weights + at));
-    }
-    return type == GGML_TYPE_F16 ? rows : (const Rows *)weights;
-}
-
-// Tiles 0 to 3 are the sums, 4 and 5 the tokens, and 6 and 7 the weights.
-INLINE void multiply_group(bool is_double, bool is_first, const Rows *rows, int parts, const Token *tokens, int step, float (*totals)[STRIP]) {
-    if (is_first) { _tile_zero(0); _tile_zero(1); }
-    else { _tile_loadd(0, totals[0], SUM_BYTES); _tile_loadd(1, totals[0] + SIDE, SUM_BYTES); }
-    if (is_double && is_first) { _tile_zero(2); _tile_zero(3); }
-    else if (is_double) { _tile_loadd(2, totals[SIDE], SUM_BYTES); _tile_loadd(3, totals[SIDE] + SIDE, SUM_BYTES); }
-    for (int p = 0; p < parts; p++, tokens += step) {
-        LOAD(4, tokens, sizeof(Token));
-        _tile_loadd(6, &rows[p][0][0], sizeof rows[p][0]);
-        _tile_dpbf16ps(0, 4, 6);
-        _tile_loadd(7, &rows[p][0][1], sizeof rows[p][0]);
-        _tile_dpbf16ps(1, 4, 7);
-        if (!is_double) continue;
-        LOAD(5, tokens + SIDE, sizeof(Token));
-        _tile_dpbf16ps(2, 5, 6);
-        _tile_dpbf16ps(3, 5, 7);
-    }
-    _tile_stored(0, totals[0], SUM_BYTES); _tile_stored(1, totals[0] + SIDE, SUM_BYTES);
-    if (is_double) { _tile_stored(2, totals[SIDE], SUM_BYTES); _tile_stored(3, totals[SIDE] + SIDE, SUM_BYTES); }
+    for (int p = 0; p < chunk->parts; follow(chunk, p++))
+        for (int pair = 0; pair < PAIRS; pair++) EACH(v, VECTORS) {
+            if (type == GGML_TYPE_F16) chunk->room[p][pair][v] = (Words)_mm512_cvtne2ps_pbh(from_halves(weights + 32), from_halves(weights));
+            fetch(ahead), weights += LINE, ahead += LINE;
+        }
 }
 
 static void multiply(const Product *product) {
-    _Alignas(LINE) Rows room[CHUNK];
-    int count = product->count;
+    _Alignas(LINE) Chunk chunk;
+    int count = chunk.count = product->count;
+    // The sums of a few tokens stay in the tiles for the whole row.
+    bool stays = count <= 2 * SIDE;
     for (int first = 0; first < product->parts; first += CHUNK) {
-        int parts = least(CHUNK, product->parts - first);
-        const uint8_t *ahead = weights_at(product, packed_bytes(product->type, first + parts) + AHEAD);
-        const Rows *rows = converted(product->type, room, parts, product->weights + packed_bytes(product->type, first), ahead);
-        const Token *tokens = (const Token *)product->tokens + first * count;
-        finish_stores();
-        for (int t = 0; t < count; t += 2 * SIDE)
-            if (count - t > SIDE) multiply_group(true, !first, rows, parts, tokens + t, count, product->totals + t);
-            else multiply_group(false, !first, rows, parts, tokens + t, count, product->totals + t);
-        finish_stores();
+        chunk.parts = least(CHUNK, product->parts - first), chunk.tokens = (const Token *)product->tokens + first * count;
+        const uint8_t *ahead = weights_at(product, packed_bytes(product->type, first + chunk.parts) + AHEAD);
+        for (int t = 0; t < count; t += 2 * SIDE) {
+            if (!first) clear_sums();
+            else if (!stays) EACH_SUM(_tile_loadd, product->totals + t, count - t);
+            if (!t) convert(product->type, &chunk, product->weights + packed_bytes(product->type, first), ahead);
+            for (int p = t ? 0 : chunk.parts - least(LAG, chunk.parts); p < chunk.parts; p++)
+                multiply_part(chunk.rows[p], chunk.tokens + p * count + t, count - t);
+            if (!stays || first + CHUNK >= product->parts) EACH_SUM(_tile_stored, product->totals + t, count - t);
+        }
     }
 }
 

@@ -75,9 +75,9 @@ INLINE void unpack(Part *part, enum ggml_type type, const uint8_t *block, int v,
     if (FORMATS[type].numbers.has_offset) part->offset = offset_of(type, block, v, p);
 }
 
-// Fetches one vector's and one part's share of the block at `block`.
-INLINE void fetch_share(enum ggml_type type, const uint8_t *block, int v, int p) {
+// Fetches the share of a block that is one vector's and one part's, which `at` counts.
+INLINE void fetch_share(enum ggml_type type, const uint8_t *block, int at) {
     int parts = FORMATS[type].parts, lines = (packed_bytes(type, parts) + LINE - 1) / LINE, shares = parts * VECTORS;
     int most = (lines + shares - 1) / shares;
-    ALL(line, most) fetch(block + ((v * parts + p) * lines / shares + line) * LINE);
+    ALL(line, most) fetch(block + (at * lines / shares + line) * LINE);
 }
