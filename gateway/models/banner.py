@@ -34,9 +34,10 @@ def _describe(model: ManagedModel) -> str:
     if (info := model.info) is None or model.served is None:
         state = "failed to load" if model.failure else "loads on first use"
         return f"{model.settings.source} ({state})"
+    context = f"{info.context} tokens, " if info.context else ""
     return (
         f"{model.settings.source} ({info.quantization}, {info.size_bytes / 1e6:,.0f} MB, "
-        f"{info.context} tokens, {info.backend} on {info.device})"
+        f"{context}{info.backend} on {info.device})"
     )
 
 
@@ -59,6 +60,12 @@ def _example_call(model: ManagedModel) -> list[str]:
     if model.info and model.info.task == "rerank":
         body = f'{{"model": {name}, "query": "A pet", "documents": ["A cat", "A car"]}}'
         return [f'print(client.post("/rerank", body={body}, cast_to=object))']
+    if model.info and model.info.task == "transcribe":
+        arguments = f'model={name}, file=open("speech.mp3", "rb")'
+        return [f"print(client.audio.transcriptions.create({arguments}).text)"]
+    if model.info and model.info.task == "speak":
+        arguments = f'model={name}, voice="alloy", input="Hello!"'
+        return [f'client.audio.speech.create({arguments}).write_to_file("speech.mp3")']
     if model.served and model.served.chat.problem:
         call = f'client.completions.create(model={name}, prompt="Once upon", max_tokens=32)'
         return [f"print({call}.choices[0].text)"]
