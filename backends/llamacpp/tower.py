@@ -25,6 +25,9 @@ from backends.system.hardware import usable_cores
 _LOW_DETAIL_SIDE = 512
 # The usual sizes of a tile. A picture of that size is not cut.
 _TILE_SIDES = (448, 384, 336, 224)
+# For a model that cuts up any picture. Its overview is square anyway, and the tiles that are not
+# used take less time to prepare.
+_ONE_ROW = 4 * _LOW_DETAIL_SIDE, _LOW_DETAIL_SIDE
 # Pausing splits the graph, so it is not done after every node.
 _NODES_BETWEEN_PAUSES = 8
 # libllama refuses a pass that has both tokens and embeddings for these.
@@ -128,7 +131,7 @@ class LlamaTower:
         if detail == "low":
             size = _scaled(size, min(1, _LOW_DETAIL_SIDE / max(size)))
             sizes = (size, *((side, side) for side in _TILE_SIDES))
-            size = next((s for s in sizes if len(_Chunks(self.handle, s).tiles) == 1), size)
+            size = next((s for s in sizes if len(_Chunks(self.handle, s).tiles) == 1), _ONE_ROW)
         if self._is_causal:
             return size
         # The whole tile must fit in one pass. Gemma 4's has more tokens for a larger picture.
