@@ -13,7 +13,6 @@ from backends.planning.survey import Survey, surveyed
 from backends.pytorch.footprint import Footprint, wanted_cache
 from backends.pytorch.quantized.grouping import measure
 from backends.pytorch.quantized.schemes import label_of, scheme_of, settings_of
-from backends.pytorch.seeing import with_sight
 from backends.spec import ModelSpec
 from backends.system.hardware import free_cuda_memory
 
@@ -53,7 +52,7 @@ def _as_quantized(shape: Shape, checkpoint: Checkpoint, spec: ModelSpec, width: 
 def survey(spec: ModelSpec, folder: Path) -> Survey:
     """The device and the dtype are those that `devices.py` is likely to choose."""
     checkpoint = Checkpoint(folder)
-    info = with_sight(configs.describe(checkpoint, spec, "torch"), spec, checkpoint)
+    info = configs.describe(checkpoint, spec, "torch")
     kind, _, index = spec.device.partition(":")
     cards = free_cuda_memory() if kind in ("auto", "cuda") else []
     cards = cards[int(index) if index.isdigit() else 0 :][: spec.tensor_parallel]
