@@ -1,20 +1,26 @@
 """Images under the scripted runtime, which checks each tile's place and each cut of its cache."""
 
+import os
+import queue
 import threading
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from backends.base import Ask, Sampling, Score, Stretch
+from backends.base import Ask, Image, Sampling, Score, Stretch
 from backends.engine import generation, spans
 from backends.engine.encoding import Encoding
 from backends.errors import BackendError, RequestError
+from backends.process import wire
+from backends.process.preparation import Preparer
 from tests.support import scripted
 from tests.support.driving import Eager, assert_idle, finish, greedy, run
 from tests.support.scripted import CACHE_KINDS, ScriptedRuntime, ScriptedTower
 from tests.support.sight import asking, plain, tokens_of
+from tests.support.tiers import Tiered, saved_files, source, text
 
 RED, BLUE, WIDE = plain("red"), plain("blue"), plain("lime", 256)
 
@@ -219,3 +225,37 @@ def test_crowding_changes_no_reply(requests, kind, is_causal, batch_tokens):
     outcomes = finish(engine, events)
     assert all(outcomes[job].texts == expected[job] for job in expected if job)
     assert_idle(engine, engine.runtime)
+
+
+def tiered_and_seeing(folder):
+    runtime = ScriptedRuntime(2048, batch_tokens=512)
+    runtime.tower = ScriptedTower(tokens=100)
+    return Tiered(folder, runtime)
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda file: os.truncate(file, 100)])
+def test_a_restore_that_would_end_inside_a_tile_ends_before_it(tmp_path, damage):
+    """The tiles lie from 205 to 605, and a saved piece has 256 tokens."""
+    first, parts = tiered_and_seeing(tmp_path), (text(0, 200), WIDE, b"?")
+    [expected] = run(first.engine, asking(first.engine, *parts))
+    first.close()
+    again = tiered_and_seeing(tmp_path)
+    [outcome] = run(again.engine, asking(again.engine, *parts))
+    assert (source(outcome), again.runtime.tower.encoded) == (("disk", 611), [])
+    again.close()
+    damage(min(saved_files(tmp_path), key=lambda file: file.stat().st_size))
+    last = tiered_and_seeing(tmp_path)
+    [outcome] = run(last.engine, asking(last.engine, *parts))
+    assert (source(outcome), outcome.texts) == (("disk", 505), expected.texts)
+
+
+def test_a_worker_lays_out_an_image_that_it_has_not_seen_and_compiles_the_grammar():
+    engine, ready = seeing(), queue.SimpleQueue()
+    request = asking(seeing(), RED, b"?", grammar='start: "yes"')
+    preparer = Preparer(engine.tokenizer, ready.put, engine.sight)
+    assert preparer.take(wire.Submit(0, request))
+    prepared = ready.get(timeout=60).request
+    assert engine.sight.knows("", [RED])
+    assert run(engine, prepared)[0].texts[0] == "yes"
+    preparer.take(wire.Submit(1, replace(request, images=[Image.of(RED.data[:40])])))
+    assert ready.get(timeout=60).fault == "request"

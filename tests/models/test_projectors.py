@@ -12,6 +12,8 @@ from backends.artifacts import storage
 from backends.artifacts.projectors import choose_projector
 from backends.errors import LoadError
 from backends.llamacpp import loader
+from backends.llamacpp.convert.official.job import ConverterError
+from backends.llamacpp.projector import find_projector
 from backends.spec import ModelSpec
 from tests.support.driving import greedy, run
 from tests.support.hub import REPO, hub_in_process
@@ -155,3 +157,26 @@ def test_installing_replaces_a_build_without_libmtmd_but_loses_no_gpu(
     result = subprocess.run(command, env=variables, capture_output=True, text=True, check=True)
     assert (programs / "installed").read_text().strip() == expected
     assert ("reads no images" in result.stderr) == (expected == "lean")
+
+
+@pytest.mark.heavy
+def test_a_tower_that_cannot_be_converted_is_tried_again_only_by_a_pull(tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text('{"vision_config": {"depth": 1}}')
+    (tmp_path / "model.safetensors").touch()
+    (tmp_path / "home" / "models").mkdir(parents=True)
+    spec, jobs = spec_of(tmp_path), []
+
+    def convert(job):
+        jobs.append(job)
+        if len(jobs) == 1:
+            raise ConverterError("an unknown tower", is_lasting=True)
+        write_mmproj(job.output)
+
+    monkeypatch.setattr("backends.llamacpp.convert.official.running.run", convert)
+    monkeypatch.setattr("backends.llamacpp.convert.projectors.source_tree", lambda: tmp_path)
+    assert find_projector(spec, tmp_path / "home", fetch=False).is_to_come
+    for _ in range(2):
+        assert "an unknown tower" in find_projector(spec, tmp_path / "home").why_not
+    for retry in (True, False):
+        assert find_projector(spec, tmp_path / "home", retry=retry).path.exists()
+    assert [job.is_projector for job in jobs] == [True, True]
