@@ -170,5 +170,13 @@ def _either(condition, first, second, mask):
 @triton.jit
 def _for_pool(values, pool):
     if pool.dtype.element_ty == tl.float8e4nv:
-        values = tl.clamp(values.to(tl.float32), -448.0, 448.0)
+        values = to_fp8(values.to(tl.float32))
     return values.to(pool.dtype.element_ty)
+
+
+@triton.jit
+def to_fp8(values):
+    """Rounded to even beforehand, since Triton's interpreter drops a carry into the exponent."""
+    bits = tl.clamp(values, -448.0, 448.0).to(tl.int32, bitcast=True)
+    rounded = (bits + 0x7FFFF + (bits >> 20 & 1)) >> 20 << 20
+    return rounded.to(tl.float32, bitcast=True).to(tl.float8e4nv)

@@ -51,6 +51,7 @@ def load_weights(
     if spec.tensor_parallel > 1:
         place = {"distributed_config": DistributedConfig(tp_size=spec.tensor_parallel)}
     options = {"dtype": dtype, "attn_implementation": attention, "output_loading_info": True}
+    options["ignore_mismatched_sizes"] = True
     try:
         model, report = _from_pretrained(spec, folder, kind, device, options | place)
     except SafetensorError as error:
@@ -60,6 +61,8 @@ def load_weights(
     # transformers would fill these with random numbers. An embedder never uses its pooler.
     if absent := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
         raise LoadError(f"the weights in {folder} lack {absent[0]} ({len(absent)} tensors in all)")
+    for name, stored, wanted in sorted(report["mismatched_keys"]):
+        raise LoadError(f"{name} is {list(stored)}, and its config says {list(wanted)}")
     return model.eval().requires_grad_(False)
 
 

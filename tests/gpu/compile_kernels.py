@@ -2,12 +2,22 @@
 
 import sys
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from backends.pytorch import expert_kernels, kernels, layer_kernels, recurrence_kernels
+from backends.pytorch import (
+    expert_kernels,
+    kernels,
+    layer_kernels,
+    recurrence_kernels,
+    sampler_kernels,
+)
 from backends.pytorch.attention import Layer
+from backends.pytorch.quantized import kernels as quantized
+from backends.pytorch.quantized.matrix import Matrix
+from backends.pytorch.quantized.products import tile
 from backends.pytorch.triton_method import block_tokens, constants
 from backends.pytorch.triton_ops import row_tile
 
@@ -32,8 +42,8 @@ def attend(layer, dtype, tokens, splits, in_int8=(), horizons=False):
 
 
 def around_attention():
-    tile = {name: row_tile(4096)[name] for name in ("ROWS", "COLUMNS")}
-    row = {"INPUTS": 4096, "OUTPUTS": 14336, "GATED": True, "ADDS": True} | tile
+    sizes = {name: row_tile(4096)[name] for name in ("ROWS", "COLUMNS")}
+    row = {"INPUTS": 4096, "OUTPUTS": 14336, "GATED": True, "ADDS": True} | sizes
     heads = {"HEADS": 32, "KV_HEADS": 8, "SIZE": 128, "PADDED_HALF": 64, "BLOCK_HEADS": 8}
     blocks = {"HEADS": 16, "SIZE": 128, "PADDED_BLOCKS": 4, "BLOCK": 32}
     return [
@@ -46,7 +56,7 @@ def around_attention():
 
 
 def states_and_experts():
-    """Qwen3.5's and Granite 4's recurrences, and gpt-oss's experts for a few tokens and for many."""
+    """Qwen3.5's and Granite 4's recurrences, and gpt-oss's experts for few tokens and for many."""
     scan = ["*fp32"] * 2 + ["*bf16", "*fp32", "*bf16", "*fp32", "*bf16", *["*i64"] * 3, "i32"]
     rules = [(16, 128, 48, 128, 256, True), (1, 128, 128, 64, 256, False)]
     product = ["*bf16", "*bf16", "*i32", "*bf16", *["i32"] * 3]
@@ -56,6 +66,62 @@ def states_and_experts():
             (expert_kernels.multiply, product, expert_kernels.constants(rows, 32, 2880, 5760, 2))
             for rows in (4, 8192)
         ),
+    ]
+
+
+def on_quantized(capability):
+    """Each kind of code and each kernel at least once, with the tiles that `Kernels` gives."""
+    fp8 = "*i8" if capability >= 89 else "*u8"
+
+    def held(kind, inputs, group, types, rows, columns):
+        codes = torch.empty(1, inputs // (2 if kind.endswith("4") else 1))
+        fixed = tile(Matrix(kind, codes, torch.empty(1, inputs // group), group), rows, columns)
+        absent = {
+            n: None for n, each in zip(("zeros", "table"), types[2:], strict=True) if not each
+        }
+        return list(filter(None, types)), fixed | absent | {"OUTPUTS": 4096}
+
+    def row(*matrix, columns, order=False):
+        types, fixed = held(*matrix, 4, columns)
+        fixed |= {"GATED": True, "ADDS": True} | ({} if order else {"order": None})
+        return (
+            quantized.project_row,
+            ["*bf16", *types, *["*i32"] * order, *["*bf16"] * 3, "fp32"],
+            fixed,
+        )
+
+    def product(*matrix, rows, tokens, experts=1):
+        types, fixed = held(*matrix, rows, 128)
+        fixed |= {"EXPERTS": experts, "TOKENS": tokens} | ({"ends": None} if experts == 1 else {})
+        return (
+            quantized.product,
+            ["*bf16", *types, *["*i32"] * (experts > 1), "*bf16", "i32"],
+            fixed,
+        )
+
+    by_row = "fp8", 14336, 14336, [fp8, "*fp32", None, None]
+    int4 = "int4", 4096, 64, ["*i32", "*bf16", "*i8", None]
+    nf4_types, nf4 = held("table4", 4096, 64, ["*i32", "*fp32", None, "*fp32"], 4, 1024)
+    return [
+        row(*by_row, columns=2048),
+        row(*int4, columns=4096, order=True),
+        product(*int4, rows=64, tokens=64),
+        product("int8", 4096, 4096, ["*i8", "*fp32", None, None], rows=32, tokens=16),
+        product("mxfp4", 2880, 32, ["*i32", "*u8", None, None], rows=64, tokens=16, experts=32),
+        (quantized.unpack, [*nf4_types, "*bf16"], nf4),
+        (sampler_kernels.search, ["*fp32"] * 3 + ["*i64"], {"SIZE": 128256, "BLOCK": 2048}),
+    ]
+
+
+def in_fp8():
+    """Triton has the type only from compute capability 8.9."""
+    kernel, types, fixed = attend(LLAMA, "bf16", 1, 16)
+    rotate, given, heads = around_attention()[3]
+    sizes = {"SIZE": 14336, "PADDED_SIZE": 16384}
+    return [
+        (kernel, [types[0], "*fp8e4nv", "*fp8e4nv", *types[3:]], fixed),
+        (rotate, [*given[:5], "*fp8e4nv", *given[6:]], heads),
+        (quantized.round_to_fp8, ["*bf16", "*fp8e4nv", "*fp32"], sizes),
     ]
 
 
@@ -74,6 +140,8 @@ def main(capability):
         attend(GEMMA, "bf16", block_tokens([GEMMA]), 1, horizons=True),
         *around_attention(),
         *states_and_experts(),
+        *on_quantized(capability),
+        *(in_fp8() if capability >= 89 else []),
     ]:
         given = dict(zip((n for n in kernel.arg_names if n not in fixed), types, strict=True))
         signature = {name: given.get(name, "constexpr") for name in kernel.arg_names}

@@ -57,7 +57,7 @@ def test_projections_match_torch(dtype, tokens, inputs, outputs, bias):
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "size", "norms"), [(9, 3, 24, 2), (4, 2, 64, 0)])
-@pytest.mark.parametrize("kind", ["auto", "float16", "mixed", "int8"])
+@pytest.mark.parametrize("kind", ["auto", "float16", "mixed", "int8", "fp8"])
 def test_rotating_and_storing_matches_torch(dtype, kind, heads, kv_heads, size, norms):
     qkv = random(dtype, 3, heads + 2 * kv_heads, size)
     turns = random(dtype, 1, 3, size // 2).repeat(1, 1, 2)
@@ -74,4 +74,13 @@ def test_rotating_and_storing_matches_torch(dtype, kind, heads, kv_heads, size, 
         results.append([query, *pool.read(every_cell, dtype)])
     for actual, expected in zip(*results, strict=True):
         # A last bit of difference may round to the next step of int8.
-        assert_close(actual, expected, 0 if kind == "auto" else 3e-3)
+        assert_close(actual, expected, {"auto": 0, "fp8": 2e-2}.get(kind, 3e-3))
+
+
+@pytest.mark.parametrize("kind", [TritonOps, LayerOps])
+def test_an_fp8_cache_cuts_large_numbers_down_to_its_largest(dtype, kind):
+    cells, pool = torch.tensor([0], device=DEVICE), Pool((1, 1, 16), dtype, DEVICE, "fp8")
+    qkv, turns = random(dtype, 1, 3, 16).sign() * 5000, torch.zeros(1, 1, 16).to(DEVICE, dtype)
+    kind(cells).rotate_and_store(qkv.clone(), [], (turns.cos(), turns.sin()), pool)
+    assert torch.equal(torch.cat(pool.read(cells, dtype), 1), qkv[:, 1:].sign() * 448)
+    assert pool.size_bytes == 2 * 16

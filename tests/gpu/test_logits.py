@@ -46,7 +46,7 @@ def test_half_precision_stays_close(dtype):
     assert worst_error(*pair("qwen3", dtype, path=path), 30) < 0.3
 
 
-@pytest.mark.parametrize("kv_cache", ["int8", "mixed"])
+@pytest.mark.parametrize("kv_cache", ["int8", "mixed", "fp8"])
 @pytest.mark.parametrize(
     ("model_type", "path"),
     [
@@ -58,7 +58,8 @@ def test_half_precision_stays_close(dtype):
 def test_a_quantised_cache_stays_close(model_type, path, kv_cache):
     if path != "sdpa":
         pytest.importorskip("triton")
-    assert 1e-3 < worst_error(*pair(model_type, path=path, kv_cache=kv_cache), 30) < 0.15
+    error = worst_error(*pair(model_type, path=path, kv_cache=kv_cache), 30)
+    assert 1e-3 < error < (0.7 if kv_cache == "fp8" else 0.15)
 
 
 @pytest.mark.heavy

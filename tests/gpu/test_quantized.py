@@ -174,4 +174,6 @@ def test_many_rows_are_multiplied_in_fp8(products):
     expected = matrix.product(inputs.float())
     errors = (actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-9)
     assert errors.mean() > 0.01
-    assert errors.max() < 0.2
+    assert errors.max() < 0.05
+    [checked] = products.checked_kernels([matrix], HALF)
+    assert torch.equal(checked.product(inputs).float(), actual)

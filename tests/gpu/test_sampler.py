@@ -10,7 +10,7 @@ from backends.base import Sampling
 from backends.engine.draws import Draw, draw_on_host
 from backends.engine.sampler import Sampler, filtered, log_probabilities, most_likely
 from backends.errors import LoadError
-from backends.pytorch.device_sampler import draw_on_device
+from backends.pytorch.device_sampler import checked_search, draw_on_device, within_top_p
 from tests.support.kernels import require_kernels
 from tests.support.torch_models import DEVICE
 
@@ -171,3 +171,27 @@ def test_the_logprobs_that_are_asked_for_come_back_in_order(draw):
     assert first.asked == pytest.approx(expected[0, [7, 3, 7]].tolist(), abs=1e-4)
     assert last.asked == pytest.approx([expected[3, 299].item()], abs=1e-4)
     assert (broken, list(plain.asked)) == (None, [])
+
+
+@pytest.mark.parametrize("spread", [0.1, 4])
+@pytest.mark.parametrize("as_kernel", [False, pytest.param(True, marks=pytest.mark.heavy)])
+def test_top_p_picks_what_a_full_sort_would_with_the_same_noise(spread, as_kernel):
+    if as_kernel:
+        pytest.importorskip("triton")
+    torch.manual_seed(0)
+    top_p = torch.tensor([0, 0.01, 0.3, 0.6, 0.95], dtype=torch.float64).repeat(2)[:, None]
+    weights = (spread * torch.randn(len(top_p), 9000)).softmax(-1)
+    keys = weights / torch.empty_like(weights).exponential_()
+    ordered = weights.double().sort(descending=True).values
+    lightest = ordered.gather(1, (ordered.cumsum(-1) < top_p).sum(-1, keepdim=True))
+    expected = (keys * (weights >= lightest)).argmax(-1)
+    search = checked_search(DEVICE) if as_kernel else within_top_p
+    actual = search(*(each.to(DEVICE) for each in (weights, keys, top_p[:, 0].float())))
+    assert actual.tolist() == expected.tolist() != keys.argmax(-1).tolist()
+
+
+def test_top_p_sorts_nothing():
+    draws = [Draw(Sampler(Sampling(top_p=0.5), [0]))]
+    with patch.object(torch.Tensor, "sort") as sort, patch.object(torch.Tensor, "topk") as topk:
+        [drawn] = draw_on_device(torch.tensor([[0.0, 9, 1]], device=DEVICE), draws)
+    assert (drawn.token, sort.called, topk.called) == (1, False, False)

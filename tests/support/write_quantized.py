@@ -8,6 +8,7 @@ Beside each are the logits of its weights as that library unpacks them. Nothing 
 part in either. The one exception is MXFP4, whose writer needs a GPU: its codes are random.
 """
 
+import argparse
 import copy
 import json
 import shutil
@@ -208,16 +209,25 @@ WRITERS = {
 }
 
 
-def main(names):
-    for name in names or WRITERS:
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=WRITERS)
+    parser.add_argument("--model", help="one to quantise in place of the tiny ones")
+    parser.add_argument("--output", type=Path, default=FOLDER)
+    given = parser.parse_args()
+    for name in given.names:
         model_type, write = WRITERS[name]
-        shutil.rmtree(folder := FOLDER / name, ignore_errors=True)
-        shape = _SHAPE | _OWN.get(model_type, {})
-        model = tiny.random_model(model_type, torch.bfloat16, **shape)
+        shutil.rmtree(folder := given.output / name, ignore_errors=True)
+        if given.model:
+            model = _load(given.model)
+            transformers.AutoTokenizer.from_pretrained(given.model).save_pretrained(folder)
+        else:
+            shape = _SHAPE | _OWN.get(model_type, {})
+            model = tiny.random_model(model_type, torch.bfloat16, **shape)
         model.to(torch.bfloat16).save_pretrained(folder)
         np.save(folder / "logits.npy", tiny.reference_logits(write(folder), TOKENS))
         (folder / "generation_config.json").unlink()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

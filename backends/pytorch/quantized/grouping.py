@@ -68,6 +68,7 @@ def _stored_size(parts: dict[str, Any], scheme: Scheme) -> tuple[int, int]:
     is_packed = role != "weight" or "absmax" in parts
     # Zeros are unpacked, and scales are spelt out for each row.
     held += (sizes.get("qzeros", 0) + sizes.get("zero_point", 0)) * max(1, 8 // scheme.bits)
+    held += sizes.get("g_idx", 0) * scheme.reorders
     if "absmax" in parts:
         held += 4 * math.prod(parts["absmax"]["shape"])
     elif is_packed:

@@ -7,6 +7,8 @@ They take a row in spans: runs of up to 16 bytes that have one scale, and that o
 import triton
 import triton.language as tl
 
+from backends.pytorch.layer_kernels import to_fp8
+
 
 @triton.jit
 def _read(
@@ -30,34 +32,42 @@ def _read(
     scale = tl.load(scales + groups, mask=wanted, other=0)
     if KIND == "fp8" or KIND == "int8":
         places = (rows[:, None] * INPUTS + starts[None, :])[:, :, None] + tl.arange(0, SPAN)
-        octets = tl.load(codes + places, mask=wanted[:, :, None], other=0)
-        values = _from_fp8(octets) if KIND == "fp8" else _from_small(octets, 128.0)
+        fields = tl.load(codes + places, mask=wanted[:, :, None], other=0)
     else:
-        firsts = rows[:, None] * (INPUTS // 2) + (at // 2 + tl.arange(0, SPANS) * (SPAN // 2))
-        places = firsts[:, :, None] + tl.arange(0, SPAN // 2)
-        octets = tl.load(codes + places, mask=wanted[:, :, None], other=0).to(tl.int32)
-        nibbles = tl.interleave(octets & 15, octets >> 4)
-        if KIND == "int4":
-            values = _from_small(nibbles, 0.0)
-        elif KIND == "table4":
-            values = tl.load(table + nibbles)
-        else:
-            # E2M1 is a float16 with its exponent's high bits clear, and so 2^14 too small.
-            bits = ((nibbles & 7) << 9 | (nibbles & 8) << 12).to(tl.uint16)
-            values = bits.to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
-            scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
-    if zeros is not None:
-        values -= tl.load(zeros + groups, mask=wanted, other=0).to(tl.float32)[:, :, None]
-    elif KIND == "int4":
-        values -= 8.0
+        firsts = rows[:, None] * (INPUTS // 8) + (at // 8 + tl.arange(0, SPANS) * (SPAN // 8))
+        places = firsts[:, :, None] + tl.arange(0, SPAN // 8)
+        fields = _nibbles(tl.load(codes + places, mask=wanted[:, :, None], other=0))
+    if KIND == "fp8":
+        values = _from_fp8(fields)
+    elif KIND == "table4":
+        values = tl.load(table + fields)
+    elif KIND == "mxfp4":
+        # E2M1 is a float16 with its exponent's high bits clear, and so 2^14 too small.
+        bits = ((fields & 7) << 9 | (fields & 8) << 12).to(tl.uint16)
+        values = bits.to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
+        scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    else:
+        zero = tl.full(groups.shape, 8 if KIND == "int4" else 0, tl.int32)
+        if zeros is not None:
+            zero = tl.load(zeros + groups, mask=wanted, other=0).to(tl.int32)
+        values = _as_float(fields.to(tl.int32)) - _as_float(zero)[:, :, None]
     return values, scale.to(tl.float32)
 
 
 @triton.jit
-def _from_small(integers, OFFSET: tl.constexpr):
-    """Added to the bits of 2^23, since a GPU converts integers at a fraction of its speed."""
-    bits = integers.to(tl.int32) + (0x4B000000 + int(OFFSET))
-    return bits.to(tl.float32, bitcast=True) - (8388608.0 + OFFSET)
+def _nibbles(words):
+    """The eight of each word in order, which interleaving keeps in one thread."""
+    first = tl.interleave(words & 15, words >> 16 & 15)
+    second = tl.interleave(words >> 4 & 15, words >> 20 & 15)
+    third = tl.interleave(words >> 8 & 15, words >> 24 & 15)
+    fourth = tl.interleave(words >> 12 & 15, words >> 28 & 15)
+    return tl.interleave(tl.interleave(first, third), tl.interleave(second, fourth))
+
+
+@triton.jit
+def _as_float(integers):
+    """Too large by 1.5 * 2^23. A true conversion runs at a fraction of a GPU's speed."""
+    return (integers + 0x4B400000).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -219,4 +229,4 @@ def round_to_fp8(inputs, output, scales, SIZE: tl.constexpr, PADDED_SIZE: tl.con
     values = values.to(tl.float32)
     scale = tl.maximum(tl.max(tl.abs(values), 0), 1e-12) / 448.0
     tl.store(scales + token, scale)
-    tl.store(output + token * SIZE + columns, (values / scale).to(tl.float8e4nv), columns < SIZE)
+    tl.store(output + token * SIZE + columns, to_fp8(values / scale), columns < SIZE)

@@ -86,7 +86,7 @@ class Loading:
         if quantizer.failure:
             raise quantizer.failure
         for name, place in self._places.items():
-            matrix = self._gather(name, place) if place.sources else quantizer.matrices.pop(name)
+            matrix = self._gather(place) if place.sources else quantizer.matrices.pop(name)
             if matrix.shape != place.upright:
                 raise LoadError(f"{name} is {matrix.shape}, and its config says {place.upright}")
             _install(model, name, matrix, dtype)
@@ -109,6 +109,9 @@ class Loading:
             elif target in known:
                 # A table or a router, which the model reads as a tensor.
                 self.state[name] = self._read(name).dense(known[target].dtype)
+        for target, place in self._places.items():
+            if set(place.sources) not in (set(), {None}, set(range(place.shape[0]))):
+                raise LoadError(f"only some of the experts in {target} are there and quantised")
 
     def _add_source(self, place: _Place, name: str, converter: Any, pattern: str | None) -> None:
         steps = [type(each).__name__ for each in converter.operations] if converter else []
@@ -122,12 +125,10 @@ class Loading:
         else:
             raise _unreadable(name)
 
-    def _gather(self, target: str, place: _Place) -> Matrix:
+    def _gather(self, place: _Place) -> Matrix:
         if None in place.sources:
             return self._read(place.sources[None][0], place)
         experts = [place.sources[index] for index in range(place.shape[0])]
-        if not all(experts):
-            raise LoadError(f"only some of the experts in {target} are quantised")
         return stack([join([self._read(each[at]) for at in sorted(each)]) for each in experts])
 
     def _read(self, name: str, place: _Place | None = None) -> Matrix:

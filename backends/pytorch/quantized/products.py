@@ -49,6 +49,8 @@ class Kernels:
         codes = matrix.codes
         if matrix.kind == "fp8":
             codes = codes.view(torch.int8 if has_fp8(codes.device) else torch.uint8)
+        elif matrix.is_packed:
+            codes = codes.view(torch.int32)
         self._held = codes, matrix.scales, matrix.zeros, matrix.table
 
     def project_row(

@@ -28,6 +28,8 @@ class Scheme:
     rounds_inputs: bool = False
     # GPTQ's first format stores each zero less one.
     zero_offset: int = 0
+    # Whether a group's inputs are scattered.
+    reorders: bool = False
 
 
 def settings_of(config: dict[str, Any]) -> dict[str, Any]:
@@ -67,7 +69,8 @@ def _awq_or_gptq(method: str, settings: dict[str, Any]) -> Scheme:
     layout = str(named or settings.get("format") or formats[0]).lower()
     _require(method, "format", "marlin" if settings.get("is_marlin_format") else layout, formats)
     _require(method, "bits", bits := settings.get("bits", 4), [4] if method == "awq" else [4, 8])
-    return Scheme(method, f"{method.upper()}-INT{bits}", bits, zero_offset=int(layout == "gptq"))
+    label, reorders = f"{method.upper()}-INT{bits}", bool(settings.get("desc_act"))
+    return Scheme(method, label, bits, zero_offset=int(layout == "gptq"), reorders=reorders)
 
 
 def _compressed_tensors(settings: dict[str, Any]) -> Scheme:
@@ -93,6 +96,7 @@ def _compressed_tensors(settings: dict[str, Any]) -> Scheme:
         min(each["num_bits"] for each in weights),
         blocks[0] if blocks else None,
         rounds_inputs=all(group.get("input_activations") for group in groups),
+        reorders=any(each.get("actorder") in ("group", True) for each in weights),
     )
 
 
