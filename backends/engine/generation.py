@@ -14,14 +14,12 @@ from backends.engine.drafts.speculator import Drafts, Speculator
 from backends.engine.drafts.undo import Undo
 from backends.engine.grammar_shares import GrammarShares
 from backends.engine.outcome import Outcome, Reader
-from backends.engine.pace import LONGEST_STEP_SECONDS
 from backends.engine.progress import Progress
 from backends.engine.runtime import CacheFullError, Chunk, OutOfMemoryError, Runtime, Tokenizer
 from backends.engine.scheduler import Scheduler
 from backends.engine.scoring import Branch, Spellings, Tree
 from backends.engine.seeds import SeedMemory
 from backends.engine.sequence import Sequence
-from backends.engine.spans import Span
 from backends.engine.stream_shares import StreamShares
 from backends.errors import BackendError, RequestError
 
@@ -33,8 +31,6 @@ if TYPE_CHECKING:
 STREAM_REPORT_SECONDS = 0.03
 # A job with nothing to stream reports too, so that a crash loses little of its count.
 QUIET_REPORT_SECONDS = 0.5
-# Between two steps, images get as long as the last step took, and at least this.
-ENCODING_SECONDS = 0.1
 
 
 @dataclass
@@ -74,7 +70,9 @@ class GenerationEngine:
     def add(self, job: int, request: Generate | Score, arrived: float) -> None:
         progress = Progress(job, arrived)
         try:
-            spans = self._find_images(request)
+            if request.images and not self.sight:
+                raise RequestError("this model takes no images")
+            spans = self.sight.find_all(request) if self.sight and request.images else []
         except BackendError as error:
             self._refusals.append(progress.report(done=True, error=error))
             return
@@ -109,24 +107,10 @@ class GenerationEngine:
     def step(self) -> list[Event]:
         events, self._refusals = self._refusals, []
         if self.sight:
-            last = min(self.scheduler.pace.last_step_seconds, LONGEST_STEP_SECONDS)
-            failures = self.sight.work(self.scheduler.running, max(ENCODING_SECONDS, last))
-            for sequence in failures:
-                if sequence in self._choices:
-                    events += self._fail([sequence], failures[sequence])
+            running, pace = self.scheduler.running, self.scheduler.pace
+            if failure := self.sight.work(running, pace.last_step_seconds):
+                events += self._fail(*failure)
         return events + self._pass() if self._jobs else events
-
-    def _find_images(self, request: Generate | Score) -> list[list[Span]]:
-        if not request.images:
-            return []
-        if not self.sight:
-            raise RequestError("this model takes no images")
-        prompts = request.prompts if isinstance(request, Generate) else request.inputs
-        if isinstance(request, Generate) and (
-            request.score_prompt or min(p[-1] for p in prompts) < 0
-        ):
-            raise RequestError("a prompt with an image must end in text, and cannot be scored")
-        return [self.sight.find(request.scope, request.images, array("i", p)) for p in prompts]
 
     def _pass(self) -> list[Event]:
         may_draft = True

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Container
 from typing import TYPE_CHECKING
 
-from backends.engine.batch import Batch as Batch
+from backends.engine.batch import Batch
 from backends.engine.pace import Pace
 from backends.engine.prefix_cache import PrefixCache
 from backends.engine.runtime import Adapts, Runtime

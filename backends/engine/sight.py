@@ -14,8 +14,9 @@ from typing import Any
 from cachetools import LRUCache, cached
 from PIL.Image import Image as Picture
 
-from backends.base import Image
+from backends.base import Generate, Image, Score
 from backends.engine.encoding import Encoding
+from backends.engine.pace import LONGEST_STEP_SECONDS
 from backends.engine.runtime import Tower
 from backends.engine.sequence import Sequence
 from backends.engine.spans import Layout, Span, find_spans
@@ -29,9 +30,14 @@ _KEPT_PIXELS = 2**24
 # Each holds its pixels meanwhile.
 _MOST_AT_ONCE = 4
 _POLL_SECONDS = 0.005
+# Between two steps, images get as long as the last step took, and at least this.
+TURN_SECONDS = 0.1
+# Beside live replies, the images of batches get one part of the time in this many.
+_BACKGROUND_PARTS = 16
 
 # A scope and an image. One scope must not learn by the clock what another has sent.
 Key = tuple[str, Image]
+Failure = tuple[list[Sequence], BackendError]
 
 
 @dataclass
@@ -39,6 +45,10 @@ class _Task:
     owner: str
     encoding: Encoding
     sequences: set[Sequence] = field(default_factory=set)
+
+    @property
+    def is_background(self) -> bool:
+        return all(each.background for each in self.sequences)
 
 
 class Sight:
@@ -51,6 +61,7 @@ class Sight:
         self._kept = LRUCache[Key, list[Any]](KEPT_EMBEDDING_BYTES, _size_bytes)
         # The next to have a turn comes first.
         self._tasks: dict[Key, _Task] = {}
+        self._background_due = 0.0
 
     def tokenize(self, scope: str, image: Image) -> list[int]:
         """For any thread. It is slow unless the image is known."""
@@ -63,18 +74,29 @@ class Sight:
     def find(self, scope: str, images: Iterable[Image], tokens: "array[int]") -> list[Span]:
         return find_spans(tokens, {image: self._layout(scope, image) for image in images})
 
-    def work(self, running: list[Sequence], seconds: float) -> dict[Sequence, BackendError]:
-        """Gives sequences what they wait for, and encodes for a while. Returns those that fail."""
-        deadline, failures = time.monotonic() + seconds, {}
+    def find_all(self, request: Generate | Score) -> list[list[Span]]:
+        """For each prompt or stretch."""
+        if isinstance(request, Score):
+            prompts = request.inputs
+        elif request.score_prompt or any(each[-1] < 0 for each in request.prompts):
+            raise RequestError("a prompt with an image must end in text, and cannot be scored")
+        else:
+            prompts = request.prompts
+        return [self.find(request.scope, request.images, array("i", each)) for each in prompts]
+
+    def work(self, running: list[Sequence], last_step_seconds: float) -> Failure | None:
+        """Gives sequences the embeddings that they wait for, and encodes for a while."""
         self._supply_all(running)
+        seconds = max(TURN_SECONDS, min(last_step_seconds, LONGEST_STEP_SECONDS))
+        deadline = time.monotonic() + seconds
         while (left := deadline - time.monotonic()) > 0 and (key := self._next(running)):
             task = self._tasks[key] = self._tasks.pop(key)
             task.encoding.advance(left)
+            if task.is_background:
+                self._background_due = time.monotonic() + _BACKGROUND_PARTS * seconds
             if task.encoding.is_done:
-                failures |= self._finish(key)
-                self._supply_all([each for each in running if each not in failures])
-                break
-        return failures
+                return self._finish(key, running)
+        return None
 
     def forget(self, sequence: Sequence) -> None:
         for key, task in list(self._tasks.items()):
@@ -125,25 +147,29 @@ class Sight:
 
     def _next(self, running: list[Sequence]) -> Key | None:
         """Images take turns by the tile, and live ones go first."""
-
-        def rank(key: Key) -> tuple[bool, bool]:
-            task = self._tasks[key]
-            return not task.encoding.is_inside_a_tile, all(s.background for s in task.sequences)
-
+        tasks, others = self._tasks, [each for each in running if not each.waits_for_image]
+        is_held_back = time.monotonic() < self._background_due and any(
+            not each.background for each in others
+        )
+        if is_held_back and all(task.is_background for task in tasks.values()):
+            return None
+        begun = [key for key in tasks if tasks[key].encoding.is_inside_a_tile]
+        keys = begun or sorted(tasks, key=lambda key: tasks[key].is_background)
         # If nothing else can be done, waiting is better than spinning.
-        patience = _POLL_SECONDS * all(each.waits_for_image for each in running)
-        keys = sorted(self._tasks, key=rank)
-        return next((key for key in keys if self._tasks[key].encoding.is_ready(patience)), None)
+        patience = 0 if others else _POLL_SECONDS
+        return next((key for key in keys if tasks[key].encoding.is_ready(patience)), None)
 
-    def _finish(self, key: Key) -> dict[Sequence, BackendError]:
+    def _finish(self, key: Key, running: list[Sequence]) -> Failure | None:
         task = self._tasks.pop(key)
         if error := task.encoding.error:
-            return dict.fromkeys(task.sequences, error)
+            return list(task.sequences), error
         if _size_bytes(tiles := task.encoding.tiles) <= self._kept.maxsize:
             self._kept[key] = tiles
         for sequence in task.sequences:
             sequence.encoded[key[1]] = tiles
-        return {}
+        # The next image's pixels can be prepared during the step.
+        self._supply_all(running)
+        return None
 
 
 def _bare(scope: str, image: Image) -> Key:

@@ -64,4 +64,4 @@ def without_images(tokens: Iterable[int]) -> list[int]:
 def _ids(image: Image, number: int, count: int) -> bytes:
     """Each has 31 bits of its own, so no two images agree on a whole tile."""
     stream = hashlib.shake_128(image.digest + f"{image.detail} {number}".encode())
-    return (np.frombuffer(stream.digest(4 * count), "<i4") | np.intc(-(2**31))).tobytes()
+    return bytes(np.frombuffer(stream.digest(4 * count), np.intc) | np.intc(-(2**31)))

@@ -22,6 +22,7 @@ from backends.llamacpp.model import GGUFModel
 from backends.spec import ModelSpec
 from backends.system.hardware import usable_cores
 
+_BYTES = ctypes.POINTER(ctypes.c_uint8)
 _LOW_DETAIL_SIDE = 512
 # The usual sizes of a tile. A picture of that size is not cut.
 _TILE_SIDES = (448, 384, 336, 224)
@@ -44,7 +45,7 @@ class _Chunks:
     def __init__(self, context: Any, size: tuple[int, int], pixels: bytes | None = None) -> None:
         handle = mtmd.mtmd_input_chunks_init()
         weakref.finalize(self, mtmd.mtmd_input_chunks_free, handle)
-        bitmap = mtmd.mtmd_bitmap_init(*size, ctypes.cast(pixels, ctypes.POINTER(ctypes.c_uint8)))
+        bitmap = mtmd.mtmd_bitmap_init(*size, ctypes.cast(pixels or 0, _BYTES))
         marker = mtmd.mtmd_default_marker()
         text = mtmd.mtmd_input_text(marker, len(marker), False, True)
         failed = mtmd.mtmd_tokenize(context, handle, text, (c_void_p * 1)(bitmap), 1)
@@ -135,8 +136,8 @@ class LlamaTower:
         if self._is_causal:
             return size
         # The whole tile must fit in one pass. Gemma 4's has more tokens for a larger picture.
-        sizes = (_scaled(size, 0.95**steps) for steps in range(80))
-        fitting = (s for s in sizes if _Chunks(self.handle, s).longest_tile <= self._batch_tokens)
+        scaled = (_scaled(size, 0.95**steps) for steps in range(80))
+        fitting = (s for s in scaled if _Chunks(self.handle, s).longest_tile <= self._batch_tokens)
         return next(fitting, size)
 
     def _tile(self, chunks: _Chunks, chunk: Any) -> Tile:

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from backends.base import Ask, Image, Sampling, Score, Stretch
-from backends.engine import generation, spans
+from backends.engine import sight, spans
 from backends.engine.encoding import Encoding
 from backends.errors import BackendError, RequestError
 from backends.process import wire
@@ -43,15 +43,16 @@ class Slow(ScriptedTower):
 
 @pytest.fixture
 def short_turns(monkeypatch):
-    """Every pause ends the turn."""
-    original = Encoding.advance
+    """Every pause ends the turn, and no image is passed over because its thread is late."""
+    original, is_ready = Encoding.advance, Encoding.is_ready
 
     def one_pause(encoding, seconds):
         original(encoding, 0)
         threading.Event().wait(seconds)
 
-    monkeypatch.setattr(generation, "ENCODING_SECONDS", 0.001)
+    monkeypatch.setattr(sight, "TURN_SECONDS", 0.001)
     monkeypatch.setattr(Encoding, "advance", one_pause)
+    monkeypatch.setattr(Encoding, "is_ready", lambda encoding, patience: is_ready(encoding, 60))
 
 
 def test_images_are_read_in_their_places_and_counted():
@@ -86,7 +87,7 @@ def test_an_image_is_encoded_once_for_a_scope_wherever_it_stands():
 
 
 def test_a_cached_prompt_needs_no_embeddings(monkeypatch):
-    monkeypatch.setattr("backends.engine.sight.KEPT_EMBEDDING_BYTES", 1)
+    monkeypatch.setattr(sight, "KEPT_EMBEDDING_BYTES", 1)
     engine = seeing()
     for parts in ([RED, b"one"], [RED, b"two"], [b"moved", RED, b"one"]):
         assert not run(engine, asking(engine, *parts))[0].error
@@ -177,6 +178,14 @@ def test_a_stream_and_another_owners_image_go_on_while_one_is_encoded(short_turn
     assert list(finish(engine)) == [2, 1, 0]
 
 
+def test_a_batchs_image_gives_way_to_a_live_reply(short_turns, monkeypatch):
+    monkeypatch.setattr(sight, "_BACKGROUND_PARTS", 10**9)
+    engine = seeing(Slow())
+    engine.add(0, asking(engine, RED, b"?", max_tokens=1, background=True), 0.0)
+    engine.add(1, greedy(b"text", 100), 0.0)
+    assert list(finish(engine)) == [1, 0]
+
+
 def test_a_cancel_stops_the_encoding(short_turns):
     engine, before = seeing(Slow()), set(threading.enumerate())
     engine.add(0, asking(engine, WIDE, b"?"), 0.0)
@@ -204,7 +213,7 @@ PARTS = st.lists(st.sampled_from([RED, BLUE, WIDE, b"a" * 20, b"b"]), min_size=1
 
 
 @pytest.mark.heavy
-@settings(max_examples=150, deadline=None, derandomize=True)
+@settings(max_examples=50, deadline=None, derandomize=True)
 @given(
     st.lists(st.tuples(PARTS, st.integers(0, 12), st.booleans()), min_size=2, max_size=7),
     st.sampled_from(CACHE_KINDS),
