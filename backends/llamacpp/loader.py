@@ -39,6 +39,8 @@ class Settings(ModelSpec):
     def _fit_the_gpus(self) -> Self:
         if self.tensor_parallel > 1:
             raise ValueError("`tensor_parallel` is for the torch backend; llama has `tensor_split`")
+        if self.only_on_torch:
+            raise ValueError(f"{self.only_on_torch} is for safetensors on the torch backend")
         return self
 
 
