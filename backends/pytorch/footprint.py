@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from backends.base import Plan
+from backends.planning.configs import cached_bytes
 from backends.planning.layer_kinds import Kind, first, layer_kinds, state_numbers
 from backends.planning.memory import Memory
 from backends.planning.planner import plan
@@ -53,7 +54,7 @@ class Footprint:
         one = inputs * self.width + matrices * 4
         slots = slot_count(running, one * sum(kind in ("state", "both") for kind in kinds))
         state = Buffer(one * (slots + 1))
-        whole = next((layer.caches[0] for layer in self.usual.layers if layer.caches), Buffer())
+        whole = Buffer(per_token=cached_bytes(self.config, self.spec, self.width))
         return {
             "attention": (whole,),
             "window": self._window(whole, running),
