@@ -26,9 +26,9 @@ from backends.pytorch.encoder import CrossEncoder, TorchEncoder
 from backends.pytorch.fitting import shape_of
 from backends.pytorch.footprint import Fit, Footprint
 from backends.pytorch.linear import reroute_linears
+from backends.pytorch.overlap import OverlappingRuntime
 from backends.pytorch.packed_encoder import PackedEncoder, can_pack
 from backends.pytorch.quantized.layers import quantized_tensors
-from backends.pytorch.runtime import TorchRuntime
 from backends.pytorch.screening import causal_class
 from backends.pytorch.sizing import Costs, choose_limits
 from backends.pytorch.tasks import choose_pooling, encoder_class
@@ -134,15 +134,15 @@ def _generator(spec: ModelSpec, checkpoint: Checkpoint, model: Any, fit: Fit | N
     if fit:
         info = with_plan(info, fit.last(most, limits.cache_tokens))
         limits = dataclasses.replace(limits, context=info.context)
-    runtime = TorchRuntime(model, layers, limits)
+    runtime = OverlappingRuntime(model, layers, limits)
     runtime.cache_format += _cache_format(model, longest)
     if model.device.type == "cuda" and spec.fast_path and limits.context >= 16:
         length = min(_CHECK_TOKENS, limits.context // 2)
         preparation.choose_path(runtime, model, length, graphs=is_whole)
+        runtime.speed_up()
     megabytes = costs.size(limits) / 1e6
-    log.info(
-        "KV pool: %d tokens, %.0f MB; attention: %s", limits.cache_tokens, megabytes, runtime.path
-    )
+    path = runtime.path + ", overlapped" * runtime.overlaps
+    log.info("KV pool: %d tokens, %.0f MB; attention: %s", limits.cache_tokens, megabytes, path)
     info = dataclasses.replace(
         info,
         context=limits.context,

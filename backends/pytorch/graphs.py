@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from backends.pytorch.devices import upload
+from backends.pytorch.packing import TOKENS
 
 _SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 384, 512)
 
@@ -39,11 +40,14 @@ class DecodeGraphs:
             for size in reversed(self._sizes):
                 self._replays[size] = self._capture(size, memory)
 
-    def __call__(self, inputs: NDArray[np.int64]) -> Tensor:
+    def __call__(self, inputs: NDArray[np.int64], tokens: Tensor | None = None) -> Tensor:
+        """`tokens`, which are on the device already, replace those of `inputs`."""
         count = inputs.shape[1]
         padded = self._padding.repeat(self.largest, 1)
         padded[:, :count] = inputs
         self._inputs.copy_(upload(padded, np.int64, self._inputs.device))
+        if tokens is not None:
+            self._inputs[TOKENS, :count] = tokens
         self._replays[self._sizes[bisect_left(self._sizes, count)]]()
         return self._logits[:count]
 

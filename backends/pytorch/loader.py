@@ -10,7 +10,7 @@ from backends.artifacts.hub import describe, find_local, locate
 from backends.errors import LoadError
 from backends.planning.offer import check_download, offered_memory
 from backends.planning.shape import bits_of
-from backends.spec import ModelSpec
+from backends.spec import TORCH_QUANTS, ModelSpec
 from backends.system.extras import INSTALL_COMMAND as INSTALL_COMMAND
 from backends.system.extras import missing
 
@@ -23,8 +23,9 @@ _NOT_SERVED = "which the torch backend does not serve; use the llama backend"
 class Settings(ModelSpec):
     @model_validator(mode="after")
     def _names_no_quantisation(self) -> Self:
-        if quant := self.parsed_source.quant:
-            raise ValueError(f"{quant.upper()} is a GGUF format, {_NOT_SERVED}, or set `dtype`")
+        if (quant := self.parsed_source.quant) and quant not in TORCH_QUANTS:
+            others = f"or set `dtype`, or `quantize` to one of {', '.join(TORCH_QUANTS)}"
+            raise ValueError(f"{quant.upper()} is a GGUF format, {_NOT_SERVED}, {others}")
         return self
 
 
@@ -91,6 +92,6 @@ def load(spec: ModelSpec, home: Path) -> "Engine":
     except (RuntimeError, MemoryError) as error:
         if is_out_of_memory(error):
             raise LoadError(
-                "it does not fit in the device's memory; serve a quantised GGUF"
+                "it does not fit in the device's memory; set `quantize`, or serve a quantised GGUF"
             ) from error
         raise

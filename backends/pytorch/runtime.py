@@ -104,7 +104,7 @@ class TorchRuntime:
     def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[Drawn | None]:
         try:
             if self.path != "sdpa" or self._device.type == "cuda":
-                return draw_on_device(logits, draws)
+                return self._draw_on_device(logits, draws)
             return draw_on_host(logits.float().cpu().numpy(), draws)
         except (RuntimeError, MemoryError) as error:
             if is_out_of_memory(error):
@@ -158,6 +158,9 @@ class TorchRuntime:
                 self.truncate(chunk.slot, chunk.start)
             # States change in place, so then none of the chunks can be tried again.
             raise (BackendError if may_spoil else OutOfMemoryError)(_NO_MEMORY) from error
+
+    def _draw_on_device(self, logits: Tensor, draws: Sequence[Draw]) -> list[Drawn | None]:
+        return draw_on_device(logits, draws)
 
     def _wanted(self, chunks: Sequence[Chunk]) -> Tensor:
         ends = zip(chunks, accumulate(len(chunk.tokens) for chunk in chunks), strict=True)
