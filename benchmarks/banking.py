@@ -15,6 +15,8 @@ import random
 import statistics
 import time
 from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -102,8 +104,8 @@ async def decide_with(layout: Layout, model: ServedModel, schema: Schema, text: 
     return given.choice, given.confidence
 
 
-def decide(client: OpenAI, schema: Schema, text: str) -> Guess:
-    body = {"model": "chat", "input": text, "schema": schema}
+def decide(client: OpenAI, schema: Schema, text: str, **options: float) -> Guess:
+    body = {"model": "chat", "input": text, "schema": schema, **options}
     reply: Any = client.post("/decisions", body=body, cast_to=object)
     return reply["parsed"]["intent"], reply["answers"][0]["confidence"]
 
@@ -115,7 +117,14 @@ def constrain(client: OpenAI, schema: Schema, text: str) -> Guess:
 def score(arguments: argparse.Namespace) -> None:
     chosen = cases(arguments, half=1)
     with configured(chat={"source": arguments.model}) as client:
-        for name, way in {"Decision": decide, "Constrained JSON": constrain}.items():
+        ways: dict[str, Callable[[OpenAI, Schema, str], Guess]] = {
+            "Decision": decide,
+            "Constrained JSON": constrain,
+            "Decision, with a cutoff of 0": partial(decide, cutoff=0),
+        }
+        for name, way in ways.items():
+            # The questions are cached from then on, and the text is not.
+            way(client, chosen[0][0], "Hello.")
             start = time.perf_counter()
             guesses = [way(client, schema, text) for schema, text, _ in chosen]
             report(name, guesses, [case[2] for case in chosen], time.perf_counter() - start)

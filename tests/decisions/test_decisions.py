@@ -105,6 +105,18 @@ def test_answers_that_overlap_get_the_probabilities_of_brute_force(
 
 
 @on_one_backend
+@pytest.mark.heavy
+def test_among_many_choices_the_unlikely_are_estimated_unless_the_cutoff_is_zero(server):
+    things = ["parcel", "zebra", "violin", "glacier", "oxygen", "tulip"]
+    values = [f"{thing} {what}" for thing in things for what in ("is late", "is lost", "broke")]
+    cut, whole = (decide(server, [choice("topic", *values)], **e) for e in ({}, {"cutoff": 0}))
+    assert cut.usage.input_tokens < whole.usage.input_tokens
+    assert cut.answers[0].choice == whole.answers[0].choice
+    assert probabilities(cut.answers[0]) == pytest.approx(probabilities(whole.answers[0]), abs=0.05)
+    marked = ["is_estimate" in each.model_dump_json() for each in (cut, whole)]
+    assert marked == [True, False]
+
+
 def test_temperature_reshapes_the_probabilities_and_not_the_share_that_is_allowed(server):
     question = choice("team", "billing", "shipping", "sales")
     plain, warm, cold = (decide(server, [question], temperature=t).answers[0] for t in (1, 2, 0))

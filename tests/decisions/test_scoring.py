@@ -35,6 +35,10 @@ def planted(fans, *trunks):
     return forest
 
 
+def totals(forest, logprobs):
+    return [each.logprob for each in forest.totals(logprobs)]
+
+
 def brute_force(runtime, before, answer):
     rows = runtime.forward([Chunk(0, 0, before + answer[:-1], len(answer))])
     rows = [log_probabilities(np.asarray(row)) for row in rows]
@@ -47,7 +51,7 @@ def test_every_runtime_scores_a_tree_as_it_does_each_path(kind, tmp_path):
     runtime, forest = RUNTIMES[kind](tmp_path), planted(FANS)
     expected = [brute_force(runtime, TRUNK + each.cue, a) for each in FANS for a in ANSWERS]
     [outcome] = run(scripted.engine(runtime, 64), Score(forest.stretches))
-    assert forest.totals(outcome.logprobs) == pytest.approx(expected, abs=0.05)
+    assert totals(forest, outcome.logprobs) == pytest.approx(expected, abs=0.05)
     assert np.std(expected[1::5]) > 0.1
 
 
@@ -68,7 +72,28 @@ def test_a_last_token_that_may_run_on_counts_all_that_start_like_it():
     each = [brute_force(runtime, TRUNK, [5, token]) for token in like_it]
     forest = planted([Fan([], [[Path([5, space], True)], [Path([5, space])]])])
     [outcome] = run(scripted.engine(runtime), Score(forest.stretches))
-    assert forest.totals(outcome.logprobs) == pytest.approx([np.logaddexp.reduce(each), each[0]])
+    assert totals(forest, outcome.logprobs) == pytest.approx([np.logaddexp.reduce(each), each[0]])
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("cutoff", [0.05, 0.25])
+def test_only_answers_far_below_the_best_are_left_unread(seed, cutoff):
+    rng, runtime = np.random.default_rng(seed), ScriptedRuntime(max_running=8)
+    answers = sorted({(*rng.integers(20, 50, rng.integers(1, 4)).tolist(), 9) for _ in range(60)})
+    fans = [fan([cue, 11], map(list, answers))._replace(is_prunable=True) for cue in (20, 21)]
+    forest, engine = planted([*fans, FANS[2]]), scripted.engine(runtime)
+    [whole] = run(engine, Score(forest.stretches, rivals=forest.rivals))
+    [cut] = run(engine, Score(forest.stretches, rivals=forest.rivals, cutoff=cutoff))
+    assert cut.usage.prompt_tokens < whole.usage.prompt_tokens == forest.tokens
+    exact, given = np.array(totals(forest, whole.logprobs)), np.array(forest.totals(cut.logprobs))
+    assert not given[2 * len(answers) :, 1].any()
+    for own in (slice(len(answers)), slice(len(answers), 2 * len(answers))):
+        logprobs, is_estimate = given[own, 0], given[own, 1].astype(bool)
+        assert logprobs[~is_estimate] == pytest.approx(exact[own][~is_estimate])
+        assert logprobs.argmax() == exact[own].argmax()
+        limit = exact[own].max() + np.log(cutoff)
+        assert (np.maximum(logprobs, exact[own])[is_estimate] < limit).all()
+    assert_idle(engine, runtime)
 
 
 def test_a_stream_gets_a_token_in_every_pass_of_a_wide_tree():
@@ -122,7 +147,7 @@ def test_waves_evictions_and_neighbours_change_nothing(
         engine.add(job, request, 0.0)
     events = [event for _ in range(cancel_after) if engine.busy for event in engine.step()]
     outcomes = finish(engine, events + engine.cancel(0))
-    assert forest.totals(outcomes[1].logprobs) == pytest.approx(expected)
+    assert totals(forest, outcomes[1].logprobs) == pytest.approx(expected)
     assert outcomes[0].usage.prompt_tokens <= outcomes[1].usage.prompt_tokens == forest.tokens
     assert outcomes[2].error is None
     assert_idle(engine, runtime)

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from gateway.inference.decisions.questions import Question
+from gateway.inference.decisions.tree import Total
 from schemas.decisions import (
     Answer,
     ChoiceAnswer,
@@ -15,8 +16,9 @@ from schemas.decisions import (
 )
 
 
-def answer(question: Question, logprobs: list[float], temperature: float) -> tuple[Answer, Any]:
+def answer(question: Question, totals: list[Total], temperature: float) -> tuple[Answer, Any]:
     """With it comes the likeliest value, in its own type."""
+    logprobs = [each.logprob for each in totals]
     probabilities = _normalised(logprobs, temperature)
     values = [option.value for option in question.options]
     best = logprobs.index(max(logprobs))
@@ -28,7 +30,7 @@ def answer(question: Question, logprobs: list[float], temperature: float) -> tup
         return PredicateAnswer(probability=probabilities[0], **shared), values[best]
     shared["confidence"] = probabilities[best]
     if question.kind == "choice":
-        listed = [_listed(value, probability) for value, probability in pairs]
+        listed = [_listed(*pair, each) for pair, each in zip(pairs, totals, strict=True)]
         return ChoiceAnswer(choice=listed[best].value, probabilities=listed, **shared), values[best]
     levels = [
         LevelProbability(label=label, value=level, probability=probability)
@@ -48,8 +50,12 @@ def _normalised(logprobs: list[float], temperature: float) -> list[float]:
     return [weight / total for weight in weights]
 
 
-def _listed(value: Any, probability: float) -> ChoiceProbability:
+def _listed(value: Any, probability: float, total: Total) -> ChoiceProbability:
     """The SDK's answers hold no numbers and no null."""
-    if isinstance(value, str | bool):
-        return ChoiceProbability(value=value, probability=probability)
-    return ChoiceProbability(value=json.dumps(value), is_json=True, probability=probability)
+    is_json = not isinstance(value, str | bool)
+    return ChoiceProbability(
+        value=json.dumps(value) if is_json else value,
+        is_json=is_json or None,
+        probability=probability,
+        is_estimate=total.is_estimate or None,
+    )

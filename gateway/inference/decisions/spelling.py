@@ -13,6 +13,8 @@ Escape = Callable[[str], str]
 
 # How much of the text before is tokenised again. No token reaches further back.
 _BEFORE_CUE, _BEFORE_ANSWER = 64, 16
+# With so few choices, leaving some unread would save little.
+_MOST_READ_WHOLE = 16
 
 
 async def spell(
@@ -43,7 +45,8 @@ def _fan(worded: Worded, cue: list[int], runs: list[list[int]]) -> Fan:
     following = (run[stable:] for run in runs[1:])
     answers = [_paths(answer, following) for answer in worded.answers]
     _check_distinct(worded, answers)
-    return Fan(cue[: len(cue) - len(runs[0]) + stable], answers)
+    is_prunable = worded.question.kind == "choice" and len(answers) > _MOST_READ_WHOLE
+    return Fan(cue[: len(cue) - len(runs[0]) + stable], answers, is_prunable)
 
 
 def _paths(answer: str, runs: Iterator[list[int]]) -> list[Path]:
