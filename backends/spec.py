@@ -69,6 +69,9 @@ class ModelSpec(BaseModel):
     kv_cache: Annotated[KVCache, AnyCase] = "auto"
     lookup: bool = True
     draft_model: str | None = Field(None, min_length=1)
+    draft_head: bool | Annotated[str, Field(min_length=1)] | None = Field(
+        None, union_mode="left_to_right"
+    )
     draft_tokens: int = Field(16, ge=0, le=63)
     mmproj: bool | Annotated[str, Field(min_length=1)] = Field(True, union_mode="left_to_right")
     pooling: Annotated[Pooling | None, AnyCase] = None
@@ -103,7 +106,7 @@ class ModelSpec(BaseModel):
             return None
         own: dict[str, Any] = {"source": self.draft_model, "quantize": None, "draft_model": None}
         own |= {"max_context": min(self.max_context or _DRAFT_CONTEXT, _DRAFT_CONTEXT)}
-        return self.model_copy(update=own | {"mmproj": False})
+        return self.model_copy(update=own | {"mmproj": False, "draft_head": False})
 
     def for_backend(self) -> dict[str, Any]:
         """The settings that were given, without those that only the gateway reads."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from backends.base import Sampling
 from backends.engine.checkpoints import PASSING
+from backends.engine.drafts.acceptance import DOUBTFUL, Acceptance
 from backends.engine.draws import Draw
 from backends.engine.runtime import CacheFullError, Runtime, Tokenizer
 from backends.engine.sampler import Sampler
@@ -14,9 +15,6 @@ from backends.engine.sequence import Sequence
 from backends.errors import BackendError, LoadError
 
 _GREEDY = Draw(Sampler(Sampling(temperature=0), []), logprobs=0)
-_USUAL_CHANCE = 0.7
-# Drafting stops after a token that the small model itself gives less than this logprob.
-_DOUBTFUL = -1.0
 
 
 @dataclass
@@ -26,30 +24,22 @@ class _Shadow:
     known: int = 0
 
 
-class DraftModel:
+class DraftModel(Acceptance):
     def __init__(
         self, runtime: Runtime, context: int, vocabulary: int, controls: Collection[int] = ()
     ) -> None:
         """`vocabulary` counts the tokens that both models have."""
+        super().__init__()
         self._runtime = runtime
         self._context = context
         self._vocabulary = vocabulary
         self._scheduler = Scheduler(runtime, context, controls)
         self._shadows: dict[Sequence, _Shadow] = {}
-        self._chances: dict[Sequence, float] = {}
         # False after a step that read a prompt, whose time says nothing of drafting.
         self.was_caught_up = True
 
     def chances(self, sequence: Sequence, most: int) -> list[float]:
-        chance = self._chances.get(sequence, _USUAL_CHANCE)
-        # It drifts back, so that a model that did badly gets another try.
-        self._chances[sequence] = chance + 0.01 * max(0, _USUAL_CHANCE - chance)
-        room = min(most, self._context - len(sequence.tokens))
-        return [chance**count for count in range(1, room + 1)]
-
-    def learn(self, sequence: Sequence, drafted: int, kept: int) -> None:
-        for outcome in [1] * kept + [0] * (kept < drafted):
-            self._chances[sequence] += 0.08 * (outcome - self._chances[sequence])
+        return super().chances(sequence, min(most, self._context - len(sequence.tokens)))
 
     def draft(self, counts: dict[Sequence, int]) -> dict[Sequence, list[int]]:
         """A pass for each token, so a long prompt is read over several steps, as it is anywhere."""
@@ -62,7 +52,7 @@ class DraftModel:
         return {each: s.sequence.tokens[s.known :].tolist() for each, s in shadows.items()}
 
     def forget(self, sequence: Sequence) -> None:
-        self._chances.pop(sequence, None)
+        super().forget(sequence)
         if shadow := self._shadows.pop(sequence, None):
             self._scheduler.remove(shadow.sequence)
 
@@ -114,7 +104,7 @@ class DraftModel:
             if chunk.rows and (drawn := next(results)) and drawn.token < self._vocabulary:
                 shadow.tokens.append(drawn.token)
                 shadow.next_row += 1
-                wanted[shadow] = wanted[shadow] - 1 if (drawn.logprob or 0) > _DOUBTFUL else 0
+                wanted[shadow] = wanted[shadow] - 1 if (drawn.logprob or 0) > DOUBTFUL else 0
         return True
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from backends.engine.choice import Choice
 from backends.engine.drafts.following import Follower, Lookup, Prediction
+from backends.engine.drafts.head import DraftHead
 from backends.engine.drafts.model import DraftModel
 from backends.engine.drafts.pricing import Pricing
 from backends.engine.outcome import Reader
@@ -35,7 +36,7 @@ class Speculator:
         # It drafts nothing until these three are set.
         self.most = 0
         self.looks_up = False
-        self.model: DraftModel | None = None
+        self.model: DraftModel | DraftHead | None = None
         self.drafted = self.kept = 0
         self._pricing = Pricing(redoes=redoes)
         self._lookups: dict[Sequence, Lookup] = {}

@@ -1,0 +1,1 @@
+"""Multi-token prediction heads, which libllama calls NextN."""
