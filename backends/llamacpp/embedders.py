@@ -7,9 +7,12 @@ from dataclasses import replace
 from backends.artifacts.head import Head
 from backends.base import InputFormat, ModelInfo
 from backends.engine.embedding import EmbeddingEngine
+from backends.engine.runtime import Encoder
 from backends.errors import LoadError
+from backends.llamacpp.encoders.packed import PackedEncoder
+from backends.llamacpp.encoders.weights import Weights
 from backends.llamacpp.keys import HEAD_KEY, POOLING_TYPES
-from backends.llamacpp.library import lib
+from backends.llamacpp.library import kernels, lib
 from backends.llamacpp.model import GGUFModel
 from backends.llamacpp.runtime import LlamaEncoder
 from backends.spec import ModelSpec
@@ -46,7 +49,7 @@ def with_task(info: ModelInfo, model: GGUFModel, pooling: str | None) -> ModelIn
 def embedding_engine(
     model: GGUFModel, spec: ModelSpec, info: ModelInfo, pooling: str
 ) -> EmbeddingEngine:
-    encoder = LlamaEncoder(model, spec, info.context, pooling)
+    encoder = _encoder(model, spec, info, pooling)
     reranks, conventions = _reranks(model, pooling), model.conventions
     is_squashed = pooling == "rank" and model.architecture in _GIVE_PROBABILITIES
     return EmbeddingEngine(
@@ -57,6 +60,22 @@ def embedding_engine(
         squash=conventions.squash and reranks and not is_squashed,
         head=_head(model),
     )
+
+
+def packed_weights(model: GGUFModel, spec: ModelSpec) -> Weights | None:
+    """None unless our own encoder runs the model on the CPU. It then needs only a dry `model`."""
+    if not (kernels.usable and (pooling := pooling_of(model, spec))):
+        return None
+    # Only an embedder pays for importing the `gguf` package.
+    from backends.llamacpp.encoders.bert import bert_weights
+
+    return bert_weights(model, pooling)
+
+
+def _encoder(model: GGUFModel, spec: ModelSpec, info: ModelInfo, pooling: str) -> Encoder:
+    if info.device == "cpu" and (weights := packed_weights(model, spec)):
+        return PackedEncoder(weights, spec, info.context, pooling)
+    return LlamaEncoder(model, spec, info.context, pooling)
 
 
 def _head(model: GGUFModel) -> Head:

@@ -50,21 +50,30 @@ static __attribute__((noinline)) void read_block(const Cache *cache, const char 
     else EACH(i, SPAN) FLOATS(to + LANES * i) = fetched(GGML_TYPE_Q8_0, row, block, i);
 }
 
+// `count` blocks from `first`, which are written to `to` unless they are floats already.
+INLINE const float *blocks_of(const Cache *cache, const char *row, int first, int count, float *to) {
+    if (row && cache->type == GGML_TYPE_F32 && cache->size % 32 == 0) return (const float *)row + 32 * first;
+    for (int block = 0; block < count; block++) read_block(cache, row, first + block, to + 32 * block);
+    return to;
+}
+
 static void begin_strip(Workspace *w, Strip *strip, const Head *head, const Row *rows, int count) {
     int size = padded(head->keys.size);
     Cache queries = {.type = GGML_TYPE_F32, .size = head->keys.size};
-    for (int r = 0; r < SIDE; r++) {
-        const Row *row = rows + least(r, count - 1);
-        for (int block = 0; block < size / 32; block++) read_block(&queries, (const char *)row->query, block, w->staged + 32 * block);
-        strip->units[r] = narrow(w->staged, size, w->keys + r * size / 2) * score_factor(head);
-        strip->largest[r] = row->largest, strip->total[r] = row->total;
+    // Lanes beyond the last row have queries of zeros.
+    EACH(i, SPAN) FLOATS(strip->units + LANES * i) = FLOATS(strip->largest + LANES * i) = FLOATS(strip->total + LANES * i) = all(1);
+    memset(w->keys + count * size / 2, 0, (SIDE - count) * size / 2 * sizeof(Cell));
+    for (int r = 0; r < count; r++) {
+        const float *query = blocks_of(&queries, (const char *)rows[r].query, 0, size / 32, w->staged);
+        strip->units[r] = narrow(query, size, w->keys + r * size / 2) * score_factor(head);
+        strip->largest[r] = rows[r].largest, strip->total[r] = rows[r].total;
     }
     transpose_cells(w->keys, size / 2, strip->queries, SIDE, SIDE, size / 2);
     memset(strip->outputs, 0, padded(head->values.size) * SIDE * sizeof(float));
 }
 
 static void end_strip(Workspace *w, const Strip *strip, int size, Row *rows, int count) {
-    transpose_cells(strip->outputs, SIDE, w->staged, size, size, SIDE);
+    transpose_cells(strip->outputs, SIDE, w->staged, size, size, GGML_PAD(count, 8));
     for (int r = 0; r < count; r++) {
         memcpy(rows[r].output, w->staged + r * size, size * sizeof(float));
         rows[r].largest = strip->largest[r], rows[r].total = strip->total[r];
@@ -81,7 +90,8 @@ static void find_open(Workspace *w, const Head *head, const Row *rows, int count
             open[at / 64] |= open_columns(seen < TILE ? rows[r].mask + start + at : NULL, least(64, width - at));
     }
     int found = w->count = 0;
-    for (int k = 0; k < TILE; k++)
+    memset(w->is_open, 0, TILE);
+    for (int k = 0; k < width; k++)
         if ((w->is_open[k] = open[k / 64] >> k % 64 & 1 && place_of(head, start + k) >= 0)) w->count = k + 1, found++;
     w->is_whole = found == w->count;
 }
@@ -91,8 +101,7 @@ static void pack_keys(Workspace *w, const Head *head, int start) {
     int size = padded(keys->size);
     for (int k = 0; k < w->count; k++) {
         const char *key = w->is_open[k] ? keys->data + place_of(head, start + k) * keys->step : NULL;
-        for (int block = 0; block < size / 32; block++) read_block(keys, key, block, w->staged + 32 * block);
-        w->key_units[k] = narrow(w->staged, size, w->keys + k * size / 2);
+        w->key_units[k] = narrow(blocks_of(keys, key, 0, size / 32, w->staged), size, w->keys + k * size / 2);
         if (start + TILE + k >= head->columns) continue;
         int next = place_of(head, start + TILE + k);
         fetch_ahead(keys->data + next * keys->step, bytes_of(keys->type, keys->size));
@@ -102,20 +111,20 @@ static void pack_keys(Workspace *w, const Head *head, int start) {
 
 static void pack_values(Workspace *w, const Head *head, int start) {
     const Cache *values = &head->values;
+    static const float zeros[SIDE];
+    const float *numbers[TILE];
     int count = padded(w->count);
     for (int block = 0; block < padded(values->size) / 32; block++) {
         Floats squares[SPAN] = {0};
         for (int k = 0; k < count; k++) {
-            float *value = w->staged + k * SIDE;
-            read_block(values, w->is_open[k] ? values->data + place_of(head, start + k) * values->step : NULL, block, value);
-            EACH(i, SPAN) squares[i] += FLOATS(value + LANES * i) * FLOATS(value + LANES * i);
+            numbers[k] = !w->is_open[k] ? zeros
+                : blocks_of(values, values->data + place_of(head, start + k) * values->step, block, 1, w->staged + k * SIDE);
+            EACH(i, SPAN) squares[i] += FLOATS(numbers[k] + LANES * i) * FLOATS(numbers[k] + LANES * i);
         }
         EACH(i, SPAN) {
             Floats unit = FLOATS(w->value_units + 32 * block + LANES * i) = unit_for(squares[i]), factor = 1 / unit;
-            for (int k = 0; k < count; k += 2) {
-                const float *value = w->staged + k * SIDE + LANES * i;
-                INTS(w->weights + k / 2 * SIDE + LANES * i) = paired(FLOATS(value) * factor, FLOATS(value + SIDE) * factor);
-            }
+            for (int k = 0; k < count; k += 2)
+                INTS(w->weights + k / 2 * SIDE + LANES * i) = paired(FLOATS(numbers[k] + LANES * i) * factor, FLOATS(numbers[k + 1] + LANES * i) * factor);
         }
         transpose_cells(w->weights, SIDE, w->values + block * SIDE * TILE / 2, TILE / 2, count / 2, SIDE);
     }
@@ -173,7 +182,7 @@ static void attend_tile(Workspace *w, Strip *strip, const Head *head, const Row 
     for (int r = 0; r < count; r++) any |= seen_in(rows + r, start), is_masked |= seen_in(rows + r, start) != PLAIN;
     if (!any) return;
     for (int k = 0; k < w->count; k += SIDE)
-        multiply_cells(w->keys + k * depth, depth, least(SIDE, w->count - k), strip->queries, depth, w->scores + k * SIDE);
+        multiply_cells(false, w->keys + k * depth, depth, least(SIDE, w->count - k), strip->queries, depth, w->scores + k * SIDE, NULL, 0);
     Floats shrink[SPAN], gain[SPAN];
     if (is_masked) read_mask(w, rows, count, start);
     if (head->cap || is_masked) weigh_tile(w, strip, head->cap, is_masked, shrink, gain);
@@ -181,7 +190,7 @@ static void attend_tile(Workspace *w, Strip *strip, const Head *head, const Row 
     depth = (IS_SCALED ? w->count + 1 : padded(w->count)) / 2;
     for (int first = 0; first < head->values.size; first += SIDE) {
         int numbers = least(SIDE, head->values.size - first);
-        multiply_cells(w->values + first * TILE / 2, TILE / 2, numbers, w->weights, depth, w->sums);
+        multiply_cells(false, w->values + first * TILE / 2, TILE / 2, numbers, w->weights, depth, w->sums, NULL, 0);
         for (int n = 0; n < numbers; n++) EACH(i, SPAN) {
             float *output = strip->outputs + (first + n) * SIDE + LANES * i;
             Floats own = sums_at(w->sums + n * SIDE + LANES * i) * (IS_SCALED ? w->value_units[first + n] : 1);

@@ -53,10 +53,6 @@ INLINE Floats fetched(enum ggml_type type, const char *row, int block, int vecto
     return from_bytes(quantised->values + LANES * vector) * all_of_half(quantised->scale);
 }
 
-INLINE void fetch_ahead(const char *start, size_t bytes) {
-    for (size_t at = 0; at < bytes; at += 64) __builtin_prefetch(start + at, 0, 2);
-}
-
 // A bit for each of up to 64 columns that the mask leaves open.
 INLINE uint64_t open_columns(const uint16_t *mask, int width) {
     uint64_t hidden = width < 64 ? ~0ull << width : 0;

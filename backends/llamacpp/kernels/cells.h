@@ -56,24 +56,31 @@ INLINE float narrow(const float *values, int size, Cell *cells) {
 
 // `left` has rows of `depth` cells, `step` apart, and `right` has `depth` rows of SIDE cells. Only the first
 // `rows` rows of the sums are wanted, but `left` must have SIDE. With AMX, `depth` is a multiple of 16.
+// With `quads`, which needs AVX-512, a cell is four bytes, unsigned on the left, and the sums are integers.
+// Meanwhile `bytes` at `ahead` are fetched, a little at a time.
 #ifdef __AMX_TILE__
-INLINE void multiply_cells(const Cell *left, int64_t step, int rows, const Cell *right, int depth, Cell *sums) {
+#define ADD_TILES(sums, a, b) if (quads) _tile_dpbusd(sums, a, b); else _tile_dpbf16ps(sums, a, b)
+
+INLINE void multiply_cells(bool quads, const Cell *left, int64_t step, int rows, const Cell *right, int depth, Cell *sums,
+                           const char *ahead, size_t bytes) {
     // GCC 12 does not know that tiles are loaded from memory.
     __asm__ volatile("" ::: "memory");
     _tile_zero(0);
     _tile_zero(1);
     _tile_zero(2);
     _tile_zero(3);
-    for (int at = 0; at < depth; at += 16) {
+    size_t part = bytes ? GGML_PAD((unsigned)bytes / (depth / 16), 64) : 0;
+    for (int at = 0; at < depth; at += 16, ahead += part) {
+        fetch_ahead(ahead, part);
         _tile_loadd(4, left + at, 4 * step);
         _tile_loadd(6, right + at * SIDE, 4 * SIDE);
-        _tile_dpbf16ps(0, 4, 6);
+        ADD_TILES(0, 4, 6);
         _tile_loadd(7, right + at * SIDE + 16, 4 * SIDE);
-        _tile_dpbf16ps(1, 4, 7);
+        ADD_TILES(1, 4, 7);
         if (rows <= 16) continue;
         _tile_loadd(5, left + 16 * step + at, 4 * step);
-        _tile_dpbf16ps(2, 5, 6);
-        _tile_dpbf16ps(3, 5, 7);
+        ADD_TILES(2, 5, 6);
+        ADD_TILES(3, 5, 7);
     }
     _tile_stored(0, sums, 4 * SIDE);
     _tile_stored(1, sums + 16, 4 * SIDE);
@@ -82,27 +89,31 @@ INLINE void multiply_cells(const Cell *left, int64_t step, int rows, const Cell 
     __asm__ volatile("" ::: "memory");
 }
 #else
-INLINE Ints with_products(Ints sums, Ints a, Ints b) {
+INLINE Ints with_products(bool quads, Ints sums, Ints a, Ints b) {
     // With intrinsics, GCC copies or regroups the sums, and runs out of registers.
 #ifdef __AVX512F__
-    __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+    if (quads) __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+    else __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
 #else
     __asm__("vpaddd %1, %0, %0" : "+x"(sums) : "x"(_mm256_madd_epi16((Raw)a, (Raw)b)));
 #endif
     return sums;
 }
 
-static void multiply_cells(const Cell *left, int64_t step, int rows, const Cell *right, int depth, Cell *sums) {
+INLINE void multiply_cells(bool quads, const Cell *left, int64_t step, int rows, const Cell *right, int depth, Cell *sums,
+                           const char *ahead, size_t bytes) {
     enum { TOGETHER = LANES / 2 };
+    size_t part = bytes ? GGML_PAD((unsigned)bytes / (SPAN / 2 * ((rows + TOGETHER - 1) / TOGETHER)), 64) : 0;
     for (int column = 0; column < SIDE; column += 2 * LANES)
-        for (int row = 0; row < rows; row += TOGETHER) {
+        for (int row = 0; row < rows; row += TOGETHER, ahead += part) {
+            fetch_ahead(ahead, part);
             Ints totals[TOGETHER][2];
             UNROLLED(r, TOGETHER) EACH(i, 2) totals[r][i] = (Ints){0};
             const Cell *own = left + row * step, *other = right + column;
             _Pragma("GCC unroll 4") for (const Cell *end = own + depth; own < end; own++, other += SIDE) {
                 Ints both[2] = {INTS(other), INTS(other + LANES)};
                 UNROLLED(r, TOGETHER) EACH(i, 2)
-                    totals[r][i] = with_products(totals[r][i], (Ints)WIDE(set1_epi32)(own[r * step]), both[i]);
+                    totals[r][i] = with_products(quads, totals[r][i], (Ints)WIDE(set1_epi32)(own[r * step]), both[i]);
             }
             UNROLLED(r, TOGETHER) EACH(i, 2) INTS(sums + (row + r) * SIDE + column + i * LANES) = totals[r][i];
         }

@@ -34,12 +34,14 @@ INLINE Floats chosen(Ints where, Floats a, Floats b) { return (Floats)((where & 
 INLINE __m256 upper_half(Floats v) { return _mm512_extractf32x8_ps(v, 1); }
 INLINE __m256 folded(Floats v) { return _mm512_castps512_ps256(v) + upper_half(v); }
 INLINE float maximum(Floats v) { return largest_of(_mm256_max_ps(_mm512_castps512_ps256(v), upper_half(v))); }
+INLINE Floats reciprocal(Floats x) { return _mm512_rcp14_ps(x); }
 INLINE Floats from_halves(const void *at) { return _mm512_cvtph_ps(_mm256_loadu_si256(at)); }
 INLINE Floats all_of_half(uint16_t half) { return _mm512_cvtph_ps(_mm256_set1_epi16(half)); }
 INLINE Floats from_bytes(const void *at) { return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(at))); }
 #else
 INLINE __m256 folded(Floats v) { return v; }
 INLINE float maximum(Floats v) { return largest_of(v); }
+INLINE Floats reciprocal(Floats x) { return 1 / x; }
 INLINE Floats from_halves(const void *at) { return widen(at); }
 INLINE Floats all_of_half(uint16_t half) { return _mm256_cvtph_ps(_mm_set1_epi16(half)); }
 INLINE Floats from_bytes(const void *at) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(at))); }
@@ -73,6 +75,11 @@ INLINE Floats power_of_two(Floats x) {
 }
 
 INLINE Floats logistic(Floats x) { return 1 / (1 + power_of_two(smaller(all(120), x * (float)-M_LOG2E))); }
+
+// Into the second-level cache.
+INLINE void fetch_ahead(const char *start, size_t bytes) {
+    for (size_t at = 0; at < bytes; at += 64) __builtin_prefetch(start + at, 0, 2);
+}
 
 // Of 32-bit cells. Both sizes are multiples of 8, and the steps count cells.
 static __attribute__((noinline, unused))

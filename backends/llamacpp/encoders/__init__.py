@@ -1,0 +1,1 @@
+"""BERT-like encoders, run from end to end by our own kernels."""
