@@ -4,13 +4,14 @@ from typing import Any
 
 from msgspec import Struct
 
-from backends.base import Delta, Detokenize
-from gateway.chat.conversation import GenerationSettings
+from backends.base import Delta, Detokenize, Image
+from gateway.chat.conversation import GenerationSettings, Message, Part
 from gateway.chat.events import ChoiceEvent, Finish, PromptEcho, TextDelta
 from gateway.constraints.answer import OutputFormat, text_constraint
 from gateway.errors import GatewayError
 from gateway.inference.attempt import Attempt
 from gateway.inference.generation import Generation, build_request, generate
+from gateway.inference.images.local import PromptImages
 from gateway.inference.local import LocalExecutor
 from gateway.inference.overflow import fit_texts
 from gateway.inference.prompts import (
@@ -40,6 +41,8 @@ class TextRequest(Struct, kw_only=True):
     keep_stop: bool = False
     # Read only this many tokens at the end of each prompt.
     keep_last: int | None = None
+    # If it has any, the one prompt again, as texts and images.
+    parts: list[Part] = []
 
 
 async def complete(
@@ -54,16 +57,26 @@ async def complete(
     is_text = isinstance(asked.prompts[0], str)
     if asked.suffix and not is_text:
         raise GatewayError("`suffix` needs the prompt as text, not as token ids.", param="suffix")
-    prompts, dropped = await _tokenize(executor, asked) if is_text else asked.prompts, Dropped()
-    # An echo and a fill-in both need their prompt whole.
-    if not (asked.echo or asked.suffix):
+    prompts, images, dropped = asked.prompts, list[Image](), Dropped()
+    if asked.parts:
+        prompts, images = await _tokenize_with_images(executor, asked.parts)
+    elif is_text:
+        prompts = await _tokenize(executor, asked)
+    # An echo and a fill-in both need their prompt whole, and no image may be cut.
+    if not (asked.echo or asked.suffix or images):
         prompts, dropped = fit_texts(model, settings, prompts)
-    check_prompts(model.info, prompts, "prompt", reply=0 if settings.max_tokens == 0 else 1)
+    reply = 0 if settings.max_tokens == 0 else 1
+    check_prompts(model.info, prompts, "prompt", reply, has_images=bool(images))
     echoes = [""] * len(prompts)
     if asked.echo:
         echoes = asked.prompts if is_text else (await executor.ask(Detokenize(prompts))).texts
     request = build_request(
-        model, settings, prompts, score_prompt=asked.score_prompt, keep_stop=asked.keep_stop
+        model,
+        settings,
+        prompts,
+        score_prompt=asked.score_prompt,
+        keep_stop=asked.keep_stop,
+        images=images,
     )
     constraint = None
     if output:
@@ -82,6 +95,18 @@ async def _tokenize(executor: LocalExecutor, asked: TextRequest) -> list[list[in
         raise empty_prompt("prompt")
     prompts = await executor.tokenize(texts, verbatim, add_special=True)
     return [tokens[-last:] for tokens in prompts] if last else prompts
+
+
+async def _tokenize_with_images(
+    executor: LocalExecutor, parts: list[Part]
+) -> tuple[list[list[int]], list[Image]]:
+    images = PromptImages(executor)
+    [message] = await images.with_marks([Message("user", parts)])
+    check_characters(executor.model.info, len(message.text), "prompt")
+    text = await executor.attempt.prepare(lambda: verbatim(message.text))
+    [opening] = await executor.tokenize([""], add_special=True)
+    tokens, _ = await images.tokenize(text)
+    return [opening + tokens], images.all
 
 
 async def _tokenize_around_gap(

@@ -104,6 +104,13 @@ def test_each_api_takes_images_in_turns_and_in_results(eyes, model):
     assert ollama.generate(model, ECHO, images=[blue, red]).response == f"{BLUE} {RED}"
 
 
+def test_a_raw_prompt_places_its_images_by_their_tags(eyes):
+    images, generate = list(map(plain, (RED, GREEN, BLUE))), ollama_clients.sdk(eyes).generate
+    reply = generate("chat", f"[img-2] and [img-0] [img-7]{ECHO}", raw=True, images=images)
+    assert reply.response == f"{GREEN} {BLUE} {RED}"
+    assert reply.prompt_eval_count == len(f" and  [img-7]{ECHO}") + 3 * (FRAME_TOKENS + TILE_TOKENS)
+
+
 @here_and_upstream
 def test_a_response_keeps_its_images_and_reads_files(eyes, model):
     file = eyes.client.files.create(file=("a.png", plain(GREEN)), purpose="vision")

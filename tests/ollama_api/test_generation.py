@@ -70,7 +70,7 @@ def test_a_failure_is_a_status_before_the_stream_and_a_line_in_it(script):
         ("chat", {"messages": [{"role": "user", "images": ["aGk="]}]}, "`messages[0].images[0]`"),
         ("chat", {"messages": [{"role": "narrator"}]}, "`messages[0].role`"),
         ("generate", {"images": ["aGk="]}, "reads only text"),
-        ("generate", {"images": ["aGk="], "raw": True}, "`images` do not go with `raw`"),
+        ("generate", {"images": ["aGk="], "suffix": "x"}, "`images` do not go with `suffix`"),
         ("generate", {"format": "yaml"}, '"json" or a JSON Schema'),
         ("generate", {"format": {"type": "nothing"}}, "`format"),
         ("generate", {"think": "hard"}, "`think`"),

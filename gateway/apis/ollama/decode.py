@@ -14,6 +14,7 @@ from gateway.chat.conversation import (
     Text,
     Tool,
     ToolCall,
+    joined,
 )
 from gateway.constraints import budget
 from gateway.constraints.answer import ANY_OBJECT, OutputFormat
@@ -30,6 +31,7 @@ from schemas.sampling import GenerationOptions
 # For errors: the core's names, and ours.
 NAMES = {"max_tokens": "num_predict", "repetition_penalty": "repeat_penalty"}
 _BARE_TEMPLATE = re.compile(r"\s*\{\{-?\s*\.Prompt\s*-?\}\}\s*")
+_IMAGE_TAG = re.compile(r"(\[img-\d{1,4}\])")
 _NO_PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 
 
@@ -59,15 +61,25 @@ def decode_raw(body: GenerateRequest) -> TextRequest:
     if body.template and not _BARE_TEMPLATE.fullmatch(body.template):
         advice = "Send the finished prompt with `raw`, or set the model's `chat_template`"
         raise GatewayError(f"`template`: Go templates are not run here. {advice}.")
-    if body.images:
-        message = "`images` do not go with `raw`, `suffix` or `template`."
-        raise GatewayError(f"{message} Let the model's template place them.", param="images")
+    if body.images and body.suffix:
+        raise GatewayError("`images` do not go with `suffix`.", param="images")
     if body.system or body.context:
         message = "`system` and `context` do not go with `raw`, `suffix` or `template`."
         raise GatewayError(f"{message} Put their text in `prompt`.")
     return TextRequest(
-        prompts=[body.prompt], settings=_settings(body), output=_output(body), suffix=body.suffix
+        prompts=[body.prompt],
+        parts=_among_text(body.prompt, _images(body.images, "images")) if body.images else [],
+        settings=_settings(body),
+        output=_output(body),
+        suffix=body.suffix,
     )
+
+
+def _among_text(prompt: str, images: list[Image]) -> list[Part]:
+    """A raw prompt's author places an image with its tag. One that has none goes first."""
+    unplaced = {f"[img-{at}]": image for at, image in enumerate(images)}
+    pieces = [unplaced.pop(piece, piece) for piece in budget.each(_IMAGE_TAG.split(prompt))]
+    return [*unplaced.values(), *joined(pieces)]
 
 
 def _conversation(body: GenerationRequest, messages: list[Message]) -> Conversation:

@@ -47,7 +47,8 @@ async def ollama_generate(body: GenerateRequest, attempt: CurrentAttempt) -> Rep
     if is_raw(body):
         run = complete_upstream if attempt.is_upstream(body.model) else complete
         with renaming(NAMES):
-            generation = await run(attempt, body.model, decode_raw(body))
+            asked = await attempt.prepare(lambda: decode_raw(body))
+            generation = await run(attempt, body.model, asked)
         return await _reply(body, attempt, generation, generate_line)
     conversation = await attempt.prepare(lambda: decode_question(body))
     with renaming(NAMES | {"messages": "prompt"}):

@@ -31,8 +31,8 @@ def give_ids(messages: list[Message]) -> None:
 
 async def complete_upstream(attempt: Attempt, name: str, asked: TextRequest) -> Generation:
     settings = asked.settings
-    if asked.output or settings.logprobs is not None:
-        message = "`format` and `logprobs` are not passed on with a raw prompt."
+    if asked.output or asked.parts or settings.logprobs is not None:
+        message = "`format`, `logprobs` and `images` are not passed on with a raw prompt."
         raise GatewayError(f"Another server runs this model, and {message}")
     fields = settings.sampling | {
         "model": name,
