@@ -13,36 +13,24 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from backends.artifacts.checkpoint import Checkpoint
 from backends.base import Detail
 from backends.engine.runtime import Chunk, Tile
 from backends.errors import RequestError
 from backends.pytorch.packing import ONLY_IN_WINDOWS
 from backends.pytorch.picture_processor import PictureProcessor, load_processor
+from backends.pytorch.seeing import obstacle
 from backends.spec import ModelSpec
 from backends.system.logs import one_line
 
-# Those whose logits the tests compare with transformers'. Another may place images in its own way.
-FAMILIES = (
-    *("idefics3", "gemma3", "gemma4", "mistral3", "llava"),
-    *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
-)
 _KEPT_LAYOUTS = 256
 
 
 def load_tower(spec: ModelSpec, folder: Path, model: Any) -> tuple["VisionTower | None", str]:
     """For a model that was trained to see. If it gets none, the second part says why."""
-    config = model.config
-    if spec.mmproj is False:
-        return None, "its `mmproj` setting is false"
-    if spec.tensor_parallel > 1:
-        return None, "images do not go with `tensor_parallel`"
-    if config.model_type not in FAMILIES:
-        return None, f"the torch backend reads no images for {config.model_type}; try the llama one"
-    try:
-        processor = load_processor(folder, config)
-    except OSError:
-        return None, "its files lack the settings of an image processor"
-    return VisionTower(model, processor), ""
+    if why_blind := obstacle(spec, Checkpoint(folder)):
+        return None, why_blind
+    return VisionTower(model, load_processor(folder, model.config)), ""
 
 
 class VisionTower:
