@@ -4,13 +4,13 @@ import time
 from array import array
 from dataclasses import dataclass, field
 
+from backends.engine.batch import Batch
 from backends.engine.choice import Choice
 from backends.engine.drafts.following import Follower, Lookup, Prediction
 from backends.engine.drafts.head import DraftHead
 from backends.engine.drafts.model import DraftModel
 from backends.engine.drafts.pricing import Pricing
 from backends.engine.outcome import Reader
-from backends.engine.scheduler import Batch
 from backends.engine.sequence import Sequence
 
 # With more tokens than these in a step, even searching costs more than it can gain.
