@@ -58,8 +58,8 @@ def choose(
     """`folder` has a checkpoint's config, and perhaps no weights yet. It is None for a GGUF."""
     if folder is None:
         return "llama", "it is a GGUF file"
-    if spec.parsed_source.quant:
-        return "llama", "a quantisation is named"
+    if spec.parsed_source.quant or spec.only_on_torch:
+        return "torch" if spec.only_on_torch else "llama", "a quantisation is named"
     if (spec.device, spec.dtype) != ("auto", "auto"):
         return "torch", "`device` or `dtype` is set"
     if spec.tensor_parallel > 1:
