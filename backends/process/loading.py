@@ -8,6 +8,7 @@ import psutil
 
 from backends.artifacts.sources import split_parts
 from backends.base import Embed, Generate
+from backends.engine.drafts.head import DraftHead
 from backends.engine.drafts.model import DraftModel, shared_vocabulary
 from backends.engine.generation import GenerationEngine
 from backends.engine.runtime import Engine
@@ -32,6 +33,8 @@ def load_engines(spec: ModelSpec, home: Path) -> list[Engine]:
         engine.speculator.most, engine.speculator.looks_up = spec.draft_tokens, spec.lookup
         if spec.draft:
             engines.append(_add_draft_model(engine, spec.draft, home))
+        elif head := getattr(engine.runtime, "head", None):
+            engine.speculator.model = DraftHead(head)
     elif spec.draft:
         raise LoadError("`draft_model` is for models that generate and can take tokens back")
     processes = [psutil.Process(), *psutil.Process().children()]
