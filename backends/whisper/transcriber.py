@@ -24,7 +24,8 @@ from backends.whisper.languages import NAMES, code_of
 from backends.whisper.windows import RATE, Window, windows
 
 # At 0, a window that comes out as a loop or as nonsense is tried again at each of the others.
-_TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
+# Whisper's authors take six temperatures and five samples, which other requests would wait for.
+_TEMPERATURES, _SAMPLES = (0.0, 0.4, 0.8), 2
 # A segment that needed more is too doubtful to lead the next window.
 _TRUSTED_TEMPERATURE = 0.5
 
@@ -81,6 +82,7 @@ class Transcriber:
             language,
             "translate" if request.translate else "transcribe",
             beam_size=self._beam_size,
+            best_of=_SAMPLES,
             temperature=request.temperature or _TEMPERATURES,
             initial_prompt=prompt or None,
             word_timestamps=request.times_words,
@@ -123,10 +125,13 @@ def open_engine(
     # A model that cannot run should fail now, and the first request should not be slow.
     next(windows(iter([np.zeros(RATE, np.float32)])))
     model.encode(pad_or_trim(model.feature_extractor(np.zeros(RATE, np.float32))))
-    translates = info.other_tasks | {"translate"} if model.model.is_multilingual else frozenset()
     transcriber = Transcriber(model, beam_size)
     return StepwiseEngine(
-        replace(info, size_bytes=size, other_tasks=translates),
+        replace(
+            info,
+            size_bytes=size,
+            other_tasks=info.other_tasks if model.model.is_multilingual else frozenset(),
+        ),
         {Recording: transcriber.measure, Transcribe: transcriber.transcribe},
     )
 

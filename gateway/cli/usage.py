@@ -32,7 +32,7 @@ def usage(
     from gateway.accounts import keys
     from gateway.accounts.reports import COUNTS, Report, totals
     from gateway.cli.unserved import with_additions
-    from gateway.store.tables import DAY
+    from gateway.store.tables import AUDIO_COUNTS, DAY
 
     groups = list(dict.fromkeys(split(by.lower())))
     for group in set(groups) - set(_GROUPS):
@@ -49,7 +49,9 @@ def usage(
         filters = _filters(key, model, names, settings)
         report = Report(start, end, DAY if "day" in groups else None, columns, filters)
         rows = [_labelled(row, names, settings) for row in totals(connection, report)]
-    sums = [*COUNTS, *["cost"] * any(each.prices for each in settings.models.values())]
+    has_audio = any(row[name] for row in rows for name in AUDIO_COUNTS)
+    sums = [name for name in COUNTS if has_audio or name not in AUDIO_COUNTS]
+    sums += ["cost"] * any(each.prices for each in settings.models.values())
     rows = _fold(rows, groups, sums)
     if form is Format.TABLE and groups and len(rows) > 1:
         rows.append(dict.fromkeys(groups, "") | {groups[0]: "total"} | _fold(rows, [], sums)[0])
@@ -76,11 +78,12 @@ def _filters(
 def _labelled(row: Row, names: dict[str, str], settings: "Settings") -> Row:
     model = settings.model_behind(row["model"])
     tokens = row["prompt_tokens"], row["cached_tokens"], row["completion_tokens"]
+    audio = row["audio_seconds"], row["characters"]
     return row | {
         "day": time.strftime("%Y-%m-%d", time.gmtime(row["bucket"])),
         "key": names.get(row.get("key_id", ""), row.get("key_id")),
         "user": row.get("end_user"),
-        "cost": model.prices.cost(*tokens) if model and model.prices else None,
+        "cost": model.prices.cost(*tokens, *audio) if model and model.prices else None,
     }
 
 

@@ -1,6 +1,8 @@
 """Plain ASGI middleware for every request: the size of its body, and hang-ups."""
 
 import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from functools import partial
 
 from starlette.datastructures import Headers
@@ -8,7 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gateway.errors import GatewayError, unavailable
 from gateway.http.api import api_of, context_of
-from gateway.http.encodings import decompress, unsupported
+from gateway.http.encodings import decompress
 from gateway.http.errors import error_response
 from gateway.inference.context import RequestContext
 from gateway.inference.service import InferenceService
@@ -17,8 +19,6 @@ from gateway.inference.service import InferenceService
 BODIES_BYTES = 2**28
 # These are let in even then, so that large ones cannot shut ordinary requests out.
 ORDINARY_BODY_BYTES = 2**16
-# For what an upload has around its file.
-_FORM_BYTES = 2**12
 
 
 class WhileConnected:
@@ -27,12 +27,11 @@ class WhileConnected:
     def __init__(self, app: ASGIApp, service: InferenceService) -> None:
         self._app, self._service = app, service
         self._max_body_mb = service.settings.max_body_mb
-        self._max_file_mb = service.settings.max_file_mb
         self._room = max(BODIES_BYTES, 4 * self._max_body_mb * 2**20)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["method"] == "POST" and scope["path"] in api_of(scope).upload_paths:
-            await self._app(scope, self._limited(scope, receive), send)
+        if scope["method"] == "POST" and scope["path"] in api_of(scope).form_paths:
+            await self._app(scope, receive, send)
             return
         try:
             try:
@@ -51,20 +50,8 @@ class WhileConnected:
         async def replay() -> Message:
             return unread.pop() if unread else await asyncio.Future[Message]()
 
-        async def watch() -> None:
-            # After the body, the only message left is the disconnect.
-            await receive()
-            deadline.reschedule(0)
-
-        try:
-            async with asyncio.timeout(None) as deadline:
-                watching = asyncio.create_task(watch())
-                await self._app(scope, replay, send)
-        except TimeoutError:
-            if not deadline.expired():
-                raise
-        finally:
-            watching.cancel()
+        async with until_hang_up(receive):
+            await self._app(scope, replay, send)
 
     async def _read_body(self, scope: Scope, receive: Receive) -> bytes | None:
         headers, body, context = Headers(scope=scope), bytearray(), context_of(scope)
@@ -73,7 +60,7 @@ class WhileConnected:
             body += (part := message.get("body", b""))
             self._take_room(context, len(part))
             if not message.get("more_body"):
-                return await self._decoded(bytes(body), _encoding(headers), context)
+                return await self._decoded(bytes(body), encoding_of(headers), context)
         return None
 
     async def _decoded(self, body: bytes, encoding: str, context: RequestContext) -> bytes:
@@ -93,31 +80,37 @@ class WhileConnected:
             full = "The server holds as many large requests as it can. Try again shortly."
             raise unavailable(full, "server_busy")
 
-    def _limited(self, scope: Scope, receive: Receive) -> Receive:
-        """An upload goes to disk as it comes, so only its size is watched."""
-        declared, size = int(Headers(scope=scope).get("content-length", 0)), 0
-
-        async def counting() -> Message:
-            nonlocal size
-            if encoding := _encoding(Headers(scope=scope)):
-                raise unsupported(encoding)
-            size += len((message := await receive()).get("body", b""))
-            _check(max(size, declared) - _FORM_BYTES, self._max_file_mb, "max_file_mb")
-            return message
-
-        return counting
-
     def _check_size(self, size: int) -> None:
-        _check(size, self._max_body_mb, "max_body_mb")
+        if size > self._max_body_mb * 2**20:
+            raise too_large(self._max_body_mb, "max_body_mb")
 
 
-def _encoding(headers: Headers) -> str:
+@asynccontextmanager
+async def until_hang_up(receive: Receive) -> AsyncIterator[None]:
+    """Cancels its block if the client goes. The body must have been read."""
+
+    async def watch() -> None:
+        # After the body, the only message left is the disconnect.
+        await receive()
+        deadline.reschedule(0)
+
+    try:
+        async with asyncio.timeout(None) as deadline:
+            watching = asyncio.create_task(watch())
+            yield
+    except TimeoutError:
+        if not deadline.expired():
+            raise
+    finally:
+        watching.cancel()
+
+
+def encoding_of(headers: Headers) -> str:
     """Some clients put their character set here."""
     name = headers.get("content-encoding", "").strip().lower()
     return "" if name in ("identity", "none", "utf-8", "utf8") else name
 
 
-def _check(size: int, megabytes: int, setting: str) -> None:
-    if size > megabytes * 2**20:
-        message = f"The body is over {megabytes} MB. Split it, or raise `{setting}`."
-        raise GatewayError(message, kind="too_large", code="request_too_large")
+def too_large(megabytes: int, setting: str) -> GatewayError:
+    message = f"The body is over {megabytes} MB. Split it, or raise `{setting}`."
+    return GatewayError(message, kind="too_large", code="request_too_large")

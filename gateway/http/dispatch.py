@@ -5,6 +5,8 @@ a fifth of a short request's cost. FastAPI documents them, and serves all other 
 """
 
 from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
@@ -22,9 +24,12 @@ from gateway.errors import (
     quoted,
 )
 from gateway.http.api import API, context_of
+from gateway.http.bodies import until_hang_up
+from gateway.http.endpoint import Endpoint
 from gateway.http.errors import error_response
-from gateway.http.replies import Stream, Whole
-from gateway.http.streaming import StreamResponse
+from gateway.http.forms import form_fields
+from gateway.http.replies import Binary, Sendable, Stream
+from gateway.http.streaming import BinaryResponse, StreamResponse
 from gateway.inference.service import InferenceService
 
 
@@ -42,20 +47,35 @@ class Dispatcher:
         if scope["method"] != "POST" or (endpoint := self._endpoints.get(scope["path"])) is None:
             await self._others(scope, receive, send)
             return
-        try:
-            body = (await receive())["body"]
-            response = self._response(await endpoint.answer(self._service, context_of(scope), body))
-        except Exception as failure:
-            error = as_gateway_error(failure)
-            response = error_response(scope, error)
-        await response(scope, receive, send)
+        async with AsyncExitStack() as stack:
+            try:
+                data = await self._read(endpoint, Request(scope, receive), stack)
+                reply = await endpoint.answer(self._service, context_of(scope), data)
+                response = self._response(reply)
+            except Exception as failure:
+                response = error_response(scope, as_gateway_error(failure))
+            await response(scope, receive, send)
 
-    def _response(self, reply: Whole | Stream) -> ASGIApp:
+    async def _read(
+        self, endpoint: Endpoint, request: Request, stack: AsyncExitStack
+    ) -> bytes | dict[str, Any]:
+        """An upload is kept, and its sender watched, until `stack` closes."""
+        if (setting := endpoint.upload_limit) is None:
+            return bytes((await request.receive())["body"])
+        context_of(request.scope).route = endpoint.path
+        megabytes = getattr(self._service.settings, setting)
+        fields = await stack.enter_async_context(form_fields(request, megabytes, setting))
+        await stack.enter_async_context(until_hang_up(request.receive))
+        return fields
+
+    def _response(self, reply: Sendable) -> ASGIApp:
         if isinstance(reply, Stream):
             return StreamResponse(reply, self._service.settings.heartbeat_seconds)
+        if isinstance(reply, Binary):
+            return BinaryResponse(reply)
         if isinstance(reply.body, str):
-            return Response(reply.body, 200, reply.headers, "application/json")
-        return StreamingResponse(reply.body, 200, reply.headers, "application/json")
+            return Response(reply.body, 200, reply.headers, reply.media_type)
+        return StreamingResponse(reply.body, 200, reply.headers, reply.media_type)
 
 
 async def _handle_error(request: Request, error: Exception) -> Response:

@@ -23,6 +23,8 @@ _FORMATS: dict[SoundFormat, tuple[str, str]] = {
 # No tags, which simple players of WAV do not expect, and nothing held back for long.
 _OPTIONS = {"fflags": "+bitexact", "flush_packets": "1", "page_duration": "100000"}
 _BITS_PER_SECOND = 64_000
+# A change of pace holds a frame back until the next has come.
+_FRAME_SAMPLES = 512
 
 
 class _Pipe:
@@ -52,10 +54,13 @@ class SoundWriter:
 
     def write(self, samples: Samples) -> bytes:
         """Returns the next part of the file."""
-        frame = av.AudioFrame.from_ndarray(samples[None], "flt", "mono")
-        frame.sample_rate, frame.pts = self._rate, self._written
+        for at in range(0, len(samples), _FRAME_SAMPLES):
+            frame = av.AudioFrame.from_ndarray(
+                samples[None, at : at + _FRAME_SAMPLES], "flt", "mono"
+            )
+            frame.sample_rate, frame.pts = self._rate, self._written + at
+            self._encode(frame)
         self._written += len(samples)
-        self._encode(frame)
         return self._take()
 
     def close(self) -> bytes:

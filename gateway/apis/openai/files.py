@@ -6,9 +6,10 @@ from typing import Annotated, get_args
 from fastapi import Query, Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.datastructures import FormData, UploadFile
-from starlette.requests import ClientDisconnect
 
 from gateway.errors import GatewayError, validated
+from gateway.http.bodies import too_large
+from gateway.http.forms import read_form
 from gateway.http.routing import (
     CurrentAccount,
     CurrentAccounts,
@@ -43,7 +44,8 @@ async def upload_file(
     request: Request, account: CurrentAccount, accounts: CurrentAccounts, settings: CurrentSettings
 ) -> File:
     async with accounts.admitted(account):
-        form = await _read_form(request)
+        most = settings.max_file_mb
+        form = await read_form(request, most * 2**20, too_large(most, "max_file_mb"))
         try:
             return await _save(accounts.store, account.key.id, form, settings)
         finally:
@@ -76,16 +78,6 @@ async def delete_file(file_id: str, account: CurrentAccount, store: CurrentStore
     await store.write(files.hide, account.key.id, file_id)
     await store.sweep(files.remove_some_expired)
     return Deleted(id=file_id, object="file")
-
-
-async def _read_form(request: Request) -> FormData:
-    try:
-        return await request.form(max_files=1, max_fields=8, max_part_size=2**16)
-    except (ValueError, ClientDisconnect) as error:
-        raise GatewayError("The body is not a whole multipart form.", param="file") from error
-    except OSError as error:
-        message = f"The server cannot take the file in: {error.strerror}."
-        raise GatewayError(message, kind="unavailable", code="store_unavailable") from error
 
 
 async def _save(

@@ -49,6 +49,7 @@ async def card(target: Target, name: str) -> Model:
         state=managed.state,
         device=managed.info.device if managed.info else None,
         bytes=facts.size_bytes,
+        voices=list(facts.voices) or None,
         context_length=facts.context,
         context_window=facts.context,
         max_context_length=facts.context,
