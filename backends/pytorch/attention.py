@@ -15,7 +15,6 @@ from transformers import AttentionInterface
 from backends.errors import LoadError
 from backends.pytorch.layer_ops import LayerOps
 from backends.pytorch.pool import Pool
-from backends.pytorch.recurrence import Recurrence
 
 NAME = "hearthgate"
 # Arguments that change the result in ways that neither of our paths implements.
@@ -55,9 +54,8 @@ class Step:
 
     method: Method
 
-    def __init__(self, calls: Iterable[Call], ops: LayerOps, recurrence: Recurrence | None) -> None:
+    def __init__(self, calls: Iterable[Call], ops: LayerOps) -> None:
         self.ops = ops
-        self.recurrence = recurrence
         self._upcoming = iter(calls)
 
     def next_layer(self) -> tuple[Layer, Pool]:

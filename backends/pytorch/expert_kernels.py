@@ -2,9 +2,12 @@
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 
-def constants(rows, experts, inputs, outputs, item_bytes):
+def constants(
+    rows: int, experts: int, inputs: int, outputs: int, item_bytes: int
+) -> dict[str, int]:
     return {
         "EXPERTS": experts,
         "PADDED_EXPERTS": triton.next_power_of_2(experts),
@@ -16,7 +19,7 @@ def constants(rows, experts, inputs, outputs, item_bytes):
     }
 
 
-def launch(rows, matrices, ends):
+def launch(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     """`matrices` is [experts, inputs, outputs], and `ends` says where each one's rows end."""
     experts, _, size = matrices.shape
     fixed = constants(len(rows), *matrices.shape, rows.element_size())

@@ -44,8 +44,7 @@ def _on_device(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
         return torch._grouped_mm(rows, matrices, ends)
     from backends.pytorch.expert_kernels import launch
 
-    outputs: Tensor = launch(rows, matrices, ends)
-    return outputs
+    return launch(rows, matrices, ends)
 
 
 def grouped_forward(

@@ -4,7 +4,9 @@ The projections and norms remain transformers' modules. Long chunks go to its fu
 on a GPU call flash-linear-attention or mamba-ssm where those are installed.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -14,7 +16,6 @@ from torch.nn import functional
 from transformers.activations import ACT2FN
 
 from backends.errors import LoadError
-from backends.pytorch.attention import Step, Survey
 from backends.pytorch.recurrence import Recurrence, Rule, Terms
 from backends.pytorch.states import StateShape
 
@@ -22,6 +23,18 @@ Mix = Callable[[Any, Tensor, Recurrence], Tensor]
 
 # Mamba 2's reference computes a square of this size for each head.
 _MAMBA_BLOCK = 64
+# Some versions of transformers hand no keyword arguments down to these layers.
+_recurrence: ContextVar[Recurrence | None] = ContextVar("recurrence", default=None)
+
+
+@contextmanager
+def mixing(recurrence: Recurrence | None) -> Iterator[None]:
+    """For one pass. Outside one, as when attention is surveyed, these layers do nothing."""
+    earlier = _recurrence.set(recurrence)
+    try:
+        yield
+    finally:
+        _recurrence.reset(earlier)
 
 
 def replace_mixers(model: Any) -> None:
@@ -48,11 +61,10 @@ def _shape(layer: Any) -> StateShape:
     return StateShape(inputs, (layer.num_heads, layer.ssm_state_size, layer.head_dim))
 
 
-def _forward(mix: Mix, layer: Any, hidden_states: Tensor, step: Step | Survey, **_: Any) -> Tensor:
-    if isinstance(step, Survey):
+def _forward(mix: Mix, layer: Any, hidden_states: Tensor, **_: Any) -> Tensor:
+    if not (recurrence := _recurrence.get()):
         return hidden_states
-    assert step.recurrence
-    mixed = mix(layer, hidden_states[0], step.recurrence)
+    mixed = mix(layer, hidden_states[0], recurrence)
     outputs: Tensor = layer.out_proj(mixed.to(hidden_states.dtype)[None])
     return outputs
 
@@ -119,7 +131,7 @@ def _falcon_mamba(layer: Any, hidden: Tensor, recurrence: Recurrence) -> Tensor:
 def _mamba_scan(layer: Any, projected: Tensor, recurrence: Recurrence) -> tuple[Tensor, Tensor]:
     """The gate, and the outputs that it is for."""
     size, shared = layer.intermediate_size, layer.n_groups * layer.ssm_state_size
-    gate, inputs, rate = projected.split([size, layer.conv_dim, layer.num_heads], -1)
+    gate, inputs, rate = torch.split(projected, [size, layer.conv_dim, layer.num_heads], -1)
     inputs = ACT2FN[layer.activation](recurrence.convolve(layer, layer.conv1d, inputs))
     value, key, query = inputs.split([size, shared, shared], -1)
     query, key = (each.unflatten(-1, (layer.n_groups, -1)) for each in (query, key))

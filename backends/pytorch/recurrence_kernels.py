@@ -4,13 +4,20 @@ flash-linear-attention's kernels for these two rules take a copy of each state a
 which would move every state three times in a step.
 """
 
+from collections.abc import Sequence
+
 import triton
 import triton.language as tl
+from torch import Tensor
+
+from backends.pytorch.recurrence import Terms
 
 _COLUMNS = 32
 
 
-def constants(key_heads, key_size, heads, value_size, longest, is_delta):
+def constants(
+    key_heads: int, key_size: int, heads: int, value_size: int, longest: int, is_delta: bool
+) -> dict[str, int]:
     return {
         "HEADS": heads,
         "KEY_HEADS": key_heads,
@@ -23,7 +30,15 @@ def constants(key_heads, key_size, heads, value_size, longest, is_delta):
     }
 
 
-def launch(terms, matrices, outputs, runs, longest, *, is_delta):
+def launch(
+    terms: Terms,
+    matrices: Tensor,
+    outputs: Tensor,
+    runs: Sequence[Tensor],
+    longest: int,
+    *,
+    is_delta: bool,
+) -> None:
     """For the runs of at most `longest` tokens."""
     _, heads, value_size = terms.value.shape
     scan[len(runs[0]), heads, triton.cdiv(value_size, _COLUMNS)](

@@ -24,6 +24,7 @@ from backends.pytorch.graphs import DecodeGraphs
 from backends.pytorch.layer_ops import LayerOps
 from backends.pytorch.limits import Limits as Limits
 from backends.pytorch.lora import AdaptedOps, Adapters
+from backends.pytorch.mixers import mixing
 from backends.pytorch.quantized.layers import use_kernels
 
 Path = Literal["graphs", "triton", "sdpa"]
@@ -179,10 +180,10 @@ class TorchRuntime:
     def _run(self, inputs: Tensor, chunks: Sequence[Chunk] = ()) -> Tensor:
         """With no `chunks` it can be captured in a graph, and gives every token's logits."""
         layout = packing.Layout(self.cache, inputs, chunks)
-        step = Step(layout.calls(), self._ops(inputs[packing.CELLS]), layout.recurrence())
+        step = Step(layout.calls(), self._ops(inputs[packing.CELLS]))
         # 0 is transformers' way to ask for all the rows.
         rows = self._wanted(chunks) if chunks else 0
-        with self._model_inputs(inputs, chunks) as given:
+        with self._model_inputs(inputs, chunks) as given, mixing(layout.recurrence()):
             output = self._model(**given, use_cache=False, logits_to_keep=rows, step=step)
         logits: Tensor = output.logits[0]
         return logits
