@@ -21,6 +21,8 @@ _LONGEST_HEADER = 100_000_000
 # What a model of text is loaded without.
 _OTHER_PARTS = re.compile(r"(^|\.)(vision|visual|audio|mtp)[._]")
 _FLOATS = ("F64", "F32", "F16", "BF16")
+# The torch backend keeps these as they are, and counts them itself.
+_UNPACKED_BY_CONVERSION = ("fp8", "gptq", "compressed-tensors")
 _INT8_WIDTH = 1 + 2 / 32
 
 
@@ -34,7 +36,7 @@ def shape_of(
     """`width` is the bytes that a weight will take, and `cache_width` those of a cached number."""
     config = text_config(checkpoint)
     parameters = weights = 0
-    for count, packed_bytes in _tensors(checkpoint.folder):
+    for count, packed_bytes in _tensors(checkpoint.folder, config.get("quantization_config") or {}):
         parameters, weights = parameters + count, weights + (packed_bytes or int(count * width))
     cache, kinds = Buffer(per_token=cached_bytes(config, spec, cache_width)), layer_kinds(config)
     attends = [generates and kind not in ("state", "nothing") for kind in kinds]
@@ -113,12 +115,17 @@ def _scratch(
     return Buffer(logits + batch * token, layer_cache + batch * width)
 
 
-def _tensors(folder: Path) -> Iterator[tuple[int, int]]:
+def _tensors(folder: Path, quantization: dict[str, Any]) -> Iterator[tuple[int, int]]:
     """Each one's count of numbers, and its bytes if it is quantised and so stays as it is."""
     headers = tensor_headers(folder)
+    is_unpacked = quantization.get("quant_method") in _UNPACKED_BY_CONVERSION
+    bits = min(map(int, re.findall(r'bits": ([1-8])\b', json.dumps(quantization))), default=8)
     for tensor in headers.values():
-        start, end = tensor["data_offsets"]
-        yield math.prod(tensor["shape"]), 0 if tensor["dtype"] in _FLOATS else end - start
+        (start, end), count = tensor["data_offsets"], math.prod(tensor["shape"])
+        if is_unpacked and tensor["dtype"] != "U8":
+            yield count * 32 // bits if tensor["dtype"] == "I32" else count, 0
+        else:
+            yield count, 0 if tensor["dtype"] in _FLOATS else end - start
     if not headers:
         # A pickle has no header that is safe to read. No number in one takes over four bytes.
         yield sum(file.stat().st_size for file in folder.glob("pytorch_model*.bin")) // 4, 0

@@ -69,9 +69,8 @@ def states_and_experts():
     ]
 
 
-def on_quantized(capability):
+def on_quantized(fp8):
     """Each kind of code and each kernel at least once, with the tiles that `Kernels` gives."""
-    fp8 = "*i8" if capability >= 89 else "*u8"
 
     def held(kind, inputs, group, types, rows, columns):
         codes = torch.empty(1, inputs // (2 if kind.endswith("4") else 1))
@@ -104,8 +103,8 @@ def on_quantized(capability):
     nf4_types, nf4 = held("table4", 4096, 64, ["*i32", "*fp32", None, "*fp32"], 4, 1024)
     return [
         row(*by_row, columns=2048),
-        row(*int4, columns=4096, order=True),
         product(*int4, rows=64, tokens=64),
+        row(*int4, columns=4096, order=True),
         product("int8", 4096, 4096, ["*i8", "*fp32", None, None], rows=32, tokens=16),
         product("mxfp4", 2880, 32, ["*i32", "*u8", None, None], rows=64, tokens=16, experts=32),
         (quantized.unpack, [*nf4_types, "*bf16"], nf4),
@@ -140,8 +139,8 @@ def main(capability):
         attend(GEMMA, "bf16", block_tokens([GEMMA]), 1, horizons=True),
         *around_attention(),
         *states_and_experts(),
-        *on_quantized(capability),
-        *(in_fp8() if capability >= 89 else []),
+        # Before 8.9, only the reading of FP8 and the tensor cores' instructions differ.
+        *(on_quantized("*i8") + in_fp8() if capability >= 89 else on_quantized("*u8")[:2]),
     ]:
         given = dict(zip((n for n in kernel.arg_names if n not in fixed), types, strict=True))
         signature = {name: given.get(name, "constexpr") for name in kernel.arg_names}

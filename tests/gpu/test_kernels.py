@@ -115,6 +115,6 @@ def test_the_kernels_compile_ahead_of_time(capability, tmp_path):
         command, env=variables, cwd=Path(__file__).parents[2], text=True
     )
     sizes = [tuple(map(int, line.split())) for line in output.splitlines()]
-    assert len(sizes) == {80: 26, 90: 29}[capability]
+    assert len(sizes) == {80: 21, 90: 29}[capability]
     # 99 KB is the shared memory of the smallest GPUs of these generations.
     assert all(binary > 0 and shared <= 99 * 1024 for binary, shared in sizes)

@@ -27,6 +27,8 @@ HALF = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16
 def products(monkeypatch):
     torch.manual_seed(0)
     products = pytest.importorskip("backends.pytorch.quantized.products")
+    # So that these small matrices are unpacked in several parts.
+    monkeypatch.setattr(products, "_UNPACKED", 32 * 160)
     if DEVICE.type == "cpu":
         # The interpreter's time goes by the number of programs.
         monkeypatch.setattr(products, "_STREAMED_ROWS", 32)

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import triton  # type: ignore[import-untyped]
 from torch import Tensor
-from torch.nn import functional
 
 from backends.pytorch.quantized import kernels
 from backends.pytorch.quantized.matrix import Matrix
@@ -21,6 +20,8 @@ log = logging.getLogger(__name__)
 FEW_ROWS = 128
 # How many of a matrix's rows a program takes, where no tensor core does.
 _STREAMED_ROWS = 4
+# How many weights are unpacked at a time for such a product: a full card has little to spare.
+_UNPACKED = 1 << 25
 # The most that a kernel may differ from the plain product. FP8 has three bits of mantissa.
 _TOLERANCE, _FP8_TOLERANCE = 0.02, 0.06
 
@@ -82,14 +83,7 @@ class Kernels:
         if count <= FEW_ROWS:
             tokens = 16 if count <= 16 else 64
             return self._in_tiles(inputs, None, tokens, triton.cdiv(count, tokens))
-        if self._rounds_inputs:
-            return self._in_fp8(inputs)
-        weights = inputs.new_empty(self._matrix.shape)
-        constants = tile(self._matrix, _STREAMED_ROWS, 1024)
-        columns = constants["SPANS"] * constants["SPAN"]
-        grid = triton.cdiv(self._outputs, _STREAMED_ROWS), triton.cdiv(self._inputs, columns)
-        kernels.unpack[grid](*self._held, weights, self._outputs, **constants)
-        return functional.linear(inputs, weights)
+        return self._in_fp8(inputs) if self._rounds_inputs else self._unpacked(inputs)
 
     def grouped_product(self, inputs: Tensor, experts: Tensor) -> Tensor:
         count, stacked, inputs = len(inputs), self._matrix.shape[0], inputs.contiguous()
@@ -110,6 +104,21 @@ class Kernels:
             *(self._outputs, 1 if ends is None else len(ends), tokens),
             **tile(self._matrix, rows, 256 // inputs.itemsize),
         )
+        return output
+
+    def _unpacked(self, inputs: Tensor) -> Tensor:
+        output = inputs.new_empty((len(inputs), self._outputs))
+        constants = tile(self._matrix, _STREAMED_ROWS, 1024)
+        across = triton.cdiv(self._inputs, constants["SPANS"] * constants["SPAN"])
+        step = max(16, _UNPACKED // self._inputs // 16 * 16)
+        *by_row, table = self._held
+        for at in range(0, self._outputs, step):
+            own = output[:, at : at + step]
+            weights = inputs.new_empty((own.shape[1], self._inputs))
+            held = (None if each is None else each[at:] for each in by_row)
+            grid = triton.cdiv(len(weights), _STREAMED_ROWS), across
+            kernels.unpack[grid](*held, table, weights, len(weights), **constants)
+            torch.mm(inputs, weights.T, out=own)
         return output
 
     def _in_fp8(self, inputs: Tensor) -> Tensor:
