@@ -13,6 +13,7 @@ from backends.planning.survey import Survey, surveyed
 from backends.pytorch.footprint import Footprint, wanted_cache
 from backends.pytorch.quantized.grouping import measure
 from backends.pytorch.quantized.schemes import label_of, scheme_of, settings_of
+from backends.pytorch.seeing import with_sight
 from backends.spec import ModelSpec
 from backends.system.hardware import free_cuda_memory
 
@@ -52,7 +53,7 @@ def _as_quantized(shape: Shape, checkpoint: Checkpoint, spec: ModelSpec, width: 
 def survey(spec: ModelSpec, folder: Path) -> Survey:
     """The device and the dtype are those that `devices.py` is likely to choose."""
     checkpoint = Checkpoint(folder)
-    info = configs.describe(checkpoint, spec, "torch")
+    info = with_sight(configs.describe(checkpoint, spec, "torch"), spec, checkpoint)
     kind, _, index = spec.device.partition(":")
     cards = free_cuda_memory() if kind in ("auto", "cuda") else []
     cards = cards[int(index) if index.isdigit() else 0 :][: spec.tensor_parallel]
