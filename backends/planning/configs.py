@@ -18,8 +18,8 @@ from backends.spec import ModelSpec
 
 # The limit of the safetensors format.
 _LONGEST_HEADER = 100_000_000
-# What a model of text is loaded without.
-_OTHER_PARTS = re.compile(r"(^|\.)(vision|visual|audio|mtp)[._]")
+# What a model is loaded without.
+_OTHER_PARTS = re.compile(r"(^|\.)mtp[._]")
 _FLOATS = ("F64", "F32", "F16", "BF16")
 # The torch backend keeps these as they are, and counts them itself.
 _UNPACKED_BY_CONVERSION = ("fp8", "gptq", "compressed-tensors")

@@ -26,7 +26,7 @@ from backends.pytorch.building import build
 from backends.pytorch.devices import choose_device
 from backends.pytorch.memory import lean_loading
 from backends.pytorch.runtime import TorchRuntime
-from backends.pytorch.screening import is_recurrent
+from backends.pytorch.screening import check_division
 from backends.pytorch.weights import load_config
 from backends.spec import ModelSpec
 from backends.system import ipc
@@ -114,8 +114,7 @@ def _send(others: list[socket.socket], message: object) -> None:
 
 def _check(spec: ModelSpec, config: Any) -> None:
     size, text = spec.tensor_parallel, config.get_text_config()
-    if is_recurrent(config):
-        raise LoadError(f"`tensor_parallel` cannot divide {text.model_type}'s recurrent layers")
+    check_division(config, size)
     if not text.base_model_tp_plan or type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
         raise LoadError(
             f"transformers has no tensor-parallel plan for generating with {text.model_type}"
