@@ -2,19 +2,41 @@
 
 import json
 import lzma
+from contextlib import closing
 
 import pytest
 
+from gateway.accounts import ledger
+from gateway.accounts.reports import Report, totals
+from gateway.store.database import Store
+from gateway.store.postgres import PostgresStore
+from gateway.store.tables import DAY
 from tests.accounts.old_stores.write import HERE, USAGE, answer
-from tests.support.accounts import Holder
+from tests.support.accounts import Holder, entry
 from tests.support.batches import finished
 from tests.support.postgres import query
 from tests.support.server import run, wait_for
 from tests.support.storage import disk_bytes, rows, stored_bytes
 
 
+def check_that_it_takes_audio(home, url, old_usage):
+    store = PostgresStore(home, url) if url else Store(home)
+    with closing(store), store.writing() as connection:
+        ledger.write(connection, [entry(DAY, audio_seconds=7), entry(DAY, characters=9)])
+        [sums] = totals(connection, Report(0, 10**5 * DAY))
+        spent = ledger.read_spending(connection)["total", "k"]
+    requests = 2 + sum(row["requests"] for row in old_usage)
+    assert (sums["requests"], sums["audio_seconds"], sums["characters"]) == (requests, 7, 9)
+    assert spent == 79
+
+
 @pytest.mark.parametrize(
-    "name", ["0001-sqlite", "0002-sqlite", pytest.param("0002-postgres", marks=pytest.mark.heavy)]
+    "name",
+    ["0001-sqlite", "0002-sqlite"]
+    + [
+        pytest.param(name, marks=pytest.mark.heavy)
+        for name in ("0002-postgres", "0004-sqlite", "0004-postgres")
+    ],
 )
 def test_all_of_an_old_store_opens_and_its_room_comes_back(name, start, tmp_path, request):
     data, record = (
@@ -30,10 +52,13 @@ def test_all_of_an_old_store_opens_and_its_room_comes_back(name, start, tmp_path
     report = run(*USAGE, home=tmp_path)
     assert report.returncode == 0, report.stderr
     assert json.loads(report.stdout) == record["usage"]
+    check_that_it_takes_audio(tmp_path, settings and url, record["usage"])
     with start(settings) as server:
         holders = {secret: Holder(server, secret) for secret in {a[0] for a in record["answers"]}}
         for secret, path, body, expected in record["answers"]:
-            assert answer(holders[secret], path, body) == expected, path
+            added = {"has_server_key": True} if path == "/admin/keys" else None
+            found = answer(holders[secret], path, body)
+            assert found == (expected | added if added else expected), path
         assert Holder(server, record["revoked"]).ask().status_code == 401
         if not record["unfinished"]:
             return

@@ -2,8 +2,9 @@
 
     python -m tests.accounts.old_stores.write COMMIT FORMAT [postgres]
 
-0001 is from 44ce91a38fc05c1c7011ea784729863844ad0df2, and 0002 from
-6edee8ee55f71fd8dee306940725ad40ed414797. Add each new format once it is released.
+0001 is from 44ce91a38fc05c1c7011ea784729863844ad0df2, 0002 from
+6edee8ee55f71fd8dee306940725ad40ed414797, and 0004 from
+f70356fd9446d9968175fc5e5be69776fe63077a. Add each new format once it is released.
 """
 
 import json
