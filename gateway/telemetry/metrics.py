@@ -23,6 +23,8 @@ _COUNTERS = {
     "load_wait_seconds": ("Time that requests waited for the model to load.", "model"),
     "completion_tokens": ("Tokens written, reasoning included.", "model"),
     "reasoning_tokens": ("Tokens of reasoning.", "model"),
+    "audio_seconds": ("Seconds of recordings that were transcribed.", "model"),
+    "characters": ("Characters that were spoken.", "model"),
 }
 _HISTOGRAMS = {
     "request_seconds": "From a request's arrival to its end.",
@@ -72,6 +74,8 @@ class Metrics:
             ("cached_tokens", work.usage.cached_tokens),
             ("completion_tokens", work.usage.completion_tokens),
             ("reasoning_tokens", work.reasoning_tokens),
+            ("audio_seconds", work.usage.audio_seconds),
+            ("characters", work.usage.characters),
             ("load_wait_seconds", context.load_seconds),
         ):
             self._series(name, context.base_model).inc(count)

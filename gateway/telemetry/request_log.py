@@ -39,6 +39,8 @@ def log_request(context: RequestContext) -> None:
             "cache_miss": cache.miss,
             "parted_at": cache.parted_at and _in_one_word(cache.parted_at),
             "completion": work.usage.completion_tokens,
+            "audio_seconds": work.usage.audio_seconds or None,
+            "characters": work.usage.characters or None,
             "load_ms": round(context.load_seconds * 1000) or None,
             "first_token_ms": _milliseconds(work.first_token_seconds),
             "ms_per_token": _milliseconds(work.seconds_per_token),
