@@ -9,41 +9,38 @@
 #ifndef GROUP
 #define GROUP 4
 #endif
-#ifndef AHEAD
-#define AHEAD 4096
-#endif
 enum { CHUNK = 8 };
 
 // Adds the products of `width` vectors of rows and `n` tokens, over one part, to the totals.
 INLINE void multiply_part(Numbers numbers, int width, int n, const Part *rows, const Token *tokens, Floats totals[][2]) {
     EACH(s, QUADS / numbers.span) {
-        Bits sums[GROUP][2];
+        Raw sums[GROUP][2];
 #ifdef __AVX512F__
-        ALL(t, n) EACH(v, width) sums[t][v] = (Bits)repeated(numbers.bias ? tokens[t].starts[s] : 0);
-        ALL(q, numbers.span) ALL(t, n) EACH(v, width) {
+        UNROLLED(t, n) EACH(v, width) sums[t][v] = (Raw)repeated(numbers.bias ? tokens[t].starts[s] : 0);
+        UNROLLED(q, numbers.span) UNROLLED(t, n) EACH(v, width) {
             int at = s * numbers.span + q;
-            sums[t][v] = _mm512_dpbusd_epi32(sums[t][v], (Bits)rows[v].quads[at], (Bits)repeated(tokens[t].quads[at]));
+            sums[t][v] = _mm512_dpbusd_epi32(sums[t][v], (Raw)rows[v].quads[at], (Raw)repeated(tokens[t].quads[at]));
         }
 #else
         EACH(r, numbers.span / numbers.run) {
             int run = s * numbers.span / numbers.run + r;
-            Bits shorts[GROUP][2];
-            ALL(t, n) EACH(v, width) shorts[t][v] = (Bits)repeated(numbers.bias ? tokens[t].starts[run] : 0);
-            ALL(q, numbers.run) ALL(t, n) EACH(v, width) {
+            Raw shorts[GROUP][2];
+            UNROLLED(t, n) EACH(v, width) shorts[t][v] = (Raw)repeated(numbers.bias ? tokens[t].starts[run] : 0);
+            UNROLLED(q, numbers.run) UNROLLED(t, n) EACH(v, width) {
                 int at = run * numbers.run + q;
-                Bits products = _mm256_maddubs_epi16((Bits)rows[v].quads[at], (Bits)repeated(tokens[t].quads[at]));
+                Raw products = _mm256_maddubs_epi16((Raw)rows[v].quads[at], (Raw)repeated(tokens[t].quads[at]));
                 shorts[t][v] = _mm256_add_epi16(shorts[t][v], products);
                 // Stops the compiler from reordering the sums, which it does into too many registers.
                 __asm__("" : "+x"(shorts[t][v]));
             }
-            ALL(t, n) EACH(v, width) {
-                Bits wide = _mm256_madd_epi16(shorts[t][v], _mm256_set1_epi16(1));
+            UNROLLED(t, n) EACH(v, width) {
+                Raw wide = _mm256_madd_epi16(shorts[t][v], _mm256_set1_epi16(1));
                 sums[t][v] = r ? _mm256_add_epi32(sums[t][v], wide) : wide;
             }
         }
 #endif
-        ALL(t, n) EACH(v, width) {
-            totals[t][v] += to_floats((Words)sums[t][v]) * (rows[v].scales[s] * tokens[t].scale);
+        UNROLLED(t, n) EACH(v, width) {
+            totals[t][v] += to_floats((Bits)sums[t][v]) * (rows[v].scales[s] * tokens[t].scale);
             if (numbers.has_offset) totals[t][v] += rows[v].offset * tokens[t].sum;
         }
     }
@@ -55,7 +52,7 @@ INLINE void multiply_one(enum ggml_type type, const Product *product) {
     Floats totals[VECTORS][2] = {0};
     for (size_t at = 0; at < product->bytes; at += packed_bytes(type, parts), token += parts) {
         const uint8_t *ahead = weights_at(product, at + AHEAD + packed_bytes(type, parts));
-        for (int v = 0; v < VECTORS; v++) ALL(p, parts) {
+        for (int v = 0; v < VECTORS; v++) UNROLLED(p, parts) {
             Part part;
             fetch_share(type, ahead, v * parts + p);
             unpack(&part, type, product->weights + at, v, p);
@@ -71,7 +68,7 @@ typedef struct { Part rows[CHUNK][VECTORS]; int parts; const uint8_t *ahead; siz
 INLINE void fill_tile(enum ggml_type type, Tile *tile, const uint8_t *block) {
     int parts = FORMATS[type].parts;
     for (int first = 0; first < tile->parts; first += parts, block += packed_bytes(type, parts))
-        for (int v = 0; v < VECTORS; v++) ALL(p, parts) unpack(&tile->rows[first + p][v], type, block, v, p);
+        for (int v = 0; v < VECTORS; v++) UNROLLED(p, parts) unpack(&tile->rows[first + p][v], type, block, v, p);
 }
 
 INLINE void multiply_group(Numbers numbers, int n, Tile *tile, const Token *tokens, int step, float (*results)[STRIP]) {
@@ -79,12 +76,12 @@ INLINE void multiply_group(Numbers numbers, int n, Tile *tile, const Token *toke
     size_t pace = tile->pace;
     for (int first = 0; first < VECTORS; first += 2) {
         Floats totals[GROUP][2];
-        ALL(t, n) EACH(v, 2) totals[t][v] = ((Floats *)results[t])[first + v];
+        UNROLLED(t, n) EACH(v, 2) totals[t][v] = ((Floats *)results[t])[first + v];
         for (int p = 0; p < tile->parts; p++) {
-            ALL(line, LANES / 2) fetch(ahead), ahead += pace;
+            UNROLLED(line, LANES / 2) fetch(ahead), ahead += pace;
             multiply_part(numbers, 2, n, tile->rows[p] + first, tokens + p * step, totals);
         }
-        ALL(t, n) EACH(v, 2) ((Floats *)results[t])[first + v] = totals[t][v];
+        UNROLLED(t, n) EACH(v, 2) ((Floats *)results[t])[first + v] = totals[t][v];
     }
     tile->ahead = ahead;
 }

@@ -1,38 +1,29 @@
 // Products of F16 or BF16 weights and float32 tokens, for AVX2 and for AVX-512.
 //
-// A packed word is two neighbouring weights of a row. For a batch they are widened once, to a tile.
+// For a batch, a chunk of a strip is widened once to a tile.
 
 #include "lanes.h"
 
-enum { PAIRS = PART / 2, CHUNK = 4, GROUP = LANES == 8 ? 6 : 12, FEW = 3, AHEAD = 4096 };
+enum { PAIRS = PART / 2, CHUNK = 4, GROUP = LANES == 8 ? 6 : 12, FEW = LANES == 8 ? 3 : 4 };
 
-// The first weight of each word, and the second.
-INLINE void split(enum ggml_type type, Words words, Floats *first, Floats *second) {
-    if (type == GGML_TYPE_BF16) {
-        *first = (Floats)(words << 16), *second = (Floats)(words & 0xFFFF0000);
-        return;
-    }
-    Bits apart = WIDE(shuffle_epi8)((Bits)words, in_each_quarter(_mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15)));
-#ifdef __AVX512F__
-    apart = _mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), apart);
-    *first = _mm512_cvtph_ps(_mm512_castsi512_si256(apart)), *second = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(apart, 1));
-#else
-    apart = _mm256_permute4x64_epi64(apart, 0xD8);
-    *first = _mm256_cvtph_ps(_mm256_castsi256_si128(apart)), *second = _mm256_cvtph_ps(_mm256_extracti128_si256(apart, 1));
-#endif
+// Of vector `v` of a strip's rows.
+INLINE void split(enum ggml_type type, const Bits *pair, int v, Floats *first, Floats *second) {
+    const uint16_t *halves = (const uint16_t *)pair + v * LANES;
+    if (type == GGML_TYPE_BF16) *first = (Floats)(pair[v] << 16), *second = (Floats)(pair[v] & 0xFFFF0000);
+    else *first = from_halves(halves), *second = from_halves(halves + STRIP);
 }
 
 // Memory is the limit, so nothing is stored.
 INLINE void multiply_few(enum ggml_type type, int n, const Product *product) {
     const float (*tokens)[n][PART] = product->tokens;
-    const Words *words = (const Words *)product->weights;
+    const Bits *words = (const Bits *)product->weights;
     Floats totals[FEW][VECTORS] = {0}, first, second;
     for (int p = 0; p < product->parts; p++) {
         const uint8_t *ahead = weights_at(product, packed_bytes(type, p) + AHEAD);
         for (int pair = 0; pair < PAIRS; pair++, words += VECTORS) {
             EACH(line, 2) fetch(ahead + (2 * pair + line) * LINE);
             EACH(v, VECTORS) {
-                split(type, words[v], &first, &second);
+                split(type, words, v, &first, &second);
                 EACH(t, n) totals[t][v] += first * tokens[p][t][2 * pair], totals[t][v] += second * tokens[p][t][2 * pair + 1];
             }
         }
@@ -48,13 +39,13 @@ INLINE void multiply_group(int n, Tile *tile, const float (*tokens)[PART], int s
     size_t pace = tile->pace;
     for (int first = 0; first < VECTORS; first += 2) {
         Floats totals[GROUP][2];
-        ALL(t, n) EACH(v, 2) totals[t][v] = ((Floats *)results[t])[first + v];
+        UNROLLED(t, n) EACH(v, 2) totals[t][v] = ((Floats *)results[t])[first + v];
         for (int p = 0; p < tile->parts; p++)
             for (int k = 0; k < PART; k += 2) {
                 EACH(line, LANES / 8) fetch(ahead), ahead += pace;
-                EACH(i, 2) ALL(t, n) EACH(v, 2) totals[t][v] += tile->rows[p * PART + k + i][first + v] * tokens[p * step + t][k + i];
+                EACH(i, 2) UNROLLED(t, n) EACH(v, 2) totals[t][v] += tile->rows[p * PART + k + i][first + v] * tokens[p * step + t][k + i];
             }
-        ALL(t, n) EACH(v, 2) ((Floats *)results[t])[first + v] = totals[t][v];
+        UNROLLED(t, n) EACH(v, 2) ((Floats *)results[t])[first + v] = totals[t][v];
     }
     tile->ahead = ahead;
 }
@@ -70,15 +61,16 @@ static void multiply_tile(Tile *tile, const float (*tokens)[PART], int count, fl
 
 INLINE void multiply_as(enum ggml_type type, const Product *product) {
     int count = product->count, groups = count / GROUP + (count % GROUP + 3) / 4;
-    ALL(n, FEW) if (count == n + 1) return multiply_few(type, n + 1, product);
+    UNROLLED(n, FEW) if (count == n + 1) return multiply_few(type, n + 1, product);
     _Alignas(LINE) Tile tile;
     tile.pace = LINE / groups;
     memset(product->totals, 0, count * sizeof *product->totals);
     for (int first = 0; first < product->parts; first += CHUNK) {
-        const Words *words = (const Words *)(product->weights + packed_bytes(type, first));
+        const Bits *words = (const Bits *)(product->weights + packed_bytes(type, first));
         tile.parts = least(CHUNK, product->parts - first);
         tile.ahead = weights_at(product, packed_bytes(type, first + tile.parts) + AHEAD);
-        for (int k = 0; k < tile.parts * PART; k += 2) EACH(v, VECTORS) split(type, *words++, &tile.rows[k][v], &tile.rows[k + 1][v]);
+        for (int k = 0; k < tile.parts * PART; k += 2, words += VECTORS)
+            EACH(v, VECTORS) split(type, words, v, &tile.rows[k][v], &tile.rows[k + 1][v]);
         multiply_tile(&tile, (const float (*)[PART])product->tokens + first * count, count, product->totals);
     }
 }

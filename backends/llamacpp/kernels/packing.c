@@ -28,6 +28,13 @@ static void spread_fifth_bits(uint32_t *restrict words) {
     }
 }
 
+// F16 can only be widened from a run of halves, so a pair's first weights go before its second ones.
+static void part_pairs(uint8_t *pair) {
+    __m256i order = _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15)), apart[4];
+    EACH(v, 4) apart[v] = _mm256_permute4x64_epi64(_mm256_shuffle_epi8(_mm256_loadu_si256((__m256i *)pair + v), order), 0xD8);
+    EACH(v, 4) _mm256_storeu2_m128i((__m128i *)pair + 4 + v, (__m128i *)pair + v, apart[v]);
+}
+
 static void pack_block(enum ggml_type type, uint8_t *packed, const uint8_t *plain, size_t step) {
     Format f = FORMATS[type];
     if (f.small_bytes == 1) for (int r = 0; r < STRIP; r++) packed[r] = plain[r * step];
@@ -38,6 +45,7 @@ static void pack_block(enum ggml_type type, uint8_t *packed, const uint8_t *plai
     for (int r = 0; r < STRIP; r += 8)
         transpose_words(words + 4 * r, plain + r * step + (f.small_at ? 0 : f.small_bytes), step, (f.bytes - f.small_bytes) / 4);
     if (type == GGML_TYPE_Q5_0 || type == GGML_TYPE_Q5_1) spread_fifth_bits((uint32_t *)words);
+    if (type == GGML_TYPE_F16) for (int pair = 0; pair < PART / 2; pair++) part_pairs(words + pair * WORD);
 }
 
 void pack_strip(enum ggml_type type, uint8_t *packed, const uint8_t *plain, size_t step, int rows, size_t bytes) {

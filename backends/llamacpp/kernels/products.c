@@ -14,7 +14,7 @@ typedef struct { int64_t input; float *output; } Slot;
 typedef struct { int matrix, first, count; } Panel;
 
 // The start of the scratch memory.
-typedef struct { _Alignas(LINE) atomic_int taken; _Alignas(LINE) int panels; } Queue;
+typedef struct { _Alignas(LINE) atomic_int taken; _Alignas(LINE) int panels, largest; } Queue;
 
 // The rest is a thread's own from `tokens` on.
 typedef struct {
@@ -92,7 +92,7 @@ INLINE int64_t input_for(const Tensor *node, int64_t slot) {
 }
 
 static void sort_into_panels(const Method *method, const Tensor *node, const Scratch *s) {
-    int matrices = node->src[0]->ne[2], panels = 0;
+    int matrices = node->src[0]->ne[2], panels = 0, largest = 0;
     memset(s->ends, 0, matrices * sizeof(int));
     for (int64_t slot = 0; slot < rows_of(node); slot++)
         if (matrix_for(node, slot) >= 0) s->ends[matrix_for(node, slot)]++;
@@ -100,6 +100,7 @@ static void sort_into_panels(const Method *method, const Tensor *node, const Scr
         int count = s->ends[matrix];
         int size = count ? GGML_PAD(divide_up(count, divide_up(count, method->panel)), 32) : 1;
         for (int at = 0; at < count; at += size) s->panels[panels++] = (Panel){matrix, first + at, least(size, count - at)};
+        if (least(size, count) > largest) largest = least(size, count);
         s->ends[matrix] = first, first += count;
     }
     for (int64_t slot = 0; slot < rows_of(node); slot++) {
@@ -107,7 +108,7 @@ static void sort_into_panels(const Method *method, const Tensor *node, const Scr
         if (matrix < 0) memset(row_of(node, slot), 0, node->ne[0] * sizeof(float));
         else s->slots[s->ends[matrix]++] = (Slot){input_for(node, slot), (float *)row_of(node, slot)};
     }
-    s->queue->panels = panels;
+    s->queue->panels = panels, s->queue->largest = largest;
 }
 
 static void prepare_row(const Method *method, const Tensor *node, uint8_t *to, size_t step, int64_t input, int first, int parts) {
@@ -180,16 +181,17 @@ void compute_product(const Method *method, const Thread *thread, Tensor *node) {
     wait_for_all(thread);
     if (!s.queue->panels) return;
     // Each thread has several turns, so that a quick core can do some of a slow one's work.
-    int strips = divide_up(node->ne[0], STRIP), parts = parts_of(node), gathered = -1;
-    int pieces = least(strips, divide_up(TURNS * thread->count, s.queue->panels));
-    for (int turn = thread->number; turn < s.queue->panels * pieces; turn = s.queue->taken++) {
-        Panel panel = s.panels[turn / pieces];
-        int piece = turn % pieces, depth = method->panel_bytes / (panel.count * method->part_bytes) / 8 * 8;
-        for (int first = 0; first < parts; first += depth) {
-            int count = least(depth, parts - first);
-            if (depth < parts || gathered != panel.first) gather(method, node, &s, panel, first, count);
-            multiply_strips(method, node, &s, panel, first, count, strips * piece / pieces, strips * (piece + 1) / pieces);
+    int strips = divide_up(node->ne[0], STRIP), parts = parts_of(node);
+    int pieces = least(strips, divide_up(TURNS * thread->count, s.queue->panels)), turns = s.queue->panels * pieces;
+    // Rows that are too long for the cache are taken in slices, each of which adds to the output.
+    int depth = method->panel_bytes / (s.queue->largest * method->part_bytes) / 8 * 8;
+    for (int first = 0, done = 0; first < parts; first += depth, done += turns) {
+        int count = least(depth, parts - first), gathered = -1;
+        if (first) wait_for_all(thread);
+        for (int turn = thread->number; turn < turns; turn = s.queue->taken++ - done) {
+            int at = turn / pieces, piece = turn % pieces;
+            if (at != gathered) gather(method, node, &s, s.panels[gathered = at], first, count);
+            multiply_strips(method, node, &s, s.panels[at], first, count, strips * piece / pieces, strips * (piece + 1) / pieces);
         }
-        gathered = panel.first;
     }
 }

@@ -77,13 +77,19 @@ typedef struct {
     void (*multiply)(const Product *product);
 } Method;
 
+#ifndef AHEAD
+#define AHEAD 4096
+#endif
+#ifndef HINT
+#define HINT 2
+#endif
 // Where the weights will be read, `offset` bytes from their start.
 INLINE const uint8_t *weights_at(const Product *product, size_t offset) {
     return offset < product->bytes ? product->weights + offset : product->next + (offset - product->bytes);
 }
 
 // To the second-level cache, which can wait for more lines at once than the first.
-INLINE void fetch(const uint8_t *line) { __builtin_prefetch(line, 0, 2); }
+INLINE void fetch(const uint8_t *line) { __builtin_prefetch(line, 0, HINT); }
 
 // In packing.c. It takes `bytes` of each of `rows`, and fills the strip and its last block with zeros.
 void pack_strip(enum ggml_type type, uint8_t *packed, const uint8_t *plain, size_t step, int rows, size_t bytes);

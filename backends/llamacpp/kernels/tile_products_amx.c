@@ -5,38 +5,24 @@
 
 #include "unpacking.h"
 
-#ifndef CHUNK
-#define CHUNK 16
-#endif
-#ifndef AHEAD
-#define AHEAD 4096
-#endif
-#ifndef LOAD
-#define LOAD _tile_stream_loadd
-#endif
-#ifndef LAG
-#define LAG 2
-#endif
-#ifndef FEWEST
-#define FEWEST 13
-#endif
+enum { CHUNK = 16, LAG = 2 };
 enum { SIDE = 16, PAIRS = PART / 2, SUM_BYTES = STRIP * sizeof(float) };
 
 // One part of a strip, as BF16 weights are packed. Each word has two neighbouring values of a row.
-typedef Words Rows[PAIRS][VECTORS];
+typedef Bits Rows[PAIRS][VECTORS];
 typedef struct { uint16_t values[PART]; } Token;
 
 // GCC does not know that the tile instructions read memory.
 INLINE void finish_stores(void) { __asm__ volatile("" ::: "memory"); }
 
 // Byte `at` of each word becomes the float 32768 + byte.
-INLINE Floats raised(Words quad, int at) {
-    Bits order = in_each_quarter(_mm_slli_epi32(_mm_setr_epi32(at, 4 + at, 8 + at, 12 + at), 8));
-    return (Floats)_mm512_mask_shuffle_epi8((Bits)_mm512_set1_ps(32768), 0x2222222222222222, (Bits)quad, order);
+INLINE Floats raised(Bits quad, int at) {
+    Raw order = in_every_16_bytes(_mm_slli_epi32(_mm_setr_epi32(at, 4 + at, 8 + at, 12 + at), 8));
+    return (Floats)_mm512_mask_shuffle_epi8((Raw)_mm512_set1_ps(32768), 0x2222222222222222, (Raw)quad, order);
 }
 
-INLINE Words upper_halves(Floats first, Floats second) {
-    return (Words)_mm512_mask_shuffle_epi8((Bits)second, 0x3333333333333333, (Bits)first, in_each_quarter(_mm_setr_epi32(0x0302, 0x0706, 0x0B0A, 0x0F0E)));
+INLINE Bits upper_halves(Floats first, Floats second) {
+    return (Bits)_mm512_mask_shuffle_epi8((Raw)second, 0x3333333333333333, (Raw)first, in_every_16_bytes(_mm_setr_epi32(0x0302, 0x0706, 0x0B0A, 0x0F0E)));
 }
 
 INLINE void convert_part(Rows rows, Numbers numbers, const Part *part, int v) {
@@ -45,9 +31,9 @@ INLINE void convert_part(Rows rows, Numbers numbers, const Part *part, int v) {
     EACH(s, QUADS / numbers.span) {
         Floats scale = part->scales[s] * excess, offset = scale * -(32768.f + numbers.bias);
         if (numbers.has_offset) offset += part->offset * excess;
-        ALL(i, 2 * numbers.span) {
+        UNROLLED(i, 2 * numbers.span) {
             int pair = 2 * s * numbers.span + i, at = pair % 2 * 2;
-            Words quad = part->quads[pair / 2];
+            Bits quad = part->quads[pair / 2];
             rows[pair][v] = upper_halves(raised(quad, at) * scale + offset, raised(quad, at + 1) * scale + offset);
         }
     }
@@ -56,13 +42,13 @@ INLINE void convert_part(Rows rows, Numbers numbers, const Part *part, int v) {
 // Tiles 0 to 3 are the sums of up to 32 tokens, 4 and 5 their values, and 6 and 7 the weights.
 INLINE void multiply_part(const Rows rows, const Token *tokens, int count) {
     finish_stores();
-    LOAD(4, tokens, sizeof(Token));
+    _tile_stream_loadd(4, tokens, sizeof(Token));
     _tile_loadd(6, &rows[0][0], sizeof rows[0]);
-    _tile_dpbf16ps(0, 4, 6);
     _tile_loadd(7, &rows[0][1], sizeof rows[0]);
+    if (count > SIDE) _tile_stream_loadd(5, tokens + SIDE, sizeof(Token));
+    _tile_dpbf16ps(0, 4, 6);
     _tile_dpbf16ps(1, 4, 7);
     if (count <= SIDE) return;
-    LOAD(5, tokens + SIDE, sizeof(Token));
     _tile_dpbf16ps(2, 5, 6);
     _tile_dpbf16ps(3, 5, 7);
 }
@@ -86,7 +72,7 @@ INLINE void follow(const Chunk *chunk, int p) {
 INLINE void convert_as(enum ggml_type type, Chunk *chunk, const uint8_t *block, const uint8_t *ahead) {
     int parts = FORMATS[type].parts;
     for (int first = 0; first < chunk->parts; first += parts, block += packed_bytes(type, parts), ahead += packed_bytes(type, parts))
-        ALL(p, parts) {
+        UNROLLED(p, parts) {
             for (int v = 0; v < VECTORS; v++) {
                 Part part;
                 fetch_share(type, ahead, p * VECTORS + v);
@@ -101,10 +87,13 @@ static void convert(enum ggml_type type, Chunk *chunk, const uint8_t *weights, c
     chunk->rows = type == GGML_TYPE_BF16 ? (const Rows *)weights : chunk->room;
 #define CONVERT(name, ...) case GGML_TYPE_##name: return convert_as(GGML_TYPE_##name, chunk, weights, ahead);
     switch (type) { QUANTISED_FORMATS(CONVERT) default:; }
+    Bits in_turn = (Bits){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001 + (SIDE << 16);
     for (int p = 0; p < chunk->parts; follow(chunk, p++))
-        for (int pair = 0; pair < PAIRS; pair++) EACH(v, VECTORS) {
-            if (type == GGML_TYPE_F16) chunk->room[p][pair][v] = (Words)_mm512_cvtne2ps_pbh(from_halves(weights + 32), from_halves(weights));
-            fetch(ahead), weights += LINE, ahead += LINE;
+        for (int pair = 0; pair < PAIRS; pair++, weights += 2 * LINE, ahead += 2 * LINE) EACH(v, VECTORS) {
+            fetch(ahead + v * LINE);
+            if (type == GGML_TYPE_BF16) continue;
+            Raw apart = (Raw)_mm512_cvtne2ps_pbh(from_halves(weights + LINE + 32 * v), from_halves(weights + 32 * v));
+            chunk->room[p][pair][v] = (Bits)_mm512_permutexvar_epi16((Raw)in_turn, apart);
         }
 }
 
@@ -129,12 +118,15 @@ static void multiply(const Product *product) {
 
 static void prepare(void *parts, size_t step, const float *values, int count, enum ggml_type type) {
     for (int p = 0; p < count; p++, values += PART)
-        *(Words *)(parts + p * step) = (Words)_mm512_cvtne2ps_pbh(_mm512_loadu_ps(values + SIDE), _mm512_loadu_ps(values));
+        *(Bits *)(parts + p * step) = (Bits)_mm512_cvtne2ps_pbh(_mm512_loadu_ps(values + SIDE), _mm512_loadu_ps(values));
 }
 
 static const Method tile_products = {256, 1 << 20, sizeof(Token), prepare, false, multiply};
 
-static bool covers(const Tensor *node) { return is_product(node) && tokens_per_matrix(node) >= FEWEST; }
+// With fewer tokens, the vector units alone are quicker.
+static bool covers(const Tensor *node) {
+    return is_product(node) && tokens_per_matrix(node) >= (FLOAT_TYPES >> node->src[0]->type & 1 ? 5 : 13);
+}
 
 static size_t scratch(const Tensor *node, int threads) { return product_scratch(&tile_products, node, threads); }
 

@@ -4,30 +4,30 @@
 #include "lanes.h"
 
 // One part of LANES rows. A quad is four neighbouring values, and a span of four has two scales.
-typedef struct { Words quads[QUADS]; Floats scales[2], offset; } Part;
+typedef struct { Bits quads[QUADS]; Floats scales[2], offset; } Part;
 
 // The field of `width` bits at bit `from` of each byte, moved to bit `to`.
-INLINE Words field(Words bytes, int from, int width, int to) {
+INLINE Bits field(Bits bytes, int from, int width, int to) {
     return (from > to ? bytes >> (from - to) : bytes << (to - from)) & 0x01010101u * (((1 << width) - 1) << to);
 }
 
-INLINE Floats byte_of(Words bytes, int at) { return to_floats(bytes >> 8 * at & 255); }
-INLINE Floats signed_byte_of(Words bytes, int at) { return to_floats((Words)((Integers)(bytes << (24 - 8 * at)) >> 24)); }
+INLINE Floats byte_of(Bits bytes, int at) { return to_floats(bytes >> 8 * at & 255); }
+INLINE Floats signed_byte_of(Bits bytes, int at) { return to_floats((Bits)((Ints)(bytes << (24 - 8 * at)) >> 24)); }
 
-INLINE Words looked_up(enum ggml_type type, Words nibbles) {
+INLINE Bits looked_up(enum ggml_type type, Bits nibbles) {
     __m128i uneven = _mm_setr_epi8(-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113);
     __m128i doubled_fp4 = _mm_setr_epi8(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12);
     __m128i table = _mm_add_epi8(type == GGML_TYPE_MXFP4 ? doubled_fp4 : uneven, _mm_set1_epi8(FORMATS[type].numbers.bias));
-    return (Words)WIDE(shuffle_epi8)(in_each_quarter(table), (Bits)nibbles);
+    return (Bits)WIDE(shuffle_epi8)(in_every_16_bytes(table), (Raw)nibbles);
 }
 
-#define WORD(i) (((const Words *)(block + FORMATS[type].small_bytes * STRIP))[(i) * VECTORS + v])
+#define WORD(i) (((const Bits *)(block + FORMATS[type].small_bytes * STRIP))[(i) * VECTORS + v])
 #define SMALL(i) (block + 2 * ((i) * STRIP + v * LANES))
 // Four words, whose low nibbles are the first sixteen values.
 #define NIBBLES(first) field(WORD((first) + q % 4), q / 4 * 4, 4, 0)
 
 // Quad `q` of part `p` of a block, for vector `v` of its rows.
-INLINE Words quad_of(enum ggml_type type, const uint8_t *block, int v, int p, int q) {
+INLINE Bits quad_of(enum ggml_type type, const uint8_t *block, int v, int p, int q) {
     switch (type) {
     case GGML_TYPE_Q4_0: case GGML_TYPE_Q4_1: return NIBBLES(0);
     case GGML_TYPE_Q5_0: case GGML_TYPE_Q5_1: return NIBBLES(1) | field(WORD(0), q, 1, 4);
@@ -52,9 +52,9 @@ INLINE Floats six_bits(enum ggml_type type, const uint8_t *block, int v, int p, 
 INLINE Floats scale_of(enum ggml_type type, const uint8_t *block, int v, int p, int s) {
     switch (type) {
     // The values in the table are doubled. The smallest scale, 2^-127, becomes 0.
-    case GGML_TYPE_MXFP4: return (Floats)(from_bytes(block + v * LANES) << 23) * 0.5f;
+    case GGML_TYPE_MXFP4: return (Floats)(words_of_bytes(block + v * LANES) << 23) * 0.5f;
     case GGML_TYPE_IQ4_XS:
-        return from_halves(SMALL(0)) * to_floats(((WORD(0) >> 4 * p & 15) | (from_shorts(SMALL(1)) << 4 >> 2 * p & 48)) - 32);
+        return from_halves(SMALL(0)) * to_floats(((WORD(0) >> 4 * p & 15) | (words_of_shorts(SMALL(1)) << 4 >> 2 * p & 48)) - 32);
     case GGML_TYPE_Q3_K:
         return from_halves(SMALL(0)) * (byte_of(field(WORD(24 + s / 4 % 2), s / 8 * 4, 4, 0) | field(WORD(26), s / 4 * 2, 2, 4), s % 4) - 32);
     case GGML_TYPE_Q4_K: case GGML_TYPE_Q5_K: return from_halves(SMALL(0)) * six_bits(type, block, v, p, 0);
@@ -70,7 +70,7 @@ INLINE Floats offset_of(enum ggml_type type, const uint8_t *block, int v, int p)
 
 INLINE void unpack(Part *part, enum ggml_type type, const uint8_t *block, int v, int p) {
     int scales = QUADS / FORMATS[type].numbers.span;
-    ALL(q, QUADS) part->quads[q] = quad_of(type, block, v, p, q);
+    UNROLLED(q, QUADS) part->quads[q] = quad_of(type, block, v, p, q);
     EACH(s, scales) part->scales[s] = scale_of(type, block, v, p, p * scales + s);
     if (FORMATS[type].numbers.has_offset) part->offset = offset_of(type, block, v, p);
 }
@@ -79,5 +79,5 @@ INLINE void unpack(Part *part, enum ggml_type type, const uint8_t *block, int v,
 INLINE void fetch_share(enum ggml_type type, const uint8_t *block, int at) {
     int parts = FORMATS[type].parts, lines = (packed_bytes(type, parts) + LINE - 1) / LINE, shares = parts * VECTORS;
     int most = (lines + shares - 1) / shares;
-    ALL(line, most) fetch(block + (at * lines / shares + line) * LINE);
+    UNROLLED(line, most) fetch(block + (at * lines / shares + line) * LINE);
 }
