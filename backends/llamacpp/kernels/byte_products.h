@@ -6,15 +6,12 @@
 #include "quantising.h"
 #include "unpacking.h"
 
-#ifndef GROUP
-#define GROUP 4
-#endif
-enum { CHUNK = 8 };
+enum { CHUNK = 8, GROUP = LANES == 8 ? 4 : 6 };
 
 // Adds the products of `width` vectors of rows and `n` tokens, over one part, to the totals.
 INLINE void multiply_part(Numbers numbers, int width, int n, const Part *rows, const Token *tokens, Floats totals[][2]) {
     EACH(s, QUADS / numbers.span) {
-        Raw sums[GROUP][2];
+        Raw sums[GROUP][2] = {0};
 #ifdef __AVX512F__
         UNROLLED(t, n) EACH(v, width) sums[t][v] = (Raw)repeated(numbers.bias ? tokens[t].starts[s] : 0);
         UNROLLED(q, numbers.span) UNROLLED(t, n) EACH(v, width) {
@@ -33,10 +30,8 @@ INLINE void multiply_part(Numbers numbers, int width, int n, const Part *rows, c
                 // Stops the compiler from reordering the sums, which it does into too many registers.
                 __asm__("" : "+x"(shorts[t][v]));
             }
-            UNROLLED(t, n) EACH(v, width) {
-                Raw wide = _mm256_madd_epi16(shorts[t][v], _mm256_set1_epi16(1));
-                sums[t][v] = r ? _mm256_add_epi32(sums[t][v], wide) : wide;
-            }
+            UNROLLED(t, n) EACH(v, width)
+                sums[t][v] = _mm256_add_epi32(sums[t][v], _mm256_madd_epi16(shorts[t][v], _mm256_set1_epi16(1)));
         }
 #endif
         UNROLLED(t, n) EACH(v, width) {
@@ -50,20 +45,20 @@ INLINE void multiply_one(enum ggml_type type, const Product *product) {
     int parts = FORMATS[type].parts;
     const Token *token = product->tokens;
     Floats totals[VECTORS][2] = {0};
-    for (size_t at = 0; at < product->bytes; at += packed_bytes(type, parts), token += parts) {
-        const uint8_t *ahead = weights_at(product, at + AHEAD + packed_bytes(type, parts));
+    Fetcher fetcher = fetcher_for(product);
+    size_t block = packed_bytes(type, parts);
+    for (size_t at = 0; at < product->bytes; at += block, token += parts)
         for (int v = 0; v < VECTORS; v++) UNROLLED(p, parts) {
             Part part;
-            fetch_share(type, ahead, v * parts + p);
+            if (p % 2 == 0) keep_up(&fetcher, at + block / VECTORS * v + block / VECTORS * least(p + 2, parts) / parts);
             unpack(&part, type, product->weights + at, v, p);
             multiply_part(FORMATS[type].numbers, 1, 1, &part, token + p, totals + v);
         }
-    }
     EACH(v, VECTORS) ((Floats *)product->totals)[v] = totals[v][0];
 }
 
-// A chunk of a strip, and the weights that are fetched while it is multiplied.
-typedef struct { Part rows[CHUNK][VECTORS]; int parts; const uint8_t *ahead; size_t pace; } Tile;
+// A chunk of a strip. Each part of each group of tokens counts as `pace` bytes of it done.
+typedef struct { Part rows[CHUNK][VECTORS]; int parts; Fetcher fetcher; size_t done, pace; } Tile;
 
 INLINE void fill_tile(enum ggml_type type, Tile *tile, const uint8_t *block) {
     int parts = FORMATS[type].parts;
@@ -72,18 +67,15 @@ INLINE void fill_tile(enum ggml_type type, Tile *tile, const uint8_t *block) {
 }
 
 INLINE void multiply_group(Numbers numbers, int n, Tile *tile, const Token *tokens, int step, float (*results)[STRIP]) {
-    const uint8_t *ahead = tile->ahead;
-    size_t pace = tile->pace;
     for (int first = 0; first < VECTORS; first += 2) {
         Floats totals[GROUP][2];
         UNROLLED(t, n) EACH(v, 2) totals[t][v] = ((Floats *)results[t])[first + v];
         for (int p = 0; p < tile->parts; p++) {
-            UNROLLED(line, LANES / 2) fetch(ahead), ahead += pace;
+            keep_up(&tile->fetcher, tile->done += tile->pace);
             multiply_part(numbers, 2, n, tile->rows[p] + first, tokens + p * step, totals);
         }
         UNROLLED(t, n) EACH(v, 2) ((Floats *)results[t])[first + v] = totals[t][v];
     }
-    tile->ahead = ahead;
 }
 
 INLINE void multiply_groups(Numbers numbers, Tile *tile, const Token *tokens, int count, float (*totals)[STRIP]) {
@@ -107,12 +99,12 @@ INLINE void multiply_as(enum ggml_type type, const Product *product) {
     if (product->count == 1) return multiply_one(type, product);
     _Alignas(LINE) Tile tile;
     int count = product->count, groups = count / GROUP + (count % GROUP + 1) / 2;
-    size_t chunk_bytes = packed_bytes(type, CHUNK);
-    tile.pace = chunk_bytes / (groups * CHUNK * STRIP / 4);
+    tile.pace = packed_bytes(type, CHUNK) / (groups * CHUNK * VECTORS / 2);
+    tile.fetcher = fetcher_for(product);
     memset(product->totals, 0, count * sizeof *product->totals);
     for (int first = 0; first < product->parts; first += CHUNK) {
         tile.parts = least(CHUNK, product->parts - first);
-        tile.ahead = weights_at(product, packed_bytes(type, first + tile.parts) + AHEAD);
+        tile.done = packed_bytes(type, first);
         fill_tile(type, &tile, product->weights + packed_bytes(type, first));
         multiply_tile(FORMATS[type].numbers, &tile, (const Token *)product->tokens + first * count, count, product->totals);
     }

@@ -156,22 +156,38 @@ static void write_out(const Product *product, const Slot *slots, int64_t row, in
     }
 }
 
-// Multiplies the strips from `start` to `end` by the gathered tokens, whose first part is `first`.
-static void multiply_strips(const Method *method, const Tensor *node, const Scratch *s, Panel panel,
-                            int first, int parts, int64_t start, int64_t end) {
+// Some of the parts of every row. A turn is one of the `pieces` of a panel's strips.
+typedef struct { int first, parts, pieces, turns; } Slice;
+// A turn's strips, from the one that is next.
+typedef struct { int panel, strip, end; } Turn;
+
+static Turn turn_at(const Tensor *node, Slice slice, int number) {
+    int strips = divide_up(node->ne[0], STRIP), piece = number % slice.pieces;
+    if (number >= slice.turns) return (Turn){0};
+    return (Turn){number / slice.pieces, strips * piece / slice.pieces, strips * (piece + 1) / slice.pieces};
+}
+
+static const uint8_t *strip_of(const Tensor *weights, int matrix, int strip) {
+    size_t matrix_bytes = is_packed(weights) ? GGML_PAD(weights->ne[1], STRIP) * weights->nb[1] : weights->nb[2];
+    return (uint8_t *)weights->data + matrix * matrix_bytes + strip * STRIP * weights->nb[1];
+}
+
+static void multiply_strip(const Method *method, const Tensor *node, const Scratch *s, Slice slice, Turn now, Turn next) {
     const Tensor *weights = node->src[0];
-    enum ggml_type type = weights->type;
-    Product product = {type, parts, panel.count, s->packed, s->packed, packed_bytes(type, parts), s->tokens, s->totals};
-    size_t strip_bytes = STRIP * weights->nb[1], skipped = packed_bytes(type, first);
-    size_t matrix_bytes = is_packed(weights) ? divide_up(node->ne[0], STRIP) * strip_bytes : weights->nb[2];
-    for (int64_t strip = start; strip < end; strip++) {
-        const uint8_t *data = (uint8_t *)weights->data + panel.matrix * matrix_bytes + strip * strip_bytes;
-        int rows = least(STRIP, node->ne[0] - strip * STRIP);
-        if (is_packed(weights)) product.weights = data + skipped, product.next = product.weights + strip_bytes;
-        else pack_strip(type, s->packed, data + skipped / STRIP, weights->nb[1], rows, least(product.bytes, strip_bytes - skipped) / STRIP);
-        method->multiply(&product);
-        write_out(&product, s->slots + panel.first, strip * STRIP, rows, first > 0);
+    Panel panel = s->panels[now.panel];
+    Product product = {weights->type, slice.parts, panel.count, s->packed, NULL, packed_bytes(weights->type, slice.parts), s->tokens, s->totals};
+    const uint8_t *strip = strip_of(weights, panel.matrix, now.strip);
+    size_t skipped = packed_bytes(weights->type, slice.first);
+    int rows = least(STRIP, node->ne[0] - now.strip * STRIP);
+    if (is_packed(weights)) {
+        product.weights = strip + skipped;
+        if (next.end) product.next = strip_of(weights, s->panels[next.panel].matrix, next.strip) + skipped;
+    } else {
+        size_t bytes = least(product.bytes / STRIP, weights->nb[1] - skipped / STRIP);
+        pack_strip(weights->type, s->packed, strip + skipped / STRIP, weights->nb[1], rows, bytes);
     }
+    method->multiply(&product);
+    write_out(&product, s->slots + panel.first, now.strip * STRIP, rows, slice.first > 0);
 }
 
 void compute_product(const Method *method, const Thread *thread, Tensor *node) {
@@ -181,17 +197,19 @@ void compute_product(const Method *method, const Thread *thread, Tensor *node) {
     wait_for_all(thread);
     if (!s.queue->panels) return;
     // Each thread has several turns, so that a quick core can do some of a slow one's work.
-    int strips = divide_up(node->ne[0], STRIP), parts = parts_of(node);
-    int pieces = least(strips, divide_up(TURNS * thread->count, s.queue->panels)), turns = s.queue->panels * pieces;
+    int pieces = least(divide_up(node->ne[0], STRIP), divide_up(TURNS * thread->count, s.queue->panels));
+    int parts = parts_of(node), turns = s.queue->panels * pieces;
     // Rows that are too long for the cache are taken in slices, each of which adds to the output.
     int depth = method->panel_bytes / (s.queue->largest * method->part_bytes) / 8 * 8;
-    for (int first = 0, done = 0; first < parts; first += depth, done += turns) {
-        int count = least(depth, parts - first), gathered = -1;
+    for (int first = 0, earlier = 0; first < parts; first += depth, earlier += turns) {
+        Slice slice = {first, least(depth, parts - first), pieces, turns};
+        int gathered = -1;
         if (first) wait_for_all(thread);
-        for (int turn = thread->number; turn < turns; turn = s.queue->taken++ - done) {
-            int at = turn / pieces, piece = turn % pieces;
-            if (at != gathered) gather(method, node, &s, s.panels[gathered = at], first, count);
-            multiply_strips(method, node, &s, s.panels[at], first, count, strips * piece / pieces, strips * (piece + 1) / pieces);
+        for (Turn now = turn_at(node, slice, thread->number), next; now.end; now = next) {
+            next = now, next.strip++;
+            if (next.strip == now.end) next = turn_at(node, slice, s.queue->taken++ - earlier);
+            if (now.panel != gathered) gather(method, node, &s, s.panels[gathered = now.panel], first, slice.parts);
+            multiply_strip(method, node, &s, slice, now, next);
         }
     }
 }

@@ -56,7 +56,7 @@ INLINE size_t packed_bytes(enum ggml_type type, int64_t parts) {
 typedef struct {
     enum ggml_type type;
     int parts, count;
-    // `next` is what will be read after the `bytes` of `weights`.
+    // `next` is what this thread will read after the `bytes` of `weights`, if anything.
     const uint8_t *weights, *next;
     size_t bytes;
     // By part, and then by token.
@@ -77,19 +77,21 @@ typedef struct {
     void (*multiply)(const Product *product);
 } Method;
 
-#ifndef AHEAD
-#define AHEAD 4096
-#endif
-#ifndef HINT
-#define HINT 2
-#endif
-// Where the weights will be read, `offset` bytes from their start.
-INLINE const uint8_t *weights_at(const Product *product, size_t offset) {
-    return offset < product->bytes ? product->weights + offset : product->next + (offset - product->bytes);
+// Fetches the next weights to the second-level cache while these are multiplied. A core reads
+// memory a third faster from eight places than from one.
+typedef struct { const uint8_t *start; size_t stream, fetched; } Fetcher;
+enum { STREAMS = 8 };
+
+INLINE Fetcher fetcher_for(const Product *product) {
+    return (Fetcher){product->next, product->bytes / STREAMS, product->next ? 0 : SIZE_MAX};
 }
 
-// To the second-level cache, which can wait for more lines at once than the first.
-INLINE void fetch(const uint8_t *line) { __builtin_prefetch(line, 0, HINT); }
+// Keeps up with the `bytes` of these weights that are done, or about to be.
+INLINE void keep_up(Fetcher *fetcher, size_t bytes) {
+    for (; fetcher->fetched < bytes / STREAMS; fetcher->fetched += LINE)
+        _Pragma("GCC unroll 8") for (int i = 0; i < STREAMS; i++)
+            __builtin_prefetch(fetcher->start + fetcher->fetched + i * fetcher->stream, 0, 2);
+}
 
 // In packing.c. It takes `bytes` of each of `rows`, and fills the strip and its last block with zeros.
 void pack_strip(enum ggml_type type, uint8_t *packed, const uint8_t *plain, size_t step, int rows, size_t bytes);

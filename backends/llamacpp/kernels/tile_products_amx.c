@@ -62,20 +62,20 @@ INLINE void clear_sums(void) { _tile_zero(0); _tile_zero(1); _tile_zero(2); _til
     finish_stores(); }
 
 // A chunk of a strip. BF16 weights are multiplied where they lie, and have no use for the room.
-typedef struct { Rows room[CHUNK]; const Rows *rows; const Token *tokens; int parts, count; } Chunk;
+typedef struct { Rows room[CHUNK]; const Rows *rows; const Token *tokens; int parts, count; Fetcher fetcher; size_t done; } Chunk;
 
 // The tiles multiply the first 32 tokens while the vector units convert, a few parts ahead of them.
 INLINE void follow(const Chunk *chunk, int p) {
     if (p >= LAG) multiply_part(chunk->rows[p - LAG], chunk->tokens + (p - LAG) * chunk->count, chunk->count);
 }
 
-INLINE void convert_as(enum ggml_type type, Chunk *chunk, const uint8_t *block, const uint8_t *ahead) {
+INLINE void convert_as(enum ggml_type type, Chunk *chunk, const uint8_t *block) {
     int parts = FORMATS[type].parts;
-    for (int first = 0; first < chunk->parts; first += parts, block += packed_bytes(type, parts), ahead += packed_bytes(type, parts))
+    for (int first = 0; first < chunk->parts; first += parts, block += packed_bytes(type, parts))
         UNROLLED(p, parts) {
             for (int v = 0; v < VECTORS; v++) {
                 Part part;
-                fetch_share(type, ahead, p * VECTORS + v);
+                keep_up(&chunk->fetcher, chunk->done += packed_bytes(type, parts) / (parts * VECTORS));
                 unpack(&part, type, block, v, p);
                 convert_part(chunk->room[first + p], FORMATS[type].numbers, &part, v);
             }
@@ -83,14 +83,14 @@ INLINE void convert_as(enum ggml_type type, Chunk *chunk, const uint8_t *block, 
         }
 }
 
-static void convert(enum ggml_type type, Chunk *chunk, const uint8_t *weights, const uint8_t *ahead) {
+static void convert(enum ggml_type type, Chunk *chunk, const uint8_t *weights) {
     chunk->rows = type == GGML_TYPE_BF16 ? (const Rows *)weights : chunk->room;
-#define CONVERT(name, ...) case GGML_TYPE_##name: return convert_as(GGML_TYPE_##name, chunk, weights, ahead);
+#define CONVERT(name, ...) case GGML_TYPE_##name: return convert_as(GGML_TYPE_##name, chunk, weights);
     switch (type) { QUANTISED_FORMATS(CONVERT) default:; }
     Bits in_turn = (Bits){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001 + (SIDE << 16);
     for (int p = 0; p < chunk->parts; follow(chunk, p++))
-        for (int pair = 0; pair < PAIRS; pair++, weights += 2 * LINE, ahead += 2 * LINE) EACH(v, VECTORS) {
-            fetch(ahead + v * LINE);
+        for (int pair = 0; pair < PAIRS; pair++, weights += 2 * LINE) EACH(v, VECTORS) {
+            keep_up(&chunk->fetcher, chunk->done += LINE);
             if (type == GGML_TYPE_BF16) continue;
             Raw apart = (Raw)_mm512_cvtne2ps_pbh(from_halves(weights + LINE + 32 * v), from_halves(weights + 32 * v));
             chunk->room[p][pair][v] = (Bits)_mm512_permutexvar_epi16((Raw)in_turn, apart);
@@ -100,15 +100,15 @@ static void convert(enum ggml_type type, Chunk *chunk, const uint8_t *weights, c
 static void multiply(const Product *product) {
     _Alignas(LINE) Chunk chunk;
     int count = chunk.count = product->count;
+    chunk.fetcher = fetcher_for(product), chunk.done = 0;
     // The sums of a few tokens stay in the tiles for the whole row.
     bool stays = count <= 2 * SIDE;
     for (int first = 0; first < product->parts; first += CHUNK) {
         chunk.parts = least(CHUNK, product->parts - first), chunk.tokens = (const Token *)product->tokens + first * count;
-        const uint8_t *ahead = weights_at(product, packed_bytes(product->type, first + chunk.parts) + AHEAD);
         for (int t = 0; t < count; t += 2 * SIDE) {
             if (!first) clear_sums();
             else if (!stays) EACH_SUM(_tile_loadd, product->totals + t, count - t);
-            if (!t) convert(product->type, &chunk, product->weights + packed_bytes(product->type, first), ahead);
+            if (!t) convert(product->type, &chunk, product->weights + chunk.done);
             for (int p = t ? 0 : chunk.parts - least(LAG, chunk.parts); p < chunk.parts; p++)
                 multiply_part(chunk.rows[p], chunk.tokens + p * count + t, count - t);
             if (!stays || first + CHUNK >= product->parts) EACH_SUM(_tile_stored, product->totals + t, count - t);

@@ -74,10 +74,3 @@ INLINE void unpack(Part *part, enum ggml_type type, const uint8_t *block, int v,
     EACH(s, scales) part->scales[s] = scale_of(type, block, v, p, p * scales + s);
     if (FORMATS[type].numbers.has_offset) part->offset = offset_of(type, block, v, p);
 }
-
-// Fetches the share of a block that is one vector's and one part's, which `at` counts.
-INLINE void fetch_share(enum ggml_type type, const uint8_t *block, int at) {
-    int parts = FORMATS[type].parts, lines = (packed_bytes(type, parts) + LINE - 1) / LINE, shares = parts * VECTORS;
-    int most = (lines + shares - 1) / shares;
-    UNROLLED(line, most) fetch(block + (at * lines / shares + line) * LINE);
-}
