@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from ctypes import c_char_p, c_int64, c_size_t, c_void_p
 from functools import partial
-from itertools import takewhile
+from itertools import cycle, takewhile
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ def buffer_types() -> dict[str, c_void_p]:
 
 
 class Products(ExitStack):
-    """Copies of one matrix, or of a stack of experts, each multiplied by the same inputs."""
+    """Copies of one matrix, or of a stack of experts, which take turns with the same inputs."""
 
     def __init__(
         self, weights: NDArray[np.uint8], kind: int, width: int, buffer_type: str, copies: int = 1
@@ -38,6 +38,8 @@ class Products(ExitStack):
         self._allocate(stored, buffer_types()[buffer_type])
         for tensor in self._weights:
             _call("backend_tensor_set", tensor, *_contents(weights))
+        self._backend = _call("backend_cpu_init")
+        self.callback(_call, "backend_free", self._backend)
 
     def prepare(
         self, inputs: NDArray[np.float32], experts: NDArray[np.int32] | None = None
@@ -46,23 +48,24 @@ class Products(ExitStack):
         working = self._context()
         given = [(inputs, _FLOAT32), *([] if experts is None else [(experts, _INT32)])]
         tensors = [_tensor(working, kind, array.shape) for array, kind in given]
-        operation, self._graph = (
-            "mul_mat" if experts is None else "mul_mat_id",
-            _call("new_graph", working),
-        )
+        operation, graphs = "mul_mat" if experts is None else "mul_mat_id", []
         for weights in self._weights:
-            self._product = _call(operation, working, weights, *tensors)
-            _call("build_forward_expand", self._graph, self._product)
-        self._allocate(working, buffer_types()["CPU"])
+            graph = _call("new_graph_custom", working, c_size_t(8), False)
+            product = _call(operation, working, weights, *tensors)
+            _call("build_forward_expand", graph, product)
+            graphs.append((graph, product))
+        self._graphs = cycle(graphs)
+        # Pages that are first touched in a product would be part of its time.
+        _call("backend_buffer_clear", self._allocate(working, buffer_types()["CPU"]), 0)
         for tensor, (array, _) in zip(tensors, given, strict=True):
             _call("backend_tensor_set", tensor, *_contents(array))
         self._shape = (*(inputs.shape[:-1] if experts is None else experts.shape), self._rows)
-        self._backend = _call("backend_cpu_init")
-        self.callback(_call, "backend_free", self._backend)
 
     def compute(self, threads: int) -> None:
+        """With the copy whose turn it is."""
+        graph, self._product = next(self._graphs)
         _call("backend_cpu_set_n_threads", self._backend, threads)
-        _call("backend_graph_compute", self._backend, self._graph)
+        _call("backend_graph_compute", self._backend, graph)
 
     def result(self) -> NDArray[np.float32]:
         result = np.empty(self._shape, np.float32)
@@ -74,9 +77,10 @@ class Products(ExitStack):
         self.callback(_call, "free", context)
         return context
 
-    def _allocate(self, context: c_void_p, buffer_type: c_void_p) -> None:
+    def _allocate(self, context: c_void_p, buffer_type: c_void_p) -> c_void_p:
         buffer = _call("backend_alloc_ctx_tensors_from_buft", context, buffer_type)
         self.callback(_call, "backend_buffer_free", buffer)
+        return buffer
 
 
 def _tensor(context: c_void_p, kind: int, shape: tuple[int, ...]) -> c_void_p:

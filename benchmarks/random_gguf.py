@@ -1,4 +1,4 @@
-"""GGUF files of random blocks, for timing. Their replies are noise, and their cost is a real one's."""
+"""GGUF files of random blocks. Their replies are noise, but they cost what real ones do."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -42,8 +42,10 @@ def _describe(model: ManagedModel) -> str:
 
 
 def _describe_plan(model: ManagedModel) -> tuple[str, ...]:
-    plan = model.served and model.served.info.plan
-    return plan.reasons if plan else ()
+    if not model.served:
+        return ()
+    info = model.served.info
+    return *(info.plan.reasons if info.plan else ()), *filter(None, [info.speed_note])
 
 
 def _describe_replies(model: ManagedModel) -> list[str]:
