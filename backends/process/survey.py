@@ -13,6 +13,7 @@ from backends.errors import LoadError
 from backends.planning.survey import Survey
 from backends.registry import claimant_names, claimant_of, loader_named
 from backends.spec import ModelSpec
+from backends.system.files import read_json
 from backends.system.hardware import free_cuda_memory
 from backends.system.logs import explain
 
@@ -23,7 +24,7 @@ def survey(spec: ModelSpec, home: Path) -> Survey | None:
         return Survey(info)
     if (path := find_local(spec.parsed_source, home)) is None:
         return None
-    if path.is_dir() and _goes_to_torch(spec):
+    if path.is_dir() and _goes_to_torch(spec, path):
         from backends.pytorch import fitting
 
         return fitting.survey(spec, path)
@@ -41,14 +42,16 @@ def _of_claimant(spec: ModelSpec, home: Path) -> ModelInfo | None:
     return loader_named(name).survey(spec, folder) if name in claimant_names() else None
 
 
-def _goes_to_torch(spec: ModelSpec) -> bool:
+def _goes_to_torch(spec: ModelSpec, folder: Path) -> bool:
     """As `auto` would choose, short of importing torch or trying a converter."""
     if spec.backend == "auto" and spec.only_on_torch:
         return True
     if spec.backend != "auto" or spec.parsed_source.quant:
         return spec.backend == "torch"
     is_asked_for = (spec.device, spec.dtype, spec.tensor_parallel) != ("auto", "auto", 1)
-    return is_asked_for or bool(find_spec("torch") and free_cuda_memory())
+    stored = read_json(folder / "config.json").get("quantization_config") or {}
+    cannot_convert = stored.get("quant_method") in ("awq", "bitsandbytes")
+    return is_asked_for or cannot_convert or bool(find_spec("torch") and free_cuda_memory())
 
 
 def main(fields: str, home: str) -> None:
