@@ -153,6 +153,8 @@ class RecentRequest(BaseModel):
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
+    audio_seconds: int = 0
+    characters: int = Field(0, description="Spoken.")
     is_estimated: bool = False
     timings: Timings | None = Field(None, description="Null unless a local model worked on it.")
 

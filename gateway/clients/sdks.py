@@ -48,6 +48,10 @@ SDKS = [
             "print(reply.choices[0].text)",
             "embedding": 'reply = client.embeddings.create(model=$model, input="A cat")\n'
             "print(reply.data[0].embedding)",
+            "speech": 'sound = client.audio.speech.create(model=$model, voice="alloy", '
+            'input=$question)\nsound.write_to_file("speech.mp3")',
+            "transcription": 'with open("speech.mp3", "rb") as file:\n'
+            "    print(client.audio.transcriptions.create(model=$model, file=file).text)",
         },
     ),
     SDK(
@@ -126,12 +130,16 @@ SDKS = [
 ]
 
 
-def _posting(**fields: Any) -> Callable[[str], list[str]]:
+def _posting(*more: str, **fields: Any) -> Callable[[str], list[str]]:
     def arguments(model: str) -> list[str]:
         body = json.dumps({"model": model} | fields, ensure_ascii=False)
-        return ["-H 'Content-Type: application/json'", f"-d {shlex.quote(body)}"]
+        return ["-H 'Content-Type: application/json'", f"-d {shlex.quote(body)}", *more]
 
     return arguments
+
+
+def _uploading(model: str) -> list[str]:
+    return [f"--form-string {shlex.quote(f'model={model}')}", "-F file=@speech.mp3"]
 
 
 # For each capability, the path and the arguments that use it.
@@ -140,6 +148,8 @@ _REQUESTS = {
     "completion": ("completions", _posting(prompt=_QUESTION)),
     "embedding": ("embeddings", _posting(input="A cat")),
     "rerank": ("rerank", _posting(query="A pet", documents=["A car", "A cat"])),
+    "speech": ("audio/speech", _posting("-o speech.mp3", voice="alloy", input=_QUESTION)),
+    "transcription": ("audio/transcriptions", _uploading),
 }
 
 

@@ -40,6 +40,7 @@ def _summary(context: RequestContext) -> RecentRequest:
         usage = work.usage
         request.prompt_tokens, request.cached_tokens = usage.prompt_tokens, usage.cached_tokens
         request.completion_tokens = usage.completion_tokens
+        request.audio_seconds, request.characters = usage.audio_seconds, usage.characters
         request.is_estimated = work.is_estimated
         # Only our own workers are sent a request, and only they say where the time went.
         request.timings = context.timings() if work.request else None

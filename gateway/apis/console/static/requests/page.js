@@ -3,7 +3,7 @@
 import { call } from "../shared/api.js";
 import { $, bar, el, fill, listIn, terms } from "../shared/dom.js";
 import { cacheStory, legend, phaseBar, phaseFigures } from "../shared/timings.js";
-import { count, duration, joined } from "../shared/words.js";
+import { count, counted, duration, joined } from "../shared/words.js";
 
 export const SECONDS = 2;
 
@@ -30,7 +30,7 @@ function rowFor(request) {
     {},
     el("span", {}, new Date(1000 * request.ended_at).toLocaleTimeString()),
     el("span", {}, el("strong", {}, request.model ?? request.route), ` · ${request.key_name}`),
-    el("span", {}, tokensOf(request)),
+    el("span", {}, workOf(request) || request.error?.replaceAll("_", " ")),
     request.outcome === "ok" ? el("span", {}, miss && `cache ${miss}`) : el("span", { className: request.outcome === "failed" ? "bad" : "" }, request.outcome),
     timings || request.load_ms >= 1 ? phaseBar(timings ?? request, total) : bar(),
     el("strong", {}, duration(total)),
@@ -38,10 +38,14 @@ function rowFor(request) {
   return el("details", { className: "request" }, summary, el("div", { className: "fields" }, detailsOf(request)));
 }
 
-function tokensOf({ prompt_tokens: prompt, cached_tokens: cached, completion_tokens: written, is_estimated: isEstimated, error }) {
-  if (!prompt) return error?.replaceAll("_", " ");
-  const input = `${isEstimated ? "about " : ""}${count(prompt)} in${cached ? ` (${count(cached)} cached)` : ""}`;
-  return joined(input, written && `${count(written)} out`);
+function workOf({ prompt_tokens: prompt, cached_tokens: cached, completion_tokens: written, ...request }) {
+  const amounts = joined(
+    prompt && `${count(prompt)} in${cached ? ` (${count(cached)} cached)` : ""}`,
+    written && `${count(written)} out`,
+    request.audio_seconds && `${count(request.audio_seconds)} s heard`,
+    request.characters && `${counted(request.characters, "character")} spoken`,
+  );
+  return amounts && request.is_estimated ? `about ${amounts}` : amounts;
 }
 
 function detailsOf(request) {
@@ -49,7 +53,7 @@ function detailsOf(request) {
   const hasCache = timings && (timings.cache.source || timings.cache.miss);
   const facts = {
     Cache: hasCache && cacheStory(timings.cache, request.cached_tokens, prompt),
-    Time: !timings && (prompt ? "Another server did the work, so only the whole is known." : "It ended before a model had worked on it."),
+    Time: !timings && (workOf(request) ? "Another server did the work, so only the whole is known." : "No model counted any work for it."),
     Speed: timings?.tokens_per_second && `${timings.tokens_per_second.toFixed(1)} tokens/s`,
     Route: request.route,
     Status: joined(String(request.status), request.error),

@@ -34,8 +34,10 @@ export function cacheStory({ source, miss, parted_at: parting }, cached, prompt)
 }
 
 // The server counts from 0, and people from 1.
-function placeOf({ token, tool, message, role, character }) {
+function placeOf({ token, tool, message, role, character, image }) {
   if (tool !== undefined) return `in tool ${tool + 1}`;
   if (message === undefined) return `at token ${count(token + 1)}`;
-  return `in message ${message + 1} (${role})${character === undefined ? "" : `, at character ${count(character + 1)}`}`;
+  const place = `in message ${message + 1} (${role})`;
+  if (image !== undefined) return `${place}, at image ${image + 1}`;
+  return character === undefined ? place : `${place}, at character ${count(character + 1)}`;
 }

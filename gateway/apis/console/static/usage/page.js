@@ -23,7 +23,7 @@ export async function refresh(signal, isNew) {
 
 function totals(usage) {
   const counts = [...Object.entries(COUNTS), ...Object.entries(AUDIO_COUNTS).filter(([field]) => usage.total[field])];
-  const rows = Object.entries(PERIODS).map(([period, name]) => [name, ...counts.map(([field]) => count(Math.round(usage[period][field])))]);
+  const rows = Object.entries(PERIODS).map(([period, name]) => [name, ...counts.map(([field]) => count(usage[period][field]))]);
   return [
     table("Your usage", ["Period", ...counts.map(([, name]) => name)], rows),
     hint("Input and output are in tokens. Days and months are those of UTC."),
