@@ -10,7 +10,7 @@ from cachetools.func import ttl_cache
 
 from backends.artifacts import records
 from backends.artifacts.progress import meter
-from backends.artifacts.projectors import choose_projector, is_projector
+from backends.artifacts.projectors import choose_head, choose_projector, is_projector
 from backends.artifacts.records import Download
 from backends.artifacts.selection import choose_files, is_weights
 from backends.artifacts.sources import Source, is_companion, is_gguf, split_parts
@@ -62,7 +62,7 @@ def find_projector(source: Source, home: Path, named: str | None) -> Path | None
     download = _local(source, home) or _plan(source, False)[0]
     root, offered = Path(download.root), download.projectors
     if source.is_local:
-        names = _names_in(root) if source.path.is_dir() else [e.name for e in root.glob("*")]
+        names = _names_beside(source, root)
         best = choose_projector(names, download.files[0])
         offered = names if named else [best] if best else []
     if named and not (offered := [name for name in offered if name.lower() == named.lower()]):
@@ -70,8 +70,17 @@ def find_projector(source: Source, home: Path, named: str | None) -> Path | None
     return root / offered[0] if offered else None
 
 
-def fetch_projector(source: Source, home: Path, path: Path) -> None:
-    """One that `find_projector` gave."""
+def find_head(source: Source, home: Path) -> Path | None:
+    """Where a GGUF model's draft head is, or will be, if it has a file of its own."""
+    download = _local(source, home) or _plan(source, False)[0]
+    root, name = Path(download.root), next(iter(download.heads), None)
+    if source.is_local and is_gguf(download.files[0]):
+        name = choose_head(_names_beside(source, root), download.files[0])
+    return root / name if name else None
+
+
+def fetch_companion(source: Source, home: Path, path: Path) -> None:
+    """One that `find_projector` or `find_head` gave."""
     if not (source.is_local or path.exists()):
         root = Path((_local(source, home) or _plan(source, False)[0]).root)
         _download(source.location, home, root, [path.relative_to(root).as_posix()])
@@ -120,6 +129,10 @@ def _choose_nearest(names: list[str], source: Source) -> list[str]:
     return choose_files(names, source)
 
 
+def _names_beside(source: Source, root: Path) -> list[str]:
+    return _names_in(root) if source.path.is_dir() else [each.name for each in root.glob("*")]
+
+
 def _names_in(folder: Path) -> list[str]:
     """Two folders deep, as in `gguf/Q8_0/model.gguf`, and nothing that is hidden."""
     paths = (path for depth in (1, 2, 3) for path in folder.glob("/".join(["[!.]*"] * depth)))
@@ -145,7 +158,10 @@ def _download_of(root: Path, names: list[str], source: Source) -> Download:
     # A repo is one model's, whatever its files are called.
     best = choose_projector(names, files[0]) or choose_projector(projectors, files[0])
     others = [name for name in projectors if name != best]
-    return Download(str(root), files, [best, *others] if best and is_gguf(files[0]) else [])
+    if not is_gguf(files[0]):
+        return Download(str(root), files)
+    head = choose_head(names, files[0])
+    return Download(str(root), files, [best, *others] if best else [], [head] if head else [])
 
 
 # One load asks several times. It should see one revision, and wait for a silent hub once.

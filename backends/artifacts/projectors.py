@@ -1,4 +1,4 @@
-"""Which file is a GGUF model's projector: the vision tower that lets it see."""
+"""Which file is a GGUF model's projector, the vision tower that lets it see, or its draft head."""
 
 import re
 from pathlib import PurePosixPath
@@ -7,7 +7,7 @@ from backends.artifacts.sources import is_companion, is_gguf, split_stem
 
 _PROJECTOR = re.compile(r"mmproj|projector", re.IGNORECASE)
 # Words that say what a file is, and not whose.
-_KIND = re.compile(r"mmproj|projector|model|vision|ud|(i?q|b?fp?|mxfp)\d.*")
+_KIND = re.compile(r"mmproj|projector|mtp|assistant|model|vision|ud|(i?q|b?fp?|mxfp)\d.*")
 # The best first. F32 is twice the size for nothing, and many processors are slow at BF16.
 _FORMATS = ("f16", "bf16", "q8_0", "f32")
 
@@ -16,14 +16,25 @@ def is_projector(name: str) -> bool:
     return is_gguf(name) and bool(_PROJECTOR.search(PurePosixPath(name).name))
 
 
+def is_head(name: str) -> bool:
+    return is_gguf(name) and PurePosixPath(name).name.lower().startswith("mtp-")
+
+
 def choose_projector(names: list[str], model: str) -> str | None:
-    """Another model's projector can load and give nonsense, so a folder of many needs its name."""
+    return _choose(list(filter(is_projector, names)), names, model)
+
+
+def choose_head(names: list[str], model: str) -> str | None:
+    return _choose(list(filter(is_head, names)), names, model)
+
+
+def _choose(companions: list[str], names: list[str], model: str) -> str | None:
+    """Another model's can load and give nonsense, so in a folder of many it needs the same name."""
     own = _family(model)
-    projectors = [name for name in names if is_projector(name)]
-    named = [name for name in projectors if _family(name) == own]
+    named = [name for name in companions if _family(name) == own]
     families = {_family(name) for name in names if is_gguf(name) and not is_companion(name)}
-    if not named and families <= {own} and len(set(map(_family, projectors))) == 1:
-        named = projectors
+    if not named and families <= {own} and len(set(map(_family, companions))) == 1:
+        named = companions
     return min(named, key=lambda name: (_distance(name, model), _rank(name), name), default=None)
 
 

@@ -17,6 +17,8 @@ class Download(msgspec.Struct):
     files: Annotated[list[str], msgspec.Meta(min_length=1)]
     # That the repo offers for a GGUF model. The first is the best, and none need be here.
     projectors: list[str] = []
+    # Likewise, the best of its draft heads.
+    heads: list[str] = []
 
     @property
     def path(self) -> Path:

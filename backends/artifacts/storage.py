@@ -123,7 +123,7 @@ def _recorded_names(source: Source, home: Path, *, own: bool) -> set[str]:
         for record, each in records.all_records(home).items()
         if each.location == source.location and _is_same(source, each) == own
     )
-    return {name for each in downloads if each for name in (*each.files, *each.projectors)}
+    return {name for d in downloads if d for name in (*d.files, *d.projectors, *d.heads)}
 
 
 def _snapshot(path: Path) -> Path:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Self
 
 from pydantic import ByteSize, model_validator
 
+from backends.artifacts import hub
 from backends.artifacts.checkpoint import Checkpoint
 from backends.base import ModelInfo, Plan
 from backends.engine.generation import GenerationEngine
@@ -17,6 +18,8 @@ from backends.errors import LoadError
 from backends.llamacpp.convert.cache import fetch_gguf, find_converted
 from backends.llamacpp.devices import GPU, Division, gpus_for
 from backends.llamacpp.embedders import embedding_engine, pooling_of, with_task
+from backends.llamacpp.heads.finding import HeadFile, find_head
+from backends.llamacpp.heads.runtime import RuntimeWithHead
 from backends.llamacpp.library import device, kernels, lib
 from backends.llamacpp.measuring import shape_of, survey_unconverted
 from backends.llamacpp.model import GGUFModel
@@ -48,6 +51,8 @@ def fetch(spec: ModelSpec, home: Path, *, refresh: bool = False) -> Path:
     """The GGUF file to serve, downloaded and converted as needed."""
     path = fetch_gguf(spec.parsed_source, home, refresh=refresh)
     find_projector(spec, home, retry=refresh)
+    if spec.draft_head is not False and (head := hub.find_head(spec.parsed_source, home)):
+        hub.fetch_companion(spec.parsed_source, home, head)
     return path
 
 
@@ -59,8 +64,10 @@ def load(spec: ModelSpec, home: Path) -> Engine:
     memory = _memory(spec, gpus)
     spec = _with_checkpoint_memory(spec, memory)
     with closing(GGUFModel(path, dry=True)) as dry:
-        chosen = plan(_shapes(dry, spec, projector), memory, spec)
-    model = GGUFModel(path, division=Division(gpus, chosen, spec))
+        head = find_head(dry, spec, home, fetch=True)
+        chosen = plan(_shapes(dry, spec, projector, head), memory, spec)
+    division = Division(gpus, chosen, spec)
+    model = GGUFModel(path, division=division, with_head=head is not None and head.path == path)
     info = with_plan(_describe(model, spec), chosen)
     info = replace(info, device=device() if any(chosen.gpu_layers) else "cpu")
     if info.device == "cpu":
@@ -73,7 +80,12 @@ def load(spec: ModelSpec, home: Path) -> Engine:
         tower = _tower(projector.path, model, spec, chosen, gpus) if projector.path else None
     except LoadError as error:
         projector = without(spec, error)
-    runtime = LlamaRuntime(model, spec, chosen.context, tower)
+    if head is None:
+        runtime = LlamaRuntime(model, spec, chosen.context, tower)
+    else:
+        is_apart = head.path != path
+        weights = GGUFModel(head.path, division=division, with_head=True) if is_apart else model
+        runtime = RuntimeWithHead(model, spec, chosen.context, tower, weights)
     info = replace(_seeing(info, projector), cache_bytes_per_token=runtime.bytes_per_token())
     return GenerationEngine(info, runtime, model.tokenizer)
 
@@ -88,7 +100,8 @@ def survey(spec: ModelSpec, path: Path, home: Path) -> Survey:
         return Survey(_seeing(found.info, projector), found.refusal, found.gpu_room)
     with closing(GGUFModel(file, dry=True)) as dry:
         info = _seeing(_describe(dry, spec), projector)
-        return surveyed(info, _shapes(dry, spec, projector), memory, spec)
+        head = find_head(dry, spec, home, fetch=False)
+        return surveyed(info, _shapes(dry, spec, projector, head), memory, spec)
 
 
 def _tower(
@@ -122,19 +135,22 @@ def _with_checkpoint_memory(spec: ModelSpec, memory: Memory) -> ModelSpec:
     )
 
 
-def _shapes(dry: GGUFModel, spec: ModelSpec, projector: Projector) -> Callable[[int | None], Shape]:
+def _shapes(
+    dry: GGUFModel, spec: ModelSpec, projector: Projector, head: HeadFile | None
+) -> Callable[[int | None], Shape]:
     _check_servable(dry)
-    pooling = pooling_of(dry, spec)
-    of_text = partial(shape_of, dry, spec, pooling)
-    if pooling or not (size := projector.device_bytes):
-        return of_text
+    if pooling := pooling_of(dry, spec):
+        return partial(shape_of, dry, spec, pooling)
+    size = projector.device_bytes
 
-    def with_tower(max_running: int | None) -> Shape:
-        shape = of_text(max_running)
-        overhead = replace(shape.overhead, fixed=shape.overhead.fixed + KEPT_BYTES)
-        return replace(shape, output_weights=shape.output_weights + size, overhead=overhead)
+    def with_parts(max_running: int | None) -> Shape:
+        shape = shape_of(dry, spec, None, max_running)
+        if size:
+            overhead = replace(shape.overhead, fixed=shape.overhead.fixed + KEPT_BYTES)
+            shape = replace(shape, output_weights=shape.output_weights + size, overhead=overhead)
+        return head.added_to(shape) if head else shape
 
-    return with_tower
+    return with_parts
 
 
 def _check_servable(model: GGUFModel) -> None:

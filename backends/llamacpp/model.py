@@ -33,12 +33,13 @@ class GGUFModel:
         vocab_only: bool = False,
         dry: bool = False,
         division: Division | None = None,
+        with_head: bool = False,
     ) -> None:
         """A `dry` model reads only the header. It cannot run, and its contexts take no memory."""
         check_magic(path)
         params = lib.llama_model_default_params()
         params.n_gpu_layers = gpu_layers
-        params.vocab_only = vocab_only
+        params.vocab_only, params.load_mtp = vocab_only, with_head
         if dry:
             params.no_alloc, params.load_mode = True, lib.LLAMA_LOAD_MODE_NONE
             # With no device named, it takes nothing of a GPU either.

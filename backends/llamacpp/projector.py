@@ -69,7 +69,7 @@ def _find(spec: ModelSpec, home: Path, fetch: bool, retry: bool) -> Projector:
     if not path:
         path = converted_projector(model, source, home, convert=fetch, retry=retry)
     elif fetch:
-        hub.fetch_projector(source, home, path)
+        hub.fetch_companion(source, home, path)
     if not (fetch or path.exists()):
         return Projector(is_to_come=True)
     if not is_whole(path):
