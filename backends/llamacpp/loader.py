@@ -17,7 +17,8 @@ from backends.engine.runtime import Engine
 from backends.errors import LoadError
 from backends.llamacpp.convert.cache import fetch_gguf, find_converted
 from backends.llamacpp.devices import GPU, Division, gpus_for
-from backends.llamacpp.embedders import embedding_engine, pooling_of, with_task
+from backends.llamacpp.embedders import embedding_engine, packed_weights, pooling_of, with_task
+from backends.llamacpp.encoders import mpnet
 from backends.llamacpp.heads.finding import HeadFile, find_head
 from backends.llamacpp.heads.runtime import RuntimeWithHead
 from backends.llamacpp.library import device, kernels, lib
@@ -48,7 +49,9 @@ class Settings(ModelSpec):
 
 
 def fetch(spec: ModelSpec, home: Path, *, refresh: bool = False) -> Path:
-    """The GGUF file to serve, downloaded and converted as needed."""
+    """The GGUF file to serve, downloaded and converted as needed, or an MPNet's folder."""
+    if folder := mpnet.fetch(spec, home, refresh=refresh):
+        return folder
     path = fetch_gguf(spec.parsed_source, home, refresh=refresh)
     find_projector(spec, home, retry=refresh)
     if spec.draft_head is not False and (head := hub.find_head(spec.parsed_source, home)):
@@ -60,14 +63,18 @@ def load(spec: ModelSpec, home: Path) -> Engine:
     gpus = gpus_for(spec)
     bits = bits_of(spec.parsed_source.quant or "q8_0")
     check_download(spec, home, _memory(spec, gpus), bits)
+    if folder := mpnet.fetch(spec, home):
+        return mpnet.load(Checkpoint(folder), _memory(spec, []), spec)
     path, projector = fetch_gguf(spec.parsed_source, home), find_projector(spec, home)
     memory = _memory(spec, gpus)
     spec = _with_checkpoint_memory(spec, memory)
     with closing(GGUFModel(path, dry=True)) as dry:
         head = find_head(dry, spec, home, fetch=True)
         chosen = plan(_shapes(dry, spec, projector, head), memory, spec)
-    division = Division(gpus, chosen, spec)
-    model = GGUFModel(path, division=division, with_head=head is not None and head.path == path)
+        is_packed = not any(chosen.gpu_layers) and packed_weights(dry, spec) is not None
+    division = None if is_packed else Division(gpus, chosen, spec)
+    with_head = head is not None and head.path == path
+    model = GGUFModel(path, dry=is_packed, division=division, with_head=with_head)
     info = with_plan(_describe(model, spec), chosen)
     info = replace(info, device=device() if any(chosen.gpu_layers) else "cpu")
     if info.device == "cpu":
@@ -92,6 +99,8 @@ def load(spec: ModelSpec, home: Path) -> Engine:
 
 def survey(spec: ModelSpec, path: Path, home: Path) -> Survey:
     """`path` is a GGUF file, or a checkpoint's folder."""
+    if path.is_dir() and mpnet.is_served(path, spec):
+        return mpnet.survey(Checkpoint(path), _memory(spec, []), spec)
     memory = _memory(spec, gpus_for(spec))
     spec = _with_checkpoint_memory(spec, memory)
     projector = find_projector(spec, home, fetch=False)

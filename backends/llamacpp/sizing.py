@@ -78,6 +78,8 @@ def encoder_settings(
     """Fields of `llama_context_params`. Pooling needs all of an input in one pass."""
     inputs = 4 if model.has_state else 64
     room = max(context, spec.batch_tokens or ENCODER_BATCH_TOKENS, inputs)
+    # libllama aborts in pooling by the mean unless this divides evenly among the inputs.
+    room += -room % inputs
     sizes = {"n_ctx": room, "n_batch": room, "n_ubatch": room, "n_seq_max": inputs}
     settings = {"embeddings": True, "pooling_type": POOLING_TYPES[pooling], **sizes}
     # A file of T5's encoder does not say that it attends both ways, and would be run causally.
