@@ -228,8 +228,8 @@ class Engine(Protocol):
     runtime: Any
 
     @property
-    def tokenizer(self) -> Tokenizer | None:
-        """None for a model that does not take its input as tokens."""
+    def tokenizer(self) -> Any:
+        """Its Tokenizer, or None for a model that does not take its input as tokens."""
 
     @property
     def busy(self) -> bool: ...
