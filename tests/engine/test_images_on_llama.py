@@ -8,7 +8,7 @@ import pytest
 from PIL import Image as Pillow
 
 from backends.base import Image
-from backends.engine.runtime import CacheFullError, Chunk
+from backends.engine.runtime import CacheFullError, Chunk, PlacedTile
 from backends.images import decode
 from backends.llamacpp.context import Context
 from backends.llamacpp.library import lib
@@ -16,7 +16,7 @@ from backends.llamacpp.model import GGUFModel
 from backends.llamacpp.runtime import LlamaRuntime
 from backends.llamacpp.tower import LlamaTower, mtmd
 from backends.spec import ModelSpec
-from tests.support.driving import Eager, finish, greedy, run
+from tests.support.driving import Eager, finish, run
 from tests.support.sight import asking, image_of, tokens_of
 from tests.support.tiers import Tiered, source, text
 from tests.support.tiny_gguf import write_gguf
@@ -74,7 +74,7 @@ def by_libmtmd(files, parts, reply):
 
 
 def evaluate_image(tower, context, picture, position):
-    pixels = ctypes.cast(picture.tobytes(), ctypes.POINTER(ctypes.c_uint8))
+    pixels = np.ctypeslib.as_ctypes(np.array(picture).ravel())
     bitmap, chunks = mtmd.mtmd_bitmap_init(*picture.size, pixels), mtmd.mtmd_input_chunks_init()
     marker = mtmd.mtmd_input_text(mtmd.mtmd_default_marker(), len("<__media__>"), False, True)
     assert not mtmd.mtmd_tokenize(tower, chunks, marker, (ctypes.c_void_p * 1)(bitmap), 1)
@@ -167,20 +167,16 @@ def test_an_encoding_that_is_left_inside_a_tile_spoils_no_other(files):
 
 
 @pytest.mark.parametrize("files", ["window"], indirect=True)
-def test_a_full_cache_takes_back_a_non_causal_tile(files):
-    engine = tiered(files, cache_tokens=256).engine
-    runtime, forward, full = engine.runtime, engine.runtime.forward, []
-
-    def noting(chunks):
-        try:
-            return forward(chunks)
-        except CacheFullError:
-            full.append(any(chunk.tiles for chunk in chunks))
-            raise
-
-    runtime.forward, parts = noting, (text(0, 5), WIDE, WIDE, WIDE, text(1, 3))
-    for length in range(100, 240, 7):
-        run(engine, greedy(text(length, length), 1))
-        outcome, _ = run(engine, asking(engine, *parts, scope=str(length)), greedy(text(2, 9), 30))
-        check(files, parts, outcome)
-    assert any(full)
+def test_a_non_causal_tile_is_taken_back_if_the_rest_of_its_step_finds_no_room(files):
+    runtime = tiered(files, cache_tokens=256).runtime
+    picture = decode(WIDE.data)
+    [tile] = (each for each in files.tower.lay_out(picture, "high") if not isinstance(each, int))
+    placed = PlacedTile(0, tile, *files.tower.encode(picture, "high", lambda: None))
+    image = Chunk(0, 0, [-1] * tile.tokens, 1, tiles=[placed])
+    for start in range(0, 224, 32):
+        runtime.forward([Chunk(1, start, text(0, 32), 0)])
+    with pytest.raises(CacheFullError):
+        runtime.forward([Chunk(1, 224, text(0, 32), 1), image])
+    both = runtime.forward([Chunk(1, 224, text(0, 8), 2), image]).copy()
+    runtime.truncate(0, 0)
+    np.testing.assert_allclose(both[2:], runtime.forward([image]), atol=0.03)
