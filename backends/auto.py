@@ -106,7 +106,10 @@ def _torch_obstacle(spec: ModelSpec, folder: Path) -> str | None:
 def _conversion_obstacle(spec: ModelSpec, folder: Path, home: Path, refresh: bool) -> str | None:
     try:
         from backends.llamacpp.convert.cache import check_convertible, earlier_failure
+        from backends.llamacpp.encoders import mpnet
 
+        if mpnet.is_served(folder, spec):
+            return None
         if not refresh and (cause := earlier_failure(folder, spec.parsed_source, home)):
             return f"the last try failed, and `hearthgate pull` makes another: {cause}"
         check_convertible(folder, spec.parsed_source, home)
