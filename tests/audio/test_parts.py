@@ -1,6 +1,7 @@
 """Sound files, sentences and turns, in process and without a model."""
 
 import io
+import re
 import wave
 
 import av
@@ -21,6 +22,7 @@ from backends.spec import ModelSpec
 from backends.system import extras
 from backends.whisper.languages import NAMES, code_of
 from tests.support.audio import samples_of, written
+from tests.support.server import ROOT
 
 TONE = (0.5 * np.sin(np.arange(32_000) * 2 * np.pi * 440 / 16_000)).astype(np.float32)
 
@@ -61,6 +63,11 @@ def test_a_file_gives_its_sound_and_its_length(kind):
     assert frequency(samples) == pytest.approx(440, abs=2)
     with pytest.raises(RequestError, match="longer than 1 seconds"):
         read(data, most_seconds=1)
+
+
+def test_a_header_alone_is_refused():
+    with pytest.raises(RequestError, match="no sound"):
+        read(written(TONE)[: -2 * len(TONE)])
 
 
 def test_a_recording_that_was_cut_off_or_joined_is_read():
@@ -159,6 +166,17 @@ def test_a_failure_ends_only_its_own_request():
     ends = [event for _ in range(3) for event in engine.step() if event.done]
     faults = [each.error and each.fault for each in ends]
     assert (faults, engine.busy) == (["backend", "request", None], False)
+
+
+def test_the_documented_plug_in_speaks():
+    page, module = (ROOT / "docs" / "plugins.md").read_text(), {}
+    exec(re.search(r"each character:\n\n```python\n(.*?)```", page, re.DOTALL)[1], module)
+    engine, events = module["load"](None, None), []
+    engine.add(1, Speak("abc", "beep", format="wav"), 0)
+    while engine.busy:
+        events += engine.step()
+    assert len(samples_of(b"".join(each.sound for each in events))) == pytest.approx(4800, abs=50)
+    assert events[-1].usage.characters == 3
 
 
 @pytest.mark.parametrize("source", ["whisper", "voice.onnx"])

@@ -186,7 +186,7 @@ def test_a_long_text_starts_at_once_and_stops_when_its_listener_goes(studio):
 
 
 def test_a_file_whose_worker_dies_breaks_off(studio, owner):
-    worker = next(each for each in studio.workers if "ctranslate2" not in str(each.memory_maps()))
+    worker = next(each for each in studio.workers if "Steady" in str(each.cmdline()))
     body = {"model": "mouth", "input": "word " * 4000}
     with owner.http.stream("POST", SPEAK, json=body) as reply:
         worker.kill()

@@ -14,7 +14,7 @@ from backends.errors import RequestError
 
 Samples = NDArray[np.float32]
 
-_NOT_AUDIO = "the file is not audio in a known format, such as wav, mp3, m4a, ogg, flac or webm"
+_NOT_AUDIO = "the file is damaged, or is not audio such as wav, mp3, m4a, ogg, flac or webm"
 # FFmpeg also knows playlists and scripts, which name other files and addresses. None of these
 # formats is one, and no protocol is allowed by which it could open anything.
 _OPTIONS = {
@@ -33,19 +33,22 @@ def measure(recording: Recording) -> Generator[None, None, float]:
     """
     total, first, seconds = 0.0, None, 0.0
     with _opened(recording) as stream:
+        unit = float(stream.time_base or 0)
+        # For the other formats FFmpeg may have guessed, from the first packets' size.
+        if stream.container.format.name not in ("mp3", "aac"):
+            _check_length((stream.duration or 0) * unit, recording)
         for count, packet in enumerate(_packets(stream), 1):
-            unit = float(stream.time_base or 0)
             length = (packet.duration or 0) * unit or sum(map(_seconds_of, _frames(packet)))
             total += length
             if packet.pts is not None:
                 first = packet.pts if first is None else first
                 # WebM rounds each duration down to a millisecond.
                 seconds = max(seconds, (packet.pts - first) * unit + length)
-            if (seconds := max(seconds, total)) > recording.most_seconds:
-                limit = f"{recording.most_seconds:,} seconds (`max_audio_seconds`)"
-                raise RequestError(f"the recording is longer than {limit}; split it")
+            _check_length(seconds := max(seconds, total), recording)
             if count % _PACKETS_AT_ONCE == 0:
                 yield
+    if not seconds:
+        raise RequestError("the file has no sound in it")
     return seconds
 
 
@@ -63,8 +66,14 @@ def decode(recording: Recording, seconds: float, rate: int) -> Iterator[Samples]
             frame.pts = None
             yield from _resampled(resampler, frame)
         yield from _resampled(resampler, None)
-    if seconds and not decoded:
+    if not decoded:
         raise RequestError("the file is damaged, and none of its sound can be read")
+
+
+def _check_length(seconds: float, recording: Recording) -> None:
+    if seconds > recording.most_seconds:
+        limit = f"{recording.most_seconds:,} seconds (`max_audio_seconds`)"
+        raise RequestError(f"the recording is longer than {limit}; split it")
 
 
 @contextmanager
