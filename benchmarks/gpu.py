@@ -1,147 +1,84 @@
-"""Runs the GPU tests, then times the engine beside `transformers.generate` on random weights.
+"""Runs the GPU tests, then times a model of random weights, all within a limit of time.
 
     python -m benchmarks.gpu
 
-It needs only torch, transformers, triton, numpy and pytest, and downloads nothing.
+It downloads nothing. Where Hearthgate is installed it measures through the HTTP server. With only
+torch, transformers, triton, numpy and pytest, it times the engine in process.
 """
 
 import argparse
-import logging
+import os
+import signal
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from contextlib import suppress
+from importlib.util import find_spec
 
-import numpy as np
-import torch
-import transformers
-
-from backends.base import Generate, Sampling
-from backends.engine.generation import GenerationEngine
-from benchmarks.random_models import SHAPES, engine_for, random_model
-
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-PROMPT_TOKENS, REPLY_TOKENS = 128, 128
-SAMPLING = Sampling(temperature=0.8, top_k=50, top_p=0.95)
+# Each part is a process of its own, so that one which hangs or spoils the GPU loses only itself.
+_PARTS = [sys.executable, "-m", "benchmarks.gpu_parts"]
+_TESTS_SHARE = 0.35
+_SERVER = "import gateway.server, benchmarks.servers, compressed_tensors"
+_ENTRY_POINTS = "from importlib.metadata import version; version('hearthgate')"
+_LLAMA_ON_GPU = "import llama_cpp; assert llama_cpp.llama_supports_gpu_offload()"
 
 
-@dataclass(frozen=True)
-class Case:
-    name: str
-    prompts: list[list[int]]
-    lengths: list[int]
-    # Only decode steps are timed: the same prompts with one token of reply are subtracted.
-    decode_only: bool
+def run(name: str, command: list[str], deadline: float) -> bool:
+    if (seconds := deadline - time.monotonic()) <= 0:
+        print(f"{name}: no time was left", flush=True)
+        return False
+    with subprocess.Popen(command, start_new_session=True) as child:
+        try:
+            problem = f"failed with status {status}" if (status := child.wait(seconds)) else ""
+        except subprocess.TimeoutExpired:
+            problem = f"stopped after {seconds:.0f} s"
+        finally:
+            # With any server that it started.
+            with suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)
+    if problem:
+        print(f"{name}: {problem}", flush=True)
+    return not problem
 
 
-def cases(streams: list[int], vocabulary: int) -> list[Case]:
-    random = np.random.default_rng(0)
-
-    def prompts(lengths: Any) -> list[list[int]]:
-        return [random.integers(1, vocabulary, length).tolist() for length in lengths]
-
-    even = [
-        Case(f"{n} at once", prompts([PROMPT_TOKENS] * n), [REPLY_TOKENS] * n, True)
-        for n in streams
-    ]
-    prompt_lengths, reply_lengths = random.integers(16, 512, (2, max(streams)))
-    mixed = f"{max(streams)} mixed requests"
-    return [*even, Case(mixed, prompts(prompt_lengths), reply_lengths.tolist(), False)]
+def works(program: str) -> bool:
+    command = [sys.executable, "-c", program]
+    return subprocess.run(command, capture_output=True, check=False).returncode == 0
 
 
-def timed(work: Callable[[], object]) -> float:
-    synchronize: Callable[[], None] = (
-        torch.cuda.synchronize if DEVICE.type == "cuda" else lambda: None
-    )
-    synchronize()
-    start = time.perf_counter()
-    work()
-    synchronize()
-    return time.perf_counter() - start
-
-
-def run_generate(model: Any, prompts: list[list[int]], lengths: list[int]) -> None:
-    """One padded batch, which runs until its longest reply is done."""
-    width = max(map(len, prompts))
-    ids = torch.tensor([[0] * (width - len(each)) + each for each in prompts], device=DEVICE)
-    settings = {name: getattr(SAMPLING, name) for name in ("temperature", "top_k", "top_p")}
-    model.generate(
-        ids, attention_mask=ids != 0, max_new_tokens=max(lengths), do_sample=True, **settings
-    )
-
-
-def run_engine(engine: GenerationEngine, prompts: list[list[int]], lengths: list[int]) -> None:
-    # No prompt may find itself cached by an earlier run.
-    while engine.scheduler.cache.evict():
-        pass
-    for job, (prompt, length) in enumerate(zip(prompts, lengths, strict=True)):
-        engine.add(job, Generate([prompt], SAMPLING, max_tokens=length, stream=False), 0.0)
-    while engine.busy:
-        for event in engine.step():
-            if event.error:
-                raise SystemExit(event.error)
-
-
-def tokens_per_second(run: Callable[..., None], subject: Any, case: Case) -> float:
-    count = len(case.prompts)
-    run(subject, case.prompts, [2] * count)
-    seconds = timed(lambda: run(subject, case.prompts, case.lengths))
-    if not case.decode_only:
-        return sum(case.lengths) / seconds
-    prefill = timed(lambda: run(subject, case.prompts, [1] * count))
-    return (sum(case.lengths) - count) / (seconds - prefill)
-
-
-def measure(shape: str, streams: list[int]) -> None:
-    model = random_model(shape, DEVICE)
-    # A step reads every weight once, except the rows of an input table that is not the output's.
-    unread = 0 if model.config.tie_word_embeddings else model.get_input_embeddings().weight.nbytes
-    step_bytes = sum(each.nbytes for each in model.parameters()) - unread
-    work = cases(streams, model.config.vocab_size)
-    theirs = [tokens_per_second(run_generate, model, case) for case in work]
-    engine, path = engine_for(model, max(streams))
-    for case, baseline in zip(work, theirs, strict=True):
-        ours = tokens_per_second(run_engine, engine, case)
-        read = f"{step_bytes * ours / len(case.prompts) / 1e9:.1f}" if case.decode_only else ""
-        cells = [
-            shape,
-            case.name,
-            path,
-            f"{ours:.0f}",
-            read,
-            f"{baseline:.0f}",
-            f"{ours / baseline:.2f}",
-        ]
-        print(f"| {' | '.join(cells)} |", flush=True)
-
-
-def read_bandwidth() -> float:
-    data = torch.ones(2**28 if DEVICE.type == "cuda" else 2**25, device=DEVICE)
-    return data.nbytes / min(timed(data.sum) for _ in range(10)) / 1e9
+def test_command() -> list[str]:
+    command = [sys.executable, "-m", "pytest", "--disable-plugin-autoload"]
+    # Most of their time goes to compiling kernels, on one core each.
+    if find_spec("xdist") and (workers := min(8, (os.cpu_count() or 1) // 2)) > 2:
+        command += ["-p", "xdist.plugin", "-n", str(workers)]
+    return [*command, "--confcutdir", "tests/gpu", "tests/gpu"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["1B", "8B"])
-    parser.add_argument("--streams", nargs="+", type=int, default=[1, 32, 256])
+    parser.add_argument("--shape", choices=["8B", "1B", "tiny"], default="8B")
+    parser.add_argument("--streams", type=int, default=256, help="how many saturate it")
+    parser.add_argument("--minutes", type=float, default=9.5, help="when it stops at the latest")
+    parser.add_argument("--weights", nargs="+", choices=["fp8", "bfloat16", "int4", "gguf"])
     parser.add_argument("--skip-tests", action="store_true")
-    arguments = parser.parse_args()
-    tests = [sys.executable, "-m", "pytest", "--disable-plugin-autoload"]
-    tests += ["--confcutdir", "tests/gpu", "tests/gpu"]
-    status = 0 if arguments.skip_tests else subprocess.run(tests, check=False).returncode
-    logging.basicConfig()
-    name = torch.cuda.get_device_name() if DEVICE.type == "cuda" else "no GPU: on the CPU"
-    print(f"{name}, torch {torch.__version__}, transformers {transformers.__version__}")
-    print(f"Measured read bandwidth: {read_bandwidth():.0f} GB/s\n")
-    print(
-        "| Shape | Load | Path | Tokens/s | Weights read, GB/s | `generate` tokens/s | Speed-up |"
-    )
-    print("|---|---|---|---|---|---|---|")
-    for shape in arguments.shapes:
-        measure(shape, arguments.streams)
-    sys.exit(status)
+    parser.add_argument("--in-process", action="store_true", help="even if the server would run")
+    given = parser.parse_args()
+    start, seconds = time.monotonic(), 60 * given.minutes
+    deadline = start + seconds
+    results = [given.skip_tests or run("tests", test_command(), start + _TESTS_SHARE * seconds)]
+    has_server = not given.in_process and works(f"{_ENTRY_POINTS}; {_SERVER}")
+    has_llama = has_server and (given.shape == "tiny" or works(_LLAMA_ON_GPU))
+    with tempfile.TemporaryDirectory() as folder:
+        options = [given.shape, str(given.streams), folder if has_server else ""]
+        results.append(run("setting up", [*_PARTS, "start", *options], deadline))
+        for weights in given.weights or ["fp8", "bfloat16", "int4", "gguf"]:
+            if weights == "gguf" and not has_llama:
+                print("gguf: skipped, as it needs the server and a llama.cpp built for a GPU")
+            else:
+                results.append(run(weights, [*_PARTS, weights, *options], deadline))
+    print(f"\nIt took {time.monotonic() - start:.0f} s.")
+    sys.exit(not all(results))
 
 
 if __name__ == "__main__":

@@ -2,15 +2,17 @@
 
 import subprocess
 import sys
+import time
 
 import pytest
 
+from benchmarks import gpu
 from tests.support import tiny
 from tests.support.server import ROOT, run
 
 _NOT_ON_A_BARE_GPU_MACHINE = [
     *("msgspec", "pydantic", "fastapi", "llama_cpp", "gguf", "platformdirs", "hypothesis"),
-    *("openai", "accelerate", "psutil", "sentence_transformers"),
+    *("openai", "accelerate", "psutil", "sentence_transformers", "compressed_tensors"),
 ]
 
 
@@ -35,11 +37,30 @@ def test_without_the_extra_the_message_gives_the_install_command(tmp_path, argum
 def test_the_gpu_command_needs_only_torch_transformers_triton_numpy_and_pytest(tmp_path):
     pytest.importorskip("triton")
     variables = without(tmp_path, *_NOT_ON_A_BARE_GPU_MACHINE) | {"PYTEST_ADDOPTS": "-k static"}
-    command = [sys.executable, "-m", "benchmarks.gpu", "--shapes", "tiny", "--streams", "1", "4"]
-    output = subprocess.check_output(command, cwd=ROOT, env=variables, text=True)
-    assert "1 passed" in output
-    assert [line.split("|")[2].strip() for line in output.splitlines() if "| tiny" in line] == [
-        "1 at once",
-        "4 at once",
-        "4 mixed requests",
+    lines = gpu_command(variables, "--weights", "fp8")
+    assert any("1 passed" in line for line in lines)
+    assert rows_of(lines) == [
+        ["fp8", "one stream", "the engine"],
+        ["fp8", "128 in and 128 out, 2 at once", "the engine"],
     ]
+
+
+@pytest.mark.heavy
+def test_the_gpu_command_measures_through_the_server_where_it_is_installed():
+    lines = gpu_command(None, "--skip-tests", "--weights", "int4")
+    assert rows_of(lines) == [["int4", "one stream", "HTTP"]]
+
+
+def test_the_gpu_command_stops_a_part_at_its_deadline(capsys):
+    assert not gpu.run("part", ["sleep", "600"], time.monotonic() + 0.05)
+    assert capsys.readouterr().out.startswith("part: ")
+
+
+def gpu_command(variables, *arguments):
+    command = [sys.executable, "-m", "benchmarks.gpu", "--shape", "tiny", "--streams", "2"]
+    command += ["--minutes", "30", *arguments]
+    return subprocess.check_output(command, cwd=ROOT, env=variables, text=True).splitlines()
+
+
+def rows_of(lines):
+    return [line.split(" | ")[1:4] for line in lines if line.startswith("| tiny")]
