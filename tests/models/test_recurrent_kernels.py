@@ -46,6 +46,12 @@ def test_the_short_convolution(graph, tokens, sequences, kernel):
     check(graph, node, kernel)
 
 
+def test_keeping_the_convolutions_last_inputs(graph):
+    inputs = graph.tensor(normal(2, 50, 8))
+    last = graph("view_3d", inputs, 3, 50, 2, 4 * 8, 4 * 8 * 50, 4 * 5)
+    check(graph, graph("cpy", last, graph.tensor(normal(2, 150))), "convolution_state")
+
+
 @pytest.mark.parametrize("numbers", [[2], [3, 0, 3, 1]])
 def test_fetching_states(graph, numbers):
     node = graph("get_rows", graph.tensor(normal(4, 5003)), graph.tensor(np.int32(numbers)))

@@ -38,6 +38,26 @@ static void join(const Thread *thread, Tensor *node) {
 
 KERNEL(convolution_inputs, GGML_OP_CONCAT, .types = TYPE(F32), .covers = covers_joining, .run = join);
 
+// ---- Keeping each channel's last three inputs. ggml calls memcpy for every channel.
+
+static bool covers_keeping(const Tensor *node) {
+    const Tensor *last = node->src[0];
+    return last->ne[0] == 3 && last->nb[0] == sizeof(float) && last->ne[3] == 1 && node->type == GGML_TYPE_F32
+        && node->nb[0] == sizeof(float) && node->ne[0] == 3 * last->ne[1] && node->ne[1] == last->ne[2];
+}
+
+static void keep(const Thread *thread, Tensor *node) {
+    const Tensor *last = node->src[0];
+    int64_t first = share(thread, last->ne[1], 0), end = share(thread, last->ne[1], 1), step = last->nb[1] / sizeof(float);
+    for (int sequence = 0; sequence < last->ne[2]; sequence++) {
+        const float *from = row_of(last, 0, sequence);
+        float *to = row_of(node, sequence, 0);
+        for (int64_t channel = first; channel < end; channel++) memcpy(to + 3 * channel, from + channel * step, 3 * sizeof(float));
+    }
+}
+
+KERNEL(convolution_state, GGML_OP_CPY, .types = TYPE(F32), .covers = covers_keeping, .run = keep);
+
 // ---- The convolution, four tokens wide
 
 static bool covers_convolution(const Tensor *node) { return node->src[1]->ne[0] == 4 && node->ne[0] % CHANNELS == 0; }
