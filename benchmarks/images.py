@@ -30,6 +30,8 @@ QUESTIONS = (
     "Describe it in a few words.",
 )
 _REPLY_TOKENS = 16
+# A model that goes on past its end token writes nothing to stream, so this keeps it from ending.
+_MANY_NUMBERS = {"type": "array", "items": {"type": "integer"}, "minItems": 500}
 
 
 class Visitor:
@@ -48,7 +50,8 @@ class Visitor:
     def longest_gap(self) -> float:
         """In a reply that is being written while another client's image is read."""
         reader, times = threading.Thread(target=self.first_token), list[float]()
-        with self._create("Count from one to a thousand.", 2000, stream=True) as stream:
+        shape = {"type": "json_schema", "json_schema": {"name": "list", "schema": _MANY_NUMBERS}}
+        with self._create("Count to 500.", 2000, stream=True, response_format=shape) as stream:
             for _ in stream:
                 times.append(time.perf_counter())
                 if len(times) == 3:
@@ -77,14 +80,15 @@ class Visitor:
         self._create([image, {"type": "text", "text": question}], tokens)
         return time.perf_counter() - began
 
-    def _create(self, content: Any, tokens: int, *, stream: bool = False) -> Any:
+    def _create(self, content: Any, tokens: int, **options: Any) -> Any:
         return self._client.chat.completions.create(
             model="model",
             messages=[{"role": "user", "content": content}],
             max_tokens=tokens,
             temperature=0,
-            stream=stream,
-            extra_body={"ignore_eos": True},
+            # llama-server refuses this beside a schema.
+            extra_body={"ignore_eos": "response_format" not in options},
+            **options,
         )
 
 
