@@ -8,6 +8,8 @@ import torch
 import transformers
 
 from backends.artifacts.checkpoint import Checkpoint
+from backends.artifacts.hub import locate
+from backends.artifacts.sources import Source
 from backends.base import Adapter
 from backends.engine.runtime import Chunk
 from backends.errors import LoadError
@@ -19,6 +21,7 @@ from backends.pytorch.footprint import Footprint
 from backends.spec import ModelSpec
 from tests.support import lora, tiny
 from tests.support.hub import REPO, hub_in_process
+from tests.support.pictures import SEEING_MODEL
 from tests.support.torch_models import (
     RECURRENT,
     WRAPPED,
@@ -60,6 +63,13 @@ def test_a_checkpoint_loads_with_the_cache_that_was_planned(name, tmp_path):
     config = checkpoint.config.get("text_config", checkpoint.config)
     planned = Footprint(shape, config, spec, 4, False)(None).cache_size(8192)
     assert planned == pytest.approx(cache_bytes(engine.runtime), rel=0.01)
+
+
+def test_a_real_wrapped_model_matches_transformers(home):
+    folder = locate(Source(SEEING_MODEL), home)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    runtime = loader.load(spec_of(folder, dtype="float32", context=256), home).runtime
+    assert worst_error(runtime, partial(tiny.reference_logits, model), 24, logprob_error) < 1e-3
 
 
 def test_windowed_layers_get_a_small_pool_only_beside_a_large_one(tmp_path):
