@@ -33,18 +33,19 @@ _TRUSTED_TEMPERATURE = 0.5
 class _Model(WhisperModel):  # type: ignore[misc]
     """Finding the language and then transcribing would run the encoder twice on one window."""
 
-    _last: tuple[Samples, Any] | None = None
+    # For the next call only.
+    _kept: tuple[Samples, Any] | None = None
 
     def encode(self, features: Samples) -> Any:
-        if self._last is None or not np.array_equal(self._last[0], features):
-            self._last = features, super().encode(features)
-        return self._last[1]
+        kept, self._kept = self._kept, None
+        return kept[1] if kept and np.array_equal(kept[0], features) else super().encode(features)
 
     def likeliest_language(self, speech: Samples, among: list[str]) -> str:
         if len(among) == 1:
             return among[0]
         features = pad_or_trim(self.feature_extractor(speech)[:, :-1])
-        [ranked] = self.model.detect_language(self.encode(features))
+        self._kept = features, self.encode(features)
+        [ranked] = self.model.detect_language(self._kept[1])
         return next(code for token, _ in ranked if (code := str(token[2:-2])) in among)
 
 
