@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 # In the order of `Instructions` in table.h. With "off", ggml's kernels do everything.
 INSTRUCTIONS = ("off", "avx2", "avx512", "amx")
-_FLOAT32, _FLOAT16 = 0, 1
+_F32, _F16 = 0, 1
 _NOTABLE_SHARE = 0.1
 
 
@@ -90,36 +90,30 @@ class Kernels:
 
     def fall_back_on(self, libllama: ctypes.CDLL) -> None:
         """A lookup through libllama's handle finds ggml's definition, and not ours."""
+        if (library := self._library) is None:
+            return
         sources = "".join(file.read_text() for file in FILES)
         for name in set(re.findall(r"\(\*stock_(\w+)\)", sources)):
             # A build that lacks one never calls it.
-            if (
-                self._library
-                and hasattr(libllama, name)
-                and hasattr(self._library, f"stock_{name}")
-            ):
+            if hasattr(libllama, name) and hasattr(library, f"stock_{name}"):
                 stock = ctypes.cast(getattr(libllama, name), ctypes.c_void_p)
-                ctypes.c_void_p.in_dll(self._library, f"stock_{name}").value = stock.value
-        if self._library and self._are_called(libllama):
-            self._library.hearthgate_offer_buffer()
-            name_of = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_int)(("ggml_type_name", libllama))
-            masks = [row.types for row in self._rows if row.name.endswith(b"_products")]
-            kinds = [kind for kind in range(64) if any(mask >> kind & 1 for mask in masks)]
-            self._types = {name_of(kind).decode().upper() for kind in kinds}
-        elif self._library:
-            self.obstacle = (
-                "ggml does not call them, as it was loaded before them or binds its own functions"
-            )
+                ctypes.c_void_p.in_dll(library, f"stock_{name}").value = stock.value
+        if not self._are_called(libllama):
+            self.obstacle = "ggml does not call them: it was loaded first, or binds its own calls"
             self.usable, self._chosen.value = (), 0
+            return
+        library.hearthgate_offer_buffer()
+        name_of = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_int)(("ggml_type_name", libllama))
+        masks = [row.types for row in self._rows if row.name.endswith(b"_products")]
+        kinds = [kind for kind in range(64) if any(mask >> kind & 1 for mask in masks)]
+        self._types = {name_of(kind).decode().upper() for kind in kinds}
 
     def _are_called(self, libllama: ctypes.CDLL) -> bool:
         """Has ggml multiply zeros. If it passes us by, it must never be given packed weights."""
         call, side, before = partial(call_ggml, libllama), ctypes.c_int64(32), self.calls()
         memory = ctypes.create_string_buffer(2**20)
         context = call("init", ContextMemory(len(memory), ctypes.addressof(memory)))
-        factors = [
-            call("new_tensor_2d", context, kind, side, side) for kind in (_FLOAT16, _FLOAT32)
-        ]
+        factors = [call("new_tensor_2d", context, kind, side, side) for kind in (_F16, _F32)]
         graph = call("new_graph", context)
         call("build_forward_expand", graph, call("mul_mat", context, *factors))
         call("graph_compute_with_ctx", context, graph, 1)
@@ -140,9 +134,9 @@ class Kernels:
                 f"Hearthgate has no faster CPU kernels for {', '.join(left)}, "
                 f"which is {share:.0%} of the weights."
             )
-        return (
-            f"Hearthgate's CPU kernels could be faster: {self.shortfall}." if self.shortfall else ""
-        )
+        if self.shortfall:
+            return f"Hearthgate's CPU kernels could be faster: {self.shortfall}."
+        return ""
 
     def switch(self, on: bool) -> None:
         """For the whole process, between passes."""

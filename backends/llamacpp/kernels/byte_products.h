@@ -116,8 +116,11 @@ static void multiply(const Product *product) {
 }
 
 static void prepare(void *parts, size_t step, const float *values, int count, enum ggml_type type) {
-    for (int p = 0; p < count; p++) quantise(parts + p * step, values + p * PART, FORMATS[type].numbers);
+#define PREPARE(name, ...) case GGML_TYPE_##name: \
+    for (int p = 0; p < count; p++) quantise(parts + p * step, values + p * PART, FORMATS[GGML_TYPE_##name].numbers); \
+    return;
+    switch (type) { QUANTISED_FORMATS(PREPARE) default:; }
 }
 
-static const Method byte_products = {64, 1 << 18, sizeof(Token), prepare, true, multiply};
+static const Method byte_products = {.panel = 64, .panel_bytes = 256 << 10, sizeof(Token), prepare, .shares_preparing = true, multiply};
 PRODUCT_KERNELS(byte_products, QUANTISED_TYPES, is_product);

@@ -80,5 +80,5 @@ static void prepare(void *parts, size_t step, const float *values, int count, en
     for (int p = 0; p < count; p++) EACH(v, VECTORS) ((Floats *)(parts + p * step))[v] = ((const Floats *)values)[p * VECTORS + v];
 }
 
-static const Method float_products = {96, 3 << 17, PART * sizeof(float), prepare, false, multiply};
+static const Method float_products = {.panel = 96, .panel_bytes = 384 << 10, PART * sizeof(float), prepare, .multiply = multiply};
 PRODUCT_KERNELS(float_products, FLOAT_TYPES, is_product);

@@ -51,6 +51,8 @@ int hearthgate_usable_instructions(void) {
     unsigned a, b, c, d, tiles = 1 << 22 | 1 << 24 | 1 << 25;
     if (!(__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw")
           && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq"))) return AVX2;
+    __cpuid_count(7, 1, a, b, c, d);
+    bool has_bfloat16 = a >> 5 & 1;
     __cpuid_count(7, 0, a, b, c, d);
-    return (d & tiles) == tiles && !syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) ? AMX : AVX512;
+    return has_bfloat16 && (d & tiles) == tiles && !syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) ? AMX : AVX512;
 }

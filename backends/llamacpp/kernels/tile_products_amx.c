@@ -121,7 +121,7 @@ static void prepare(void *parts, size_t step, const float *values, int count, en
         *(Bits *)(parts + p * step) = (Bits)_mm512_cvtne2ps_pbh(_mm512_loadu_ps(values + SIDE), _mm512_loadu_ps(values));
 }
 
-static const Method tile_products = {256, 1 << 20, sizeof(Token), prepare, false, multiply};
+static const Method tile_products = {.panel = 256, .panel_bytes = 1 << 20, sizeof(Token), prepare, .multiply = multiply};
 
 // With fewer tokens, the vector units alone are quicker.
 static bool covers(const Tensor *node) {
