@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from tests.support import scripted
 from tests.support.accounts import ADMIN, Holder, ledger, new_key
-from tests.support.console import MARKUP, choose_model, figure, go_to, press, wait_until_fresh
+from tests.support.console import MARKUP, choose_model, figure, go_to, load, press, wait_until_fresh
 from tests.support.hub import REPO, hub
 from tests.support.scripted import say
 from tests.support.server import serving
@@ -47,7 +47,7 @@ def test_models_and_adapters_load_and_unload_and_the_queue_is_live(varied, visit
 
 
 def test_each_kind_of_model_says_what_it_is(varied, visit):
-    Holder(varied, ADMIN).http.post("/admin/models/embed/load").raise_for_status()
+    load(varied, "embed")
     page = visit(varied, "models", ADMIN)
     embed, thinker, remote = (card_of(page, name) for name in ("embed", "thinker", "remote"))
     expect(embed.locator(".chip")).to_have_text(["embedding"])
@@ -163,12 +163,13 @@ def test_a_key_is_created_edited_charted_and_revoked(varied, visit):
     new_key(varied, name=name).ask("a longer reply")
     go_to(page, "Usage")
     page.get_by_label("Period", exact=True).select_option(label="Last 24 hours")
+    expect(page.locator("#by-key .chart > div")).to_have_count(24)
     expect(rows := page.locator("#by-key tr", has_text=name)).to_have_count(2)
     [row] = ledger(varied.folder, key_id=own["id"])
     counts = ["1", str(row["prompt_tokens"]), str(row["completion_tokens"])]
     expect(rows.last.locator("td")).to_have_text([f"{name} (revoked, {own['hint']}…)", *counts])
     expect(page.locator("#by-model td", has_text="script")).to_be_visible()
-    assert page.locator("#by-key .chart .series-0").last.bounding_box()["height"] > 0
+    expect(page.locator("#by-key .chart .series-0").last).to_be_visible()
 
 
 def test_the_first_key_does_not_lock_the_console_out_and_the_last_warns(tmp_path, visit):
@@ -194,7 +195,7 @@ def test_the_first_key_does_not_lock_the_console_out_and_the_last_warns(tmp_path
 def test_an_ordinary_key_sees_its_own_usage_models_and_settings(varied, visit):
     holder = new_key(varied, budget=1000, budget_period="month", models=["script", "embed"])
     used = holder.ask().json()["usage"]
-    Holder(varied, ADMIN).http.post("/admin/models/embed/load").raise_for_status()
+    load(varied, "embed")
     page = visit(varied, "usage", holder.secret)
     counts = ["In all", "1", str(used["prompt_tokens"]), "0", str(used["completion_tokens"])]
     expect(page.locator("#own-usage tr").last.locator("td")).to_have_text(counts)

@@ -18,11 +18,12 @@ from tests.support.console import (
     wait_until_fresh,
 )
 from tests.support.scripted import say
-from tests.support.server import serving
+from tests.support.server import serving, wait_for
 
 pytestmark = pytest.mark.heavy
 
 PAGES = ["Playground", "Decisions", "Connect", "Models", "Requests", "Usage", "Keys"]
+BEFORE_STATE = "() => getComputedStyle(document.querySelector('.state'), '::before').content"
 LINES = """link => {
     const range = document.createRange();
     range.selectNodeContents(link);
@@ -80,14 +81,14 @@ def test_it_says_when_the_server_is_frozen_or_gone_and_recovers_by_itself(tmp_pa
     second = '[models.second]\nsource = "c/d"\nbackend = "scripted"\npreload = false'
     with serving(tmp_path, scripted.config() + second) as server:
         page = visit(server, "admin", clock=True)
-        banner, state = page.locator("#page-error"), page.locator("article .state").first
+        banner = page.locator("#page-error")
         expect(page.locator("article h2")).to_have_text(["script", "second"])
         server.process.send_signal(signal.SIGSTOP)
         in_time(page, banner.get_by_text("does not answer. This is how things stood"), 9)
-        assert state.evaluate("it => getComputedStyle(it, '::before').content") == '"was "'
+        assert page.evaluate(BEFORE_STATE) == '"was "'
         server.process.send_signal(signal.SIGCONT)
         expect(banner).to_be_hidden()
-        assert state.evaluate("it => getComputedStyle(it, '::before').content") == "none"
+        wait_for(lambda: page.evaluate(BEFORE_STATE) == "none")
 
         go_to(page, "Playground")
         wait_until_fresh(page)

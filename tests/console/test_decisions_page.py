@@ -2,13 +2,14 @@
 
 import json
 import re
+from threading import Timer
 
 import pytest
 from playwright.sync_api import expect
 
 from tests.support import scripted
 from tests.support.accounts import ADMIN
-from tests.support.console import MARKUP, choose_model, figure, press, wait_until_fresh
+from tests.support.console import MARKUP, choose_model, figure, load, press, wait_until_fresh
 from tests.support.scripted import say
 from tests.support.server import serving
 
@@ -33,6 +34,7 @@ def choose_preset(page, words):
 
 
 def test_a_preset_is_compared_with_constrained_json(varied, visit):
+    load(varied, "real")
     page = visit(varied, "decisions", ADMIN)
     expect(page.locator("#skipped")).to_contain_text("broken.json: it is not valid JSON")
     assert "remote" not in page.locator("#decision-form [name=model] option").all_text_contents()
@@ -88,13 +90,15 @@ def test_the_written_side_gets_every_description_and_room_for_long_options(varie
 def test_loading_is_left_out_and_equal_times_are_called_equal(tmp_path, visit):
     with serving(tmp_path, scripted.config(model="preload = false")) as server:
         page = visit(server, "decisions")
+        (hold := tmp_path / "hold-loading").touch()
         # By this clock the first side takes its load and a second, and the other 1.04 seconds.
         page.evaluate("() => { window.now = 0; performance.now = () => window.now }")
 
         def pass_time(route, extra):
+            Timer(0.5, hold.unlink, [True]).start()
             response = route.fetch(timeout=0)
-            load = float(re.search(r'"load_ms":([\d.]+)', response.text())[1])
-            page.evaluate("passed => { window.now += passed }", load + extra)
+            loading = float(re.search(r'"load_ms":([\d.]+)', response.text())[1])
+            page.evaluate("passed => { window.now += passed }", loading + extra)
             route.fulfill(response=response)
 
         page.route("**/v1/decisions", lambda route: pass_time(route, 1000.1))

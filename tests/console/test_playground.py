@@ -13,8 +13,16 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from tests.support.accounts import ADMIN, bearer
-from tests.support.console import MARKUP, choose_model, last_reply, press, send, wait_until_fresh
+from tests.support.accounts import ADMIN
+from tests.support.console import (
+    MARKUP,
+    choose_model,
+    last_reply,
+    load,
+    press,
+    send,
+    wait_until_fresh,
+)
 from tests.support.scripted import say
 
 pytestmark = pytest.mark.heavy
@@ -43,6 +51,7 @@ def attach(page, name, data):
 
 
 def test_a_chat_streams_under_its_settings_and_shows_its_speed_cache_and_prompt(varied, visit):
+    load(varied, "real")
     page = visit(varied, "playground", ADMIN)
     choose_model(page, "real")
     page.get_by_label("Temperature").fill("0")
@@ -68,7 +77,7 @@ def test_thinking_is_folded_markup_stays_text_and_stop_ends_the_work(varied, vis
     choose_model(page, "thinker")
     page.get_by_label("Thinking").select_option("high")
     with page.expect_response("**/chat/completions") as sent:
-        send(page, MARKUP + say(f"<think>{MARKUP}</think>{MARKUP}" + "x" * 1500, 0.02))
+        send(page, MARKUP + say(f"<think>{MARKUP}</think>{MARKUP}" + "x" * 1200, 0.05))
     assert sent.value.request.post_data_json["reasoning_effort"] == "high"
     expect(page.locator(".assistant .text")).to_contain_text(MARKUP)
     expect(thought := page.locator(".thought")).to_be_hidden()
@@ -176,7 +185,7 @@ def test_a_tool_call_takes_a_typed_result(script, visit):
 
 
 def test_an_upstream_chats_and_an_embedder_is_not_offered(varied, visit):
-    varied.http.post("/admin/models/embed/load", headers=bearer(ADMIN)).raise_for_status()
+    load(varied, "embed")
     page = visit(varied, "playground", ADMIN)
     offered = page.locator("#chat-settings [name=model] option").all_text_contents()
     assert sorted(offered) == ["real", "remote", "script", "thinker", "tuned"]

@@ -2,9 +2,16 @@
 
 from playwright.sync_api import expect
 
+from tests.support.accounts import ADMIN, bearer
 from tests.support.server import wait_for
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
+
+
+def load(server, name):
+    """Beforehand, since a first conversion can take longer than a page is waited for."""
+    path = f"/admin/models/{name}/load"
+    server.http.post(path, headers=bearer(ADMIN), timeout=600).raise_for_status()
 
 
 def press(within, name):
