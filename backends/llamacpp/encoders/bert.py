@@ -2,6 +2,7 @@
 
 import numpy as np
 from gguf import GGMLQuantizationType, dequantize
+from numpy.typing import NDArray
 
 from backends.engine.sampler import Floats
 from backends.llamacpp.encoders.weights import Sizes, Weights
@@ -25,7 +26,7 @@ def bert_weights(model: GGUFModel, pooling: str) -> Weights | None:
     if types["token_embd.weight"].name not in _FORMATS or len(starts) != len(tensors):
         return None
 
-    def stored(name: str) -> np.memmap:
+    def stored(name: str) -> NDArray[np.uint8]:
         data = np.memmap(model.path, np.uint8, "r", starts[name], tensors[name].size_bytes)
         return data.reshape(*tensors[name].shape[:-1], -1)
 
