@@ -1,15 +1,16 @@
 """Gets the file of each image, from wherever the caller put it, and checks it against limits."""
 
 import asyncio
-import binascii
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
+
+import pybase64
 
 from backends import base
 from backends.errors import RequestError
 from backends.images import check_bytes, read_header
-from gateway.chat.conversation import Image
+from gateway.chat.conversation import Image, Message
 from gateway.constraints import budget
 from gateway.errors import GatewayError
 from gateway.inference.attempt import Attempt
@@ -21,14 +22,16 @@ MAX_TOTAL_PIXELS = 3 * 10**9
 # For all of one request's URLs.
 FETCH_SECONDS = 30
 _FETCHES_AT_ONCE = 8
-# Decoding holds the interpreter, so it goes by this many characters.
-_SLICE = 2**18
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
 class ImageFile(NamedTuple):
     image: base.Image
     media_type: str
+
+
+def images_in(messages: list[Message]) -> list[Image]:
+    return [image for message in budget.each(messages) for image in message.images]
 
 
 def is_on_the_web(image: Image) -> bool:
@@ -130,13 +133,10 @@ def _inline(url: str) -> bytes:
     start = url.find(",", 0, 256) + 1
     if not url[:start].lower().endswith("base64,"):
         raise RequestError("is a data URL that lacks `;base64,`")
-    parts, rest = [], b""
+    with suppress(ValueError):
+        return pybase64.b64decode(url[start:], validate=True)
     try:
-        for at in budget.each(range(start, len(url), _SLICE)):
-            rest += url[at : at + _SLICE].encode().translate(_URL_SAFE, b" \t\r\n=")
-            whole = len(rest) // 4 * 4
-            parts.append(binascii.a2b_base64(rest[:whole], strict_mode=True))
-            rest = rest[whole:]
-        return b"".join([*parts, binascii.a2b_base64(rest + b"==")])
+        bare = url[start:].encode().translate(_URL_SAFE, b" \t\r\n=")
+        return pybase64.b64decode(bare + b"=" * (-len(bare) % 4), validate=True)
     except ValueError:
         raise RequestError("is not valid base64") from None

@@ -13,7 +13,7 @@ from gateway.chat import image_marks
 from gateway.chat.conversation import Image, Message, Text
 from gateway.constraints import budget
 from gateway.errors import GatewayError
-from gateway.inference.images.files import FileReader, naming
+from gateway.inference.images.files import FileReader, images_in, naming
 from gateway.inference.images.notes import with_notes
 from gateway.inference.local import LocalExecutor
 from gateway.inference.prompts import ALWAYS_READ_CHARACTERS, too_long
@@ -47,11 +47,12 @@ class PromptImages:
     async def with_marks(self, messages: list[Message]) -> list[Message]:
         """Each image becomes text: a mark, or a note if it is a tool's and the model is blind."""
         prepare = self._executor.attempt.prepare
-        if not await prepare(lambda: any(each.images for each in budget.each(messages))):
+        if not (images := await prepare(partial(images_in, messages))):
             return messages
         if not self._executor.model.info.sees:
             messages = await prepare(partial(with_notes, messages))
-        marks = iter(await self._marks([image for each in messages for image in each.images]))
+            images = await prepare(partial(images_in, messages))
+        marks = iter(await self._marks(images))
 
         def marked(message: Message) -> Message:
             parts = [Text(next(marks)) if isinstance(p, Image) else p for p in message.parts]
