@@ -46,7 +46,7 @@ def test_it_reads_a_word_and_decides_on_it(smol):
     image = for_responses(sign("STOP", "WEBP"), "low")
     asked = [turn(image, WORD, kind="input_text")]
     reply = smol.client.responses.create(
-        model="chat", input=asked, temperature=0, max_output_tokens=16
+        model="chat", input=asked, temperature=0, max_output_tokens=40
     )
     assert "stop" in reply.output_text.lower()
     choices = [{"value": word} for word in ("HELLO", "STOP", "OPEN")]

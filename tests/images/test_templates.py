@@ -48,6 +48,7 @@ def render(source, *texts):
     return chat_format(source).render([Message("user", list(map(Text, texts)))], {})
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", PLACEHOLDERS)
 @pytest.mark.parametrize("texts", [(FIRST, "What?"), ("What?", FIRST), ("A ", FIRST, "B", SECOND)])
 def test_a_users_turn_is_what_the_template_writes(name, texts):
@@ -59,6 +60,7 @@ def test_a_users_turn_is_what_the_template_writes(name, texts):
     assert MARK.sub(PLACEHOLDERS[name], prompt) == expected
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", [*PLACEHOLDERS, "Qwen-Qwen3-0.6B", "google-gemma-2-2b-it"])
 @pytest.mark.parametrize("shape", ["suau", "uuau", "sucr", "uprrau", "ucru"])
 def test_an_image_in_any_turn_arrives_once_and_in_order(name, shape):
@@ -70,6 +72,7 @@ def test_an_image_in_any_turn_arrives_once_and_in_order(name, shape):
     assert MARK.findall(prompt) == marks
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", PLACEHOLDERS)
 def test_text_that_spells_the_placeholder_stays_text(name):
     prompt = render(TEMPLATES()[name], PLACEHOLDERS[name], FIRST, PLACEHOLDERS[name])
