@@ -38,7 +38,7 @@ class OverlappingRuntime(TorchRuntime):
     def __init__(self, model: Any, layers: Sequence[Layer], limits: Limits) -> None:
         super().__init__(model, layers, limits)
         self.overlaps = False
-        self.truncate = self._truncate  # type: ignore[assignment]
+        self.truncate = self._truncate
         self._search: Search = within_top_p
         # The last pass, and the logits that it returned.
         self._last: tuple[Sequence[Chunk], Tensor | None] = (), None
@@ -156,7 +156,7 @@ class OverlappingRuntime(TorchRuntime):
                 self.truncate(0, 0)
         finally:
             self.truncate(0, 0)
-        if not torch.allclose(*results, rtol=0.01, atol=0.01):
+        if not torch.allclose(results[0], results[1], rtol=0.01, atol=0.01):
             raise ArithmeticError("the logits differ")
         return True
 

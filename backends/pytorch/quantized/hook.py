@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor
 from transformers.core_model_loading import ConversionOps
-from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from backends.pytorch.quantized.matrix import Matrix
@@ -15,7 +16,7 @@ from backends.pytorch.quantized.matrix import Matrix
 _NAME = "hearthgate"
 
 
-@register_quantization_config(_NAME)  # type: ignore[untyped-decorator]
+@register_quantization_config(_NAME)
 class Wanted(QuantizationConfigMixin):
     def __init__(self, transposed: dict[str, bool], rounding: str | None) -> None:
         """`transposed` has the weights to take. Without `rounding`, they arrive empty."""
@@ -23,7 +24,7 @@ class Wanted(QuantizationConfigMixin):
         self.transposed, self.rounding = transposed, rounding
 
 
-@register_quantizer(_NAME)  # type: ignore[untyped-decorator]
+@register_quantizer(_NAME)
 class Quantizer(HfQuantizer):
     quantization_config: Wanted
     is_trainable = False

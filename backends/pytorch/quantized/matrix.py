@@ -77,9 +77,8 @@ class Matrix:
 
     def grouped_product(self, inputs: Tensor, experts: Tensor) -> Tensor:
         """For a stack. `experts` has each row's matrix, and is sorted."""
-        chosen, counts = (each.tolist() for each in experts.unique_consecutive(return_counts=True))
-        runs = zip(chosen, torch.split(inputs, counts), strict=True)
-        return torch.cat([self[expert].product(rows) for expert, rows in runs])
+        runs = enumerate(torch.split(inputs, experts.bincount().tolist()))
+        return torch.cat([self[expert].product(rows) for expert, rows in runs if len(rows)])
 
     def _unpack(self) -> Tensor:
         codes = unpack_nibbles(self.codes) if self.is_packed else self.codes

@@ -1,8 +1,8 @@
 """Quantises a dense weight with compressed-tensors, by rounding each number to the nearest."""
 
 import torch
-from compressed_tensors.quantization import QuantizationArgs, quantize
-from compressed_tensors.quantization.utils import calculate_qparams
+from compressed_tensors.quantization import QuantizationArgs, quantize  # type: ignore[import-untyped]
+from compressed_tensors.quantization.utils import calculate_qparams  # type: ignore[import-untyped]
 from torch import Tensor
 
 from backends.pytorch.quantized.matrix import Matrix, join, pack_nibbles, stack
