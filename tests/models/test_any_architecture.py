@@ -85,7 +85,7 @@ def test_without_torch_one_line_says_what_to_install(tmp_path, monkeypatch):
         ("auto", {"model_type": "vit", "architectures": ["ViTModel"]}, "only causal models"),
         ("auto", {"quantization_config": {"quant_method": "awq", "bits": 3}}, "(?i)awq.*awq"),
         ("llama", {"hidden_act": "relu"}, "hidden_act"),
-        ("torch", {"model_type": "lfm2", "layer_types": ["conv", "conv"]}, "conv layers"),
+        ("torch", {"attention_chunk_size": 8}, "chunked attention"),
     ],
 )
 def test_a_repo_that_cannot_be_served_is_refused_before_its_weights(
