@@ -15,7 +15,7 @@ class Wanted(NamedTuple):
     # The tokens that the slot lacks, and where they start.
     start: int
     pending: list[int]
-    count: int
+    most: int
 
 
 class Head(Protocol):
@@ -25,7 +25,7 @@ class Head(Protocol):
         """Only if it has the model's hidden state from before the last pending token."""
 
     def draft(self, wanted: list[Wanted]) -> list[list[int]]:
-        """Up to `count` tokens for each. It leaves the model's cache alone, and never raises."""
+        """Up to `most` tokens for each. It leaves the model's cache alone, and never raises."""
 
 
 class DraftHead(Acceptance):
@@ -43,6 +43,6 @@ class DraftHead(Acceptance):
         return dict(zip(counts, drafts, strict=True))
 
 
-def _wanted(sequence: Sequence, count: int) -> Wanted:
+def _wanted(sequence: Sequence, most: int) -> Wanted:
     pending = sequence.tokens[sequence.computed :].tolist()
-    return Wanted(sequence.slot, sequence.position, pending, count)
+    return Wanted(sequence.slot, sequence.position, pending, most)

@@ -80,7 +80,7 @@ class LlamaHead:
 
     def draft(self, wanted: list[Wanted]) -> list[list[int]]:
         drafts: dict[int, list[int]] = {each.slot: [] for each in wanted}
-        counts = {each.slot: each.count for each in wanted}
+        counts = {each.slot: each.most for each in wanted}
         known = [(each, backlog) for each in wanted if (backlog := self._known(each))]
         rows = [Row(w.slot, backlog.end, w.pending[-1], backlog.states[-1]) for w, backlog in known]
         try:
