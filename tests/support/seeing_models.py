@@ -43,6 +43,8 @@ _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size":
 _MROPE = {"rope_type": "default", "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
 _PARTIAL = {"rope_parameters": _MROPE | {"rope_theta": 1e4}}
 _GEMMA_TEXT, _SIGLIP = WRAPPED["gemma3"]
+# What an image's tokens attend to in the last layer changes no logit after them.
+_GEMMA_TEXT = _GEMMA_TEXT | {"layer_types": _GEMMA_TEXT["layer_types"] * 2, "num_hidden_layers": 4}
 _GEMMA4_TEXT = _GEMMA_TEXT | {
     "global_head_dim": 16,
     "vocab_size_per_layer_input": tiny.SHAPE["vocab_size"],
