@@ -14,7 +14,7 @@ from backends.llamacpp import loader
 from backends.llamacpp.kernels import building
 from backends.spec import ModelSpec
 from tests.support import tiny
-from tests.support.kernels import require_kernels
+from tests.support.kernels import require_kernels, use_an_old_compiler
 
 DAMAGE = {
     "empty": lambda data: b"",
@@ -24,10 +24,11 @@ DAMAGE = {
 
 
 @pytest.mark.heavy
-def test_a_truncated_kernel_library_does_not_crash_the_start(tmp_path):
+def test_a_truncated_kernel_library_does_not_crash_the_start(tmp_path, monkeypatch):
     require_kernels()
     (folder := tmp_path / "hearthgate").mkdir()
     os.truncate(shutil.copy(building.built(), folder), 5000)
+    use_an_old_compiler(tmp_path, monkeypatch)
     # Another prefix hides the library that was compiled at install.
     code = f"import sys; sys.prefix = {str(tmp_path)!r}; from backends.llamacpp.library import *"
     code += "; assert not kernels.obstacle"

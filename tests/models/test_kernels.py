@@ -1,7 +1,5 @@
 """Our CPU kernels give what transformers, ggml's own kernels and plain arithmetic give."""
 
-import os
-import shutil
 import subprocess
 import sys
 
@@ -14,7 +12,7 @@ from backends.llamacpp import loader
 from backends.llamacpp.library import kernels
 from backends.spec import ModelSpec
 from tests.support import tiny
-from tests.support.kernels import require_kernels
+from tests.support.kernels import require_kernels, use_an_old_compiler
 
 TOKENS = np.random.default_rng(0).integers(10, 300, 400).tolist()
 
@@ -92,12 +90,7 @@ def test_a_ggml_that_passes_them_by_is_noticed_and_gets_no_packed_weights():
 
 @pytest.mark.heavy
 def test_what_the_install_compiles_is_used_with_no_compiler_or_cache(tmp_path, monkeypatch):
-    """The compiler is one that knows no instructions beyond AVX2, and is quick."""
-    (old := tmp_path / "cc").write_text(
-        f'#!/bin/sh\ncase "$*" in *avx512*) exit 1;; esac\nexec {shutil.which("cc")} "$@" -O1\n'
-    )
-    old.chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    use_an_old_compiler(tmp_path, monkeypatch)
     monkeypatch.setenv("XDG_CACHE_HOME", "/dev/null/cache")
     prefix = f"sys.prefix = {str(tmp_path)!r}"
     assert str(tmp_path) in after(f"{prefix}; import backends.llamacpp.kernels.__main__", "")

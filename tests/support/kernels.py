@@ -22,3 +22,11 @@ def require_kernels():
     if not shutil.which("cc"):
         pytest.skip("needs the program cc")
     assert kernels.obstacle is None, f"the kernels did not load: {kernels.obstacle}"
+
+
+def use_an_old_compiler(folder, monkeypatch):
+    """It knows no instructions beyond AVX2, and takes a quarter of the time."""
+    real = shutil.which("cc")
+    (folder / "cc").write_text(f'#!/bin/sh\ncase "$*" in *avx512*) exit 1;; esac\n{real} "$@" -O1')
+    (folder / "cc").chmod(0o755)
+    monkeypatch.setenv("PATH", str(folder), prepend=":")
