@@ -1,12 +1,13 @@
 """The `piper` backend's entry point. It imports the engine only to load a voice."""
 
 import glob
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from backends.artifacts.hub import locate
-from backends.artifacts.sources import Source
+from backends.artifacts.sources import Source, is_gguf
 from backends.base import ModelInfo, Vocabulary
 from backends.errors import LoadError
 from backends.spec import ModelSpec
@@ -15,6 +16,11 @@ from backends.system.extras import require
 if TYPE_CHECKING:
     from backends.engine.runtime import Engine
 
+# By the repository's name, or by the voice's, as in en_US-ljspeech-medium.
+_ON_THE_HUB = re.compile(
+    r"piper[-_](voices|tts)|:[a-z]{2,3}_[a-z]{2}-.+-(x_low|low|medium|high)$", re.I
+)
+
 
 class Settings(ModelSpec):
     # From a name that callers use to VOICE, or to VOICE#SPEAKER where a voice has several.
@@ -22,10 +28,14 @@ class Settings(ModelSpec):
 
 
 def claims(spec: ModelSpec, folder: Path | None) -> bool:
+    """Not a language model that only has Piper in its name, or a voice beside it."""
     source = spec.parsed_source
     if not source.is_local:
-        return "piper" in source.name.lower() and folder is None
-    return _is_file(source) or any(source.path.glob("*.onnx.json"))
+        return folder is None and bool(_ON_THE_HUB.search(str(source)))
+    voices = {each.name.lower() for each in source.path.glob("*.onnx.json")}
+    if _is_file(source) or f"{source.quant}.onnx.json" in voices:
+        return True
+    return bool(voices) and folder is None and not _has_gguf(source.path)
 
 
 def survey(spec: Settings, folder: Path | None) -> ModelInfo:
@@ -79,3 +89,7 @@ def _fetch_voice(source: Source, home: Path, refresh: bool) -> Path:
 
 def _is_file(source: Source) -> bool:
     return source.is_local and source.path.suffix.lower() == ".onnx"
+
+
+def _has_gguf(folder: Path) -> bool:
+    return any(is_gguf(each.name) for each in folder.rglob("*"))

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from filelock import FileLock
 from pydantic import Field, model_validator
@@ -51,7 +51,7 @@ def claims(spec: ModelSpec, folder: Path | None) -> bool:
 
 
 def survey(spec: Settings, folder: Path | None) -> ModelInfo:
-    config = read_json(folder / "config.json") if folder else {}
+    config = _config_in(folder)
     translates = config.get("vocab_size", _MULTILINGUAL_TOKENS) >= _MULTILINGUAL_TOKENS
     return ModelInfo(
         task="transcribe",
@@ -88,13 +88,18 @@ def load(spec: Settings, home: Path) -> "Engine":
 
 
 def _is_checkpoint(folder: Path | None) -> bool:
+    return _config_in(folder).get("model_type") == "whisper"
+
+
+def _config_in(folder: Path | None) -> dict[str, Any]:
     config = read_json(folder / "config.json", {}) if folder else {}
-    return isinstance(config, dict) and config.get("model_type") == "whisper"
+    return config if isinstance(config, dict) else {}
 
 
 def _is_converted(source: Source) -> bool:
     if source.is_local:
-        return (source.path / "model.bin").is_file()
+        # Other programs, and CTranslate2's other models, have a model.bin too.
+        return (source.path / "model.bin").is_file() and "suppress_ids" in _config_in(source.path)
     return bool(re.search(r"faster-(distil-)?whisper|whisper.*-ct2", source.name.lower()))
 
 

@@ -18,6 +18,7 @@ from backends.engine.audio.encoding import SoundWriter
 from backends.engine.stepwise import StepwiseEngine
 from backends.errors import LoadError, RequestError
 from backends.piper.sentences import as_plain_text, passages, shortened
+from backends.registry import claimant_of
 from backends.spec import ModelSpec
 from backends.system import extras
 from backends.whisper.languages import NAMES, code_of
@@ -63,6 +64,17 @@ def test_a_file_gives_its_sound_and_its_length(kind):
     assert frequency(samples) == pytest.approx(440, abs=2)
     with pytest.raises(RequestError, match="longer than 1 seconds"):
         read(data, most_seconds=1)
+
+
+def test_a_part_of_a_long_broadcast_has_its_own_length():
+    with av.open(target := io.BytesIO(), "w", "ogg") as part:
+        whole = av.open(io.BytesIO(written(TONE, "ogg", "libopus", 48_000)))
+        stream = part.add_stream_from_template(whole.streams.audio[0])
+        for packet in (each for each in whole.demux() if each.size):
+            packet.pts = packet.dts = packet.pts + 48_000 * 20_000
+            packet.stream = stream
+            part.mux(packet)
+    assert read(target.getvalue())[0] == pytest.approx(2, abs=0.1)
 
 
 def test_a_header_alone_is_refused():
@@ -188,3 +200,30 @@ def test_a_missing_extra_is_named(source, tmp_path, monkeypatch):
     monkeypatch.setattr(extras, "find_spec", lambda name: None)
     with pytest.raises(LoadError, match=r'EXTRAS=audio` or `pip install "\.\[audio\]"'):
         auto.load(ModelSpec(source=str(tmp_path / source)), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("source", "backend"),
+    [
+        ("rhasspy/piper-voices", "piper"),
+        ("someone/voices:de_DE-thorsten-high", "piper"),
+        ("someone/Sandpiper-7B-GGUF", None),
+        ("someone/Piper-3B:Q4_K_M", None),
+        ("Systran/faster-whisper-small", "whisper"),
+    ],
+)
+def test_a_repository_is_claimed_only_if_it_is_for_speech(source, backend):
+    assert claimant_of(ModelSpec(source=source), None) == backend
+
+
+def test_a_model_stays_with_its_backend_whatever_lies_beside_it(tmp_path):
+    def claimant(suffix="", folder=None):
+        return claimant_of(ModelSpec(source=f"{tmp_path}{suffix}"), folder)
+
+    for name in ("model.bin", "Amy.onnx", "Amy.onnx.json"):
+        (tmp_path / name).touch()
+    assert claimant() == "piper"
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    assert claimant(folder=tmp_path) is None
+    (tmp_path / "chat.gguf").touch()
+    assert (claimant(), claimant(":amy")) == (None, "piper")

@@ -34,8 +34,9 @@ def measure(recording: Recording) -> Generator[None, None, float]:
     total, first, seconds = 0.0, None, 0.0
     with _opened(recording) as stream:
         unit = float(stream.time_base or 0)
-        # For the other formats FFmpeg may have guessed, from the first packets' size.
-        if stream.container.format.name not in ("mp3", "aac"):
+        # FFmpeg may have guessed from the first packets' size, or from an Ogg's last timestamp,
+        # which in a part of a broadcast counts from that broadcast's start.
+        if stream.container.format.name not in ("mp3", "aac", "ogg"):
             _check_length((stream.duration or 0) * unit, recording)
         for count, packet in enumerate(_packets(stream), 1):
             length = (packet.duration or 0) * unit or sum(map(_seconds_of, _frames(packet)))
