@@ -1,6 +1,7 @@
 """What a model is and what it can do, for the routes that list models."""
 
 import asyncio
+import re
 import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -42,12 +43,12 @@ _PASSED_ON: tuple[Capability, ...] = (
     "translation",
     "speech",
 )
-# What an upstream's model can do, by a word in its name.
+# What an upstream's model can do, by a pattern in its name.
 _BY_NAME: dict[str, list[Capability]] = {
     "embed": ["embedding"],
-    "whisper": ["transcription", "translation"],
+    "whisper(?!er)": ["transcription", "translation"],
     "transcribe": ["transcription"],
-    "tts": ["speech"],
+    "tts(?![a-z])": ["speech"],
     "kokoro": ["speech"],
 }
 # As vLLM, OpenRouter, Groq and Mistral name it.
@@ -143,7 +144,7 @@ async def _of_upstream(upstream: "Upstream", settings: ModelSettings) -> ModelFa
     capabilities = [its for its in _PASSED_ON if isinstance(stated, list) and its in stated]
     if not capabilities:
         name = "embed" if settings.pooling else settings.source.lower()
-        named = (its for word, its in _BY_NAME.items() if word in name)
+        named = (its for pattern, its in _BY_NAME.items() if re.search(pattern, name))
         capabilities = [*next(named, ["completion", "chat", "tools"])]
     if _says_it_sees(entry) if settings.vision is None else settings.vision:
         capabilities.append("vision")
