@@ -99,6 +99,8 @@ class Listing(BaseHTTPRequestHandler):
         ("vllm", "v1", {"context": 64}, 64, ("completion", "chat", "tools")),
         ("own", "v1", {}, 99, ("chat", "thinking")),
         ("text-embedding-3-small", "v1", {}, None, ("embedding",)),
+        ("gpt-4o-mini-tts", "v1", {}, None, ("speech",)),
+        ("mattshumer/reflection-70b", "v1", {}, None, ("completion", "chat", "tools")),
         ("vllm", "elsewhere", {}, None, ("completion", "chat", "tools")),
     ],
 )
