@@ -2,6 +2,7 @@
 
 import io
 import math
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -16,11 +17,14 @@ MAX_PIXELS = 70_000_000
 MAX_JPEG_PIXELS = 210_000_000
 # Processors refuse a thinner image, or scale it to nothing.
 MAX_RATIO = 200
+# Each is a pass over all the pixels, and can be a few bytes. Encoders write about ten.
+MAX_SCANS = 100
 # No model reads more. A larger image has its sides halved until it fits.
 KEPT_PIXELS = 2**24
 
 # The file's own first bytes choose among these, whatever type it was sent as.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+_JPEGS = ("JPEG", "MPO")
 # By EXIF's orientation.
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -33,14 +37,29 @@ _TURNS = {
 }
 # Of 255. What is lighter than this would not show on white.
 _LIGHT = 230
+_START_OF_SCAN = b"\xff\xda\x00"
+# Pillow walks a file's chunks and padding in Python, while other threads wait for the interpreter.
+_MOST_READS = 500_000
 
-# Pillow's own limit is below a phone's largest photo, and names no number in its error.
-Image.MAX_IMAGE_PIXELS = None
+# Pillow's default is below a phone's largest photo. It needs some limit, because merely opening a
+# GIF can paint a whole frame. It only warns below twice that limit.
+Image.MAX_IMAGE_PIXELS = MAX_JPEG_PIXELS // 2
+warnings.simplefilter("ignore", Image.DecompressionBombWarning)
 
 
 class Header(NamedTuple):
     media_type: str
     pixels: int
+
+
+class _File(io.BytesIO):
+    _reads = 0
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        self._reads += 1
+        if self._reads > _MOST_READS:
+            raise RequestError("is in far more pieces than any program writes")
+        return super().read(size)
 
 
 def read_header(data: bytes) -> Header:
@@ -67,9 +86,14 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
     """Errors are worded to follow the image's name."""
     check_bytes(len(data))
     try:
-        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        image = Image.open(_File(data), formats=_FORMATS)
         _check_size(image)
+        if image.format in _JPEGS and data.count(_START_OF_SCAN) > MAX_SCANS:
+            raise RequestError(f"is a JPEG with over {MAX_SCANS} scans")
         yield image
+    except Image.DecompressionBombError:
+        most = f"{MAX_JPEG_PIXELS:,} for a JPEG that is not progressive, and else {MAX_PIXELS:,}"
+        raise RequestError(f"has too many pixels: the most is {most}") from None
     except UnidentifiedImageError:
         raise RequestError("is not a PNG, JPEG, WebP or GIF file") from None
     # Pillow's readers raise all of these for a damaged file.
@@ -84,7 +108,7 @@ def check_bytes(count: int) -> None:
 
 def _check_size(image: Image.Image) -> None:
     width, height = image.size
-    is_baseline = image.format in ("JPEG", "MPO") and not image.info.get("progressive")
+    is_baseline = image.format in _JPEGS and not image.info.get("progressive")
     if width * height > (most := MAX_JPEG_PIXELS if is_baseline else MAX_PIXELS):
         raise RequestError(f"has {width} by {height} pixels, and the most is {most:,} in all")
     if max(width, height) > MAX_RATIO * min(width, height):

@@ -49,6 +49,17 @@ def jpeg_that_claims(width, height, **options):
     return data.replace(struct.pack(">BHH", 8, 32, 64), struct.pack(">BHH", 8, height, width), 1)
 
 
+def gif_that_clears(side):
+    """Its frame is to give way to the background, which Pillow paints while it opens the file."""
+    screen, frame = struct.pack("<HH3x", side, side), struct.pack("<4Hx", 0, 0, side, side)
+    return b"GIF89a" + screen + b"!\xf9\4\x08\0\0\1\0," + frame + b"\2\2D\1\0;"
+
+
+def jpeg_with_scans(more):
+    data = saved(quarters(), "JPEG", progressive=True)
+    return data[:-2] + data[data.rfind(b"\xff\xda") : -2] * more + data[-2:]
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_format_is_known_by_its_content(kind):
     assert_looks_like(data := saved(quarters(), kind), quarters())
@@ -113,6 +124,7 @@ def test_a_picture_larger_than_any_model_reads_is_halved(kind, monkeypatch):
     assert_looks_like(saved(quarters().resize((255, 127)), kind), quarters())
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_the_largest_photos_of_phones_are_within_the_limits():
     assert read_header(jpeg_that_claims(16320, 12240)).pixels == 16320 * 12240
     assert read_header(png(9248, 6936)).pixels == 9248 * 6936
@@ -124,6 +136,9 @@ def test_the_largest_photos_of_phones_are_within_the_limits():
         (lambda: png(10_000, 10_000), "10000 by 10000 pixels, and the most is 70,000,000"),
         (lambda: jpeg_that_claims(20_000, 20_000), "the most is 210,000,000"),
         (lambda: jpeg_that_claims(10_000, 10_000, progressive=True), "the most is 70,000,000"),
+        (lambda: gif_that_clears(15_000), "too many pixels"),
+        (lambda: gif_that_clears(65_535), "too many pixels"),
+        (lambda: jpeg_with_scans(100), "over 100 scans"),
         (lambda: png(1, 201), "200 times the other"),
         (lambda: plain("red") + bytes(images.MAX_BYTES), "over 32 MB"),
         (lambda: b"", "not a PNG, JPEG, WebP or GIF"),
@@ -133,10 +148,22 @@ def test_the_largest_photos_of_phones_are_within_the_limits():
 )
 def test_limits_are_checked_before_any_decoding(make, words, monkeypatch):
     data = make()
+    # One of Pillow's plug-ins paints as it is imported.
+    Image.init()
     monkeypatch.setattr(ImageFile.ImageFile, "load", lambda _: pytest.fail("decoded"))
+    monkeypatch.setattr(Image.core, "fill", lambda *_: pytest.fail("painted"))
     for read in (read_header, decode):
         with pytest.raises(RequestError, match=words):
             read(data)
+
+
+def test_a_file_in_countless_pieces_is_refused(monkeypatch):
+    monkeypatch.setattr(images, "_MOST_READS", 1000)
+    data = plain("red", kind="JPEG")
+    assert decode(data[:20] + bytes(500) + data[20:]).size == (64, 48)
+    for read in (read_header, decode):
+        with pytest.raises(RequestError, match="pieces"):
+            read(data[:20] + bytes(2000) + data[20:])
 
 
 @pytest.mark.parametrize("kind", KINDS)
