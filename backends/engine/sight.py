@@ -27,7 +27,7 @@ KEPT_EMBEDDING_BYTES = 256 * 2**20
 _KEPT_LAYOUTS = 4096
 # Of images that have been laid out and not yet encoded, so that they are decoded once.
 _KEPT_PIXELS = 2**24
-# Each holds its pixels meanwhile.
+# Of live images, and as many again of batches. Each holds its pixels meanwhile.
 _MOST_AT_ONCE = 4
 _POLL_SECONDS = 0.005
 # Between two steps, images get as long as the last step took, and at least this.
@@ -42,7 +42,6 @@ Failure = tuple[list[Sequence], BackendError]
 
 @dataclass
 class _Task:
-    owner: str
     encoding: Encoding
     sequences: set[Sequence] = field(default_factory=set)
 
@@ -62,6 +61,8 @@ class Sight:
         # The next to have a turn comes first.
         self._tasks: dict[Key, _Task] = {}
         self._background_due = 0.0
+        # When each owner's latest image was begun.
+        self._began: dict[str, float] = {}
 
     def tokenize(self, scope: str, image: Image) -> list[int]:
         """For any thread. It is slow unless the image is known."""
@@ -118,7 +119,9 @@ class Sight:
         return layout
 
     def _supply_all(self, running: list[Sequence]) -> None:
-        for sequence in sorted((s for s in running if s.spans), key=lambda s: s.background):
+        """The owner whose turn is longest ago goes first, or a few could keep every place."""
+        seeing = (each for each in running if each.spans)
+        for sequence in sorted(seeing, key=lambda s: (s.background, self._began.get(s.owner, 0))):
             ahead = dict.fromkeys(span.image for span in sequence.spans_ahead())
             sequence.encoded = {i: tiles for i, tiles in sequence.encoded.items() if i in ahead}
             for image in ahead:
@@ -126,19 +129,23 @@ class Sight:
                     break
 
     def _supply(self, sequence: Sequence, image: Image) -> bool:
-        key, owner = _bare(sequence.image_scope, image), sequence.owner
+        key = _bare(sequence.image_scope, image)
         if key in self._kept:
             sequence.encoded[image] = self._kept[key]
             return True
-        # An owner's live request need not wait for its own batch.
-        owner += " in the background" * sequence.background
-        owners = [task.owner for task in self._tasks.values()]
-        if key not in self._tasks and owner not in owners and len(owners) < _MOST_AT_ONCE:
+        if key not in self._tasks and self._may_begin(sequence):
+            self._began[sequence.owner] = time.monotonic()
             count = len(self._layout(key[0], image).spans)
-            self._tasks[key] = _Task(owner, Encoding(partial(self._encode, key, image), count))
+            self._tasks[key] = _Task(Encoding(partial(self._encode, key, image), count))
         if key in self._tasks:
             self._tasks[key].sequences.add(sequence)
         return False
+
+    def _may_begin(self, sequence: Sequence) -> bool:
+        """An owner has one image at a time. A live request waits for no batch's."""
+        peers = [task for task in self._tasks.values() if task.is_background == sequence.background]
+        owners = {each.owner for task in peers for each in task.sequences}
+        return sequence.owner not in owners and len(peers) < _MOST_AT_ONCE
 
     def _encode(self, key: Key, image: Image, pause: Callable[[], None]) -> Iterable[Any]:
         with self._lock:

@@ -62,6 +62,9 @@ def without_images(tokens: Iterable[int]) -> list[int]:
 
 
 def _ids(image: Image, number: int, count: int) -> bytes:
-    """Each has 31 bits of its own, so no two images agree on a whole tile."""
-    stream = hashlib.shake_128(image.digest + f"{image.detail} {number}".encode())
+    """Each has 31 bits of its own, so no two images agree on a whole tile.
+
+    Other settings can give the same tile fewer tokens, and a saved one must not then pass for it.
+    """
+    stream = hashlib.shake_128(image.digest + f"{image.detail} {number} {count}".encode())
     return bytes(np.frombuffer(stream.digest(4 * count), np.intc) | np.intc(-(2**31)))

@@ -70,6 +70,12 @@ def test_detail_and_content_each_give_other_tokens():
     assert stand_ins[0] == tokens_of(seeing(), plain("red"))
 
 
+def test_a_tile_does_not_pass_for_the_start_of_a_longer_one():
+    """A saved prompt outlives a change of `batch_tokens`, by which Gemma 4's tile is sized."""
+    short, long = (set(tokens_of(seeing(ScriptedTower(count)), RED)) for count in (8, 12))
+    assert min(short & long) >= 0
+
+
 def test_questions_about_one_image_encode_and_read_it_once():
     engine = seeing()
     outcomes = run(engine, *(asking(engine, WIDE, b"why %d?" % n, n=2) for n in range(5)))
@@ -184,6 +190,28 @@ def test_a_batchs_image_gives_way_to_a_live_reply(short_turns, monkeypatch):
     engine.add(0, asking(engine, RED, b"?", max_tokens=1, background=True), 0.0)
     engine.add(1, greedy(b"text", 100), 0.0)
     assert list(finish(engine)) == [1, 0]
+
+
+def test_owners_with_many_images_keep_no_other_waiting_for_all_of_them(short_turns, monkeypatch):
+    monkeypatch.setattr(sight, "_MOST_AT_ONCE", 1)
+    engine = seeing()
+    engine.add(0, asking(engine, RED, WIDE, plain("black"), b"?", owner="a"), 0.0)
+    engine.add(1, asking(engine, BLUE, b"?", owner="b"), 0.0)
+    finish(engine)
+    assert engine.runtime.tower.encoded == [0xFF0000, 0x0000FF, 0x00FF00, 0]
+
+
+def test_batches_take_no_place_from_a_live_image(short_turns, monkeypatch):
+    monkeypatch.setattr(sight, "_MOST_AT_ONCE", 1)
+    engine = seeing(Slow())
+    engine.add(0, asking(engine, WIDE, b"?", max_tokens=1, owner="a", background=True), 0.0)
+    while not engine.sight._tasks:
+        engine.step()
+    engine.add(1, asking(engine, BLUE, b"?", max_tokens=1, owner="b"), 0.0)
+    while not engine.step():
+        pass
+    assert [key[1] for key in engine.sight._kept] == [BLUE]
+    finish(engine)
 
 
 def test_a_cancel_stops_the_encoding(short_turns):
