@@ -15,8 +15,10 @@ from backends.llamacpp.library import lib
 from backends.llamacpp.model import GGUFModel
 from backends.llamacpp.runtime import LlamaRuntime
 from backends.llamacpp.tower import LlamaTower, mtmd
+from backends.process.loading import load_engines
 from backends.spec import ModelSpec
 from tests.support.driving import Eager, finish, run
+from tests.support.heads import write_with_head
 from tests.support.sight import asking, image_of, tokens_of
 from tests.support.tiers import Tiered, source, text
 from tests.support.tiny_gguf import write_gguf
@@ -180,3 +182,24 @@ def test_a_non_causal_tile_is_taken_back_if_the_rest_of_its_step_finds_no_room(f
     both = runtime.forward([Chunk(1, 224, text(0, 8), 2), image]).copy()
     runtime.truncate(0, 0)
     np.testing.assert_allclose(both[2:], runtime.forward([image]), atol=0.03)
+
+
+@pytest.mark.parametrize(("architecture", "projector"), [("qwen35", "qwen"), ("gemma4", "gemma")])
+def test_a_draft_head_drafts_after_images_and_changes_no_reply(architecture, projector, tmp_path):
+    path = write_with_head(tmp_path, architecture)
+    write_mmproj(tmp_path / "mmproj-tiny-F32.gguf", projector)
+    opening = text(0, 5), WIDE, text(1, 20)
+    prompts = [(*opening, THIN, text(2, 1)), (text(3, 40),), (*opening, text(4, 7))]
+    replies = []
+    for has_head in (True, False):
+        settings = {"source": str(path), "backend": "llama", "cache_tokens": 512, "lookup": False}
+        [engine] = load_engines(
+            SPEC.model_copy(update=settings | {"draft_head": has_head}), tmp_path
+        )
+        engine.speculator._pricing, before = Eager(), engine.speculator.drafted
+        outcomes = run(engine, asking(engine, *prompts[0], max_tokens=12))
+        assert (engine.speculator.drafted > before + 5) == has_head
+        outcomes += run(engine, *(asking(engine, *each, max_tokens=12, n=2) for each in prompts))
+        assert not any(each.error for each in outcomes)
+        replies.append([[score.token for score in each.scores[0]] for each in outcomes])
+    assert replies[0] == replies[1]
