@@ -172,6 +172,13 @@ def test_a_key_is_created_edited_charted_and_revoked(varied, visit):
     expect(page.locator("#by-key .chart .series-0").last).to_be_visible()
 
 
+def test_a_long_name_pushes_no_figure_out_of_sight(varied, visit):
+    new_key(varied, name=(name := "w" * 60)).ask()
+    page = visit(varied, "usage", ADMIN)
+    expect(table := page.locator("#by-key .scrolls")).to_contain_text(name)
+    assert table.evaluate("box => box.scrollWidth <= box.clientWidth")
+
+
 def test_the_first_key_does_not_lock_the_console_out_and_the_last_warns(tmp_path, visit):
     with serving(tmp_path, scripted.config(model="preload = false")) as server:
         page = visit(server, "keys")
