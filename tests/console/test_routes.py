@@ -9,10 +9,13 @@ import sys
 import pytest
 
 from gateway.clients.agents import AGENTS
+from gateway.clients.connection import Connection
+from gateway.clients.sdks import SDKS, curl
 from tests.support import scripted
 from tests.support.accounts import ADMIN, new_key
+from tests.support.console import load, setups
 from tests.support.scripted import TEMPLATE, say
-from tests.support.server import run, serving, wait_for
+from tests.support.server import on_one_backend, run, serving, wait_for
 from tests.support.wire import CHAT, user
 
 AWKWARD = 'it\'s "$(exit)" `x` \\ é'
@@ -24,12 +27,6 @@ def recent(admin, response):
         return next((r for r in listed if r["id"] == response.headers["x-request-id"]), None)
 
     return wait_for(found)
-
-
-def setups(holder, **query):
-    response = holder.http.get("/v1/connect", params=query)
-    assert response.status_code == 200, response.text
-    return {each["title"]: each for each in response.json()["data"]}
 
 
 def test_the_latest_requests_say_where_the_time_went_and_keep_no_text(team, admin):
@@ -135,3 +132,32 @@ def test_the_settings_run_as_they_stand_whatever_the_model_is_called(tmp_path):
         programs = [each["code"] for each in given.values() if "pip" in (each["install"] or "")]
         answers = printed(sys.executable, "\n".join(f"exec({code!r}, {{}})" for code in programs))
         assert answers.split() == [b"Red"] * 6
+
+
+@pytest.mark.heavy
+@on_one_backend
+def test_the_settings_for_embedding_and_reranking_run_as_they_stand(server, capsys):
+    if not shutil.which("curl"):
+        pytest.skip("needs the program curl")
+    load(server, "rerank")
+    embedding, reranking = (setups(server, model=model) for model in ("embed", "rerank"))
+    vectors, ranks = (
+        json.loads(subprocess.check_output(["sh", "-c", each["curl"]["code"]]))
+        for each in (embedding, reranking)
+    )
+    assert ranks["results"][0]["index"] == 1
+    for title in ("OpenAI for Python", "Ollama for Python", "LangChain"):
+        exec(embedding[title]["code"], {})
+        vector = json.loads(capsys.readouterr().out)
+        assert vector == pytest.approx(vectors["data"][0]["embedding"], abs=0.01)
+
+
+@pytest.mark.heavy
+def test_the_settings_for_a_model_that_cannot_chat_run_as_they_stand(script, capsys):
+    if not shutil.which("curl"):
+        pytest.skip("needs the program curl")
+    to = Connection(script.origin, "script", {})
+    reply = json.loads(subprocess.check_output(["sh", "-c", curl(to, ["completion"])]))
+    [program] = filter(None, (sdk.program(to, ["completion"]) for sdk in SDKS))
+    exec(program, {})
+    assert capsys.readouterr().out == reply["choices"][0]["text"] + "\n"

@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+import sys
 
 import pytest
 from playwright.sync_api import expect
@@ -10,7 +11,7 @@ from playwright.sync_api import expect
 from tests.audio.conftest import steady_voice  # noqa: F401
 from tests.support import scripted
 from tests.support.audio import SENTENCE, WHISPER, words
-from tests.support.console import go_to, last_reply, press, send
+from tests.support.console import go_to, last_reply, press, send, setups
 from tests.support.scripted import say
 from tests.support.server import serving, wait_for
 
@@ -82,10 +83,11 @@ def test_the_microphones_recording_is_taken_and_the_microphone_let_go(talker, vi
     assert not page.evaluate("() => microphone.active")
 
 
-def test_the_settings_for_speech_run_as_they_stand(talker, tmp_path):
+@pytest.mark.parametrize("client", ["curl", "OpenAI for Python"])
+def test_the_settings_for_speech_run_as_they_stand(talker, tmp_path, client):
     if not shutil.which("curl"):
         pytest.skip("needs the program curl")
-    for model in ("mouth", "ear"):
-        code = talker.http.get("/v1/connect", params={"model": model}).json()["data"][0]["code"]
-        printed = subprocess.check_output(["sh", "-c", code], cwd=tmp_path, text=True)
-    assert json.loads(printed)["text"]
+    code = "\n".join(setups(talker, model=model)[client]["code"] for model in ("mouth", "ear"))
+    program = "sh" if client == "curl" else sys.executable
+    printed = subprocess.check_output([program, "-c", code], cwd=tmp_path, text=True)
+    assert words(json.loads(printed)["text"] if client == "curl" else printed)

@@ -58,3 +58,9 @@ def figure(pane, name):
 def in_time(page, locator, seconds):
     """Moves the page's clock on, `seconds` at a time, until `locator` shows."""
     wait_for(lambda: page.clock.fast_forward(1000 * seconds) or locator.is_visible())
+
+
+def setups(holder, **query):
+    response = holder.http.get("/v1/connect", params=query)
+    assert response.status_code == 200, response.text
+    return {each["title"]: each for each in response.json()["data"]}
