@@ -61,13 +61,20 @@ def test_the_comparison_finds_invalid_json_and_disagreement(script, visit):
         ('{"x": "a", "x": "<b>"}', "No: 1 field", "disagree"),
         ('{"x": "a", "x": 1}', "Yes", "disagree"),
         ('{"x": "a", "x": "1"}', "No: 1 field", "disagree"),
-        ('{"x": "a"', "Not JSON", "nothing to compare"),
+        ('{"x": "a"', "Not JSON", "No fair timingThe written reply is not JSON"),
         ('{"x": "a", "y": "' + "y" * 200, "Cut off", "No fair timing"),
     ]:
         compare(page, {"properties": {"x": {"enum": ["b", "a", 1, MARKUP]}}}, say(written))
         expect(page.locator("#verdict")).to_contain_text(verdict)
         expect(figure(page.locator("#written"), "Valid")).to_have_text(valid)
         expect(page.locator(".option.best")).to_have_text("a100.0%")
+
+
+def test_a_probability_that_was_only_estimated_is_marked(script, visit):
+    page, unlikely = visit(script, "decisions"), [f"other {number}" for number in range(20)]
+    compare(page, {"properties": {"x": {"enum": ["a", *unlikely]}}}, say('{"x": "a"}'))
+    expect(page.locator(".option.best")).to_have_text("a100.0%")
+    expect(page.locator(".option", has_text="≈0.0%")).to_have_count(20)
 
 
 def test_the_written_side_gets_every_description_and_room_for_long_options(varied, visit):

@@ -18,13 +18,13 @@ export function optionsOf(answer) {
 // `written` is the other side's object, if there is one.
 export function answerCard(answer, parsed, written) {
   const options = optionsOf(answer).toSorted((a, b) => b.probability - a.probability);
-  const rows = options.map(({ value, probability }, rank) =>
+  const rows = options.map(({ value, probability, is_estimate: isEstimate }, rank) =>
     el(
       "div",
       { className: rank ? "option" : "option best" },
       el("span", {}, String(value)),
       bar([probability, rank ? "faint" : ""]),
-      el("span", {}, percent(probability)),
+      el("span", {}, isEstimate && "≈", percent(probability)),
     ),
   );
   const rest = rows.splice(SHOWN_AT_FIRST);

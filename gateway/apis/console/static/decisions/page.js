@@ -60,8 +60,9 @@ function flawOf(streamed, object, answers) {
   return invalid ? `No: ${counted(invalid, "field")}` : null;
 }
 
-function speedOf(scored, streamed) {
-  if (streamed.reason === "length") return "No fair timing";
+// How long a model rambled says nothing of how long the JSON would have taken.
+function speedOf(scored, streamed, object) {
+  if (!object || streamed.reason === "length") return "No fair timing";
   const ratio = streamed.milliseconds / scored.milliseconds;
   if (Math.max(ratio, 1 / ratio) < SAME_SPEED) return "About the same speed";
   return ratio > 1 ? `${ratio.toFixed(1)}× faster in parallel` : `${(1 / ratio).toFixed(1)}× slower in parallel`;
@@ -94,7 +95,7 @@ async function run(compares, signal) {
   const object = objectIn(written.textContent);
   showFigures($("#written"), streamed, streamed.usage.prompt_tokens_details?.cached_tokens, flawOf(streamed, object, answers));
   fill(cards, answers.map((answer) => answerCard(answer, parsed, object)));
-  fill(verdict, el("strong", {}, speedOf(scored, streamed)), el("span", {}, agreementOf(scored, streamed, object)));
+  fill(verdict, el("strong", {}, speedOf(scored, streamed, object)), el("span", {}, agreementOf(scored, streamed, object)));
 }
 
 function setRunning(controller) {
