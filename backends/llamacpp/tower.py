@@ -45,7 +45,7 @@ class _Chunks:
     def __init__(self, context: Any, size: tuple[int, int], pixels: bytes | None = None) -> None:
         handle = mtmd.mtmd_input_chunks_init()
         weakref.finalize(self, mtmd.mtmd_input_chunks_free, handle)
-        bitmap = mtmd.mtmd_bitmap_init(*size, ctypes.cast(pixels or 0, _BYTES))
+        bitmap = mtmd.mtmd_bitmap_init(*size, ctypes.cast(ctypes.c_char_p(pixels), _BYTES))
         marker = mtmd.mtmd_default_marker()
         text = mtmd.mtmd_input_text(marker, len(marker), False, True)
         failed = mtmd.mtmd_tokenize(context, handle, text, (c_void_p * 1)(bitmap), 1)
