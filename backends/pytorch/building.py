@@ -38,8 +38,6 @@ from backends.system.hardware import usable_cores
 
 log = logging.getLogger(__name__)
 
-# Long enough to cross several blocks of the kernels.
-_CHECK_TOKENS = 200
 _DTYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 
 
@@ -137,8 +135,8 @@ def _generator(spec: ModelSpec, checkpoint: Checkpoint, model: Any, fit: Fit | N
     runtime = OverlappingRuntime(model, layers, limits)
     runtime.cache_format += _cache_format(model, longest)
     if model.device.type == "cuda" and spec.fast_path and limits.context >= 16:
-        length = min(_CHECK_TOKENS, limits.context // 2)
-        preparation.choose_path(runtime, model, length, graphs=is_whole)
+        lengths = preparation.check_lengths(runtime, limits.context)
+        preparation.choose_path(runtime, model, *lengths, graphs=is_whole)
         runtime.speed_up()
     megabytes = costs.size(limits) / 1e6
     path = runtime.path + ", overlapped" * runtime.overlaps

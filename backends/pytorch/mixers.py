@@ -1,9 +1,10 @@
 """Forward passes for transformers' recurrent layers, whose own take one sequence to a row.
 
 The projections and norms remain transformers' modules. Long chunks go to its functions too, which
-on a GPU call flash-linear-attention or mamba-ssm where those are installed.
+on the fast path call flash-linear-attention or mamba-ssm where those are installed.
 """
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -83,7 +84,8 @@ def _delta_net(layer: Any, hidden: Tensor, recurrence: Recurrence) -> Tensor:
     decay = -layer.A_log.float().exp() * functional.softplus(rate.float() + layer.dt_bias)
     value = value.unflatten(-1, (-1, layer.head_v_dim))
     terms = Terms(query * layer.head_k_dim**-0.5, key, value, decay, strength.sigmoid())
-    outputs = recurrence.scan(layer, terms, Rule(True, _delta_in_blocks))
+    rule = Rule(True, partial(_delta_in_blocks, recurrence.has_kernel))
+    outputs = recurrence.scan(layer, terms, rule)
     normed: Tensor = layer.norm(outputs.flatten(0, 1), gate.reshape(-1, layer.head_v_dim))
     return normed.view(len(hidden), -1)
 
@@ -99,7 +101,12 @@ def _delta_projections(layer: Any, hidden: Tensor) -> list[Tensor]:
     return [torch.cat(flat[:3], -1), *flat[3:]]
 
 
-def _delta_in_blocks(terms: Terms, matrices: Tensor) -> tuple[Tensor, Tensor]:
+def _fast_or_plain(function: Callable[..., Any], is_fast: bool) -> Any:
+    """transformers wraps its own code in a call to the library, which is checked against it."""
+    return function if is_fast else inspect.unwrap(function)
+
+
+def _delta_in_blocks(is_fast: bool, terms: Terms, matrices: Tensor) -> tuple[Tensor, Tensor]:
     from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
 
     query, key, value, decay, strength = (each[None] for each in terms)
@@ -107,7 +114,7 @@ def _delta_in_blocks(terms: Terms, matrices: Tensor) -> tuple[Tensor, Tensor]:
     # It scales the queries itself.
     query = query * key.shape[-1] ** 0.5
     query, key = (each.to(value.dtype).repeat_interleave(sharing, 2) for each in (query, key))
-    outputs, after = torch_chunk_gated_delta_rule(
+    outputs, after = _fast_or_plain(torch_chunk_gated_delta_rule, is_fast)(
         query, key, value, decay, strength, initial_state=matrices[None], output_final_state=True
     )
     return outputs[0], after[0]
@@ -138,16 +145,18 @@ def _mamba_scan(layer: Any, projected: Tensor, recurrence: Recurrence) -> tuple[
     value = value.unflatten(-1, (layer.num_heads, -1))
     rate = functional.softplus(rate.float() + layer.dt_bias).clamp(*layer.time_step_limit)
     fading = -layer.A_log.float().exp()
-    rule = Rule(False, partial(_mamba_in_blocks, fading))
+    rule = Rule(False, partial(_mamba_in_blocks, recurrence.has_kernel, fading))
     outputs = recurrence.scan(layer, Terms(query, key, value, rate * fading, rate), rule)
     return gate, outputs.addcmul(value, layer.D[:, None]).flatten(1)
 
 
-def _mamba_in_blocks(fading: Tensor, terms: Terms, matrices: Tensor) -> tuple[Tensor, Tensor]:
+def _mamba_in_blocks(
+    is_fast: bool, fading: Tensor, terms: Terms, matrices: Tensor
+) -> tuple[Tensor, Tensor]:
     from transformers.models.mamba2.modeling_mamba2 import mamba2_chunk_scan
 
     query, key, value, _, rate = (each[None] for each in terms)
-    outputs, after = mamba2_chunk_scan(
+    outputs, after = _fast_or_plain(mamba2_chunk_scan, is_fast)(
         *(value, rate, fading, key, query, _MAMBA_BLOCK),
         initial_states=matrices.mT.contiguous()[None],
         return_final_states=True,

@@ -15,6 +15,7 @@ from backends.pytorch.devices import is_out_of_memory
 from backends.pytorch.experts import group_experts
 from backends.pytorch.fusion import fuse_layers
 from backends.pytorch.linear import reroute_linears
+from backends.pytorch.recurrence import shortest_in_blocks
 from backends.pytorch.runtime import Limits, Path, TorchRuntime
 from backends.pytorch.screening import UnservableError as UnservableError
 from backends.pytorch.screening import check_config as check_config
@@ -24,6 +25,8 @@ from backends.system.logs import one_line
 log = logging.getLogger(__name__)
 
 _PROBE_TOKENS = 5
+# Long enough to cross several blocks of the kernels.
+_CHECK_TOKENS = 200
 
 
 def context_limits(config: Any) -> tuple[int, int | None]:
@@ -83,16 +86,25 @@ def _freeze_rope(model: Any, context: int) -> None:
             module.rope_type = "default"
 
 
+def check_lengths(runtime: TorchRuntime, context: int) -> list[int]:
+    """For `choose_path`. A recurrent layer reads long chunks in another way, so it gets two."""
+    lengths = [min(_CHECK_TOKENS, context // 2)]
+    if not runtime.rewinds and context > shortest_in_blocks():
+        # `_exercise` cuts a text into halves less two tokens, and its forks take a few cells.
+        lengths.append(min(2 * (shortest_in_blocks() + 2), context - 8))
+    return lengths
+
+
 @torch.inference_mode()
-def choose_path(runtime: TorchRuntime, model: Any, length: int, *, graphs: bool = True) -> Path:
+def choose_path(runtime: TorchRuntime, model: Any, *lengths: int, graphs: bool = True) -> Path:
     """The fastest way to run attention that works here and agrees with SDPA."""
-    tokens = _probe_tokens(model, length)
-    expected = _exercise(runtime, tokens)
+    probes = [_probe_tokens(model, length) for length in lengths]
+    cases = [(tokens, _exercise(runtime, tokens)) for tokens in probes]
     paths: tuple[Path, ...] = ("graphs", "triton") if graphs else ("triton",)
     for path in paths:
         try:
             runtime.use(path)
-            if _agree(_exercise(runtime, tokens), expected, model.dtype):
+            if all(_agree(_exercise(runtime, each), logits, model.dtype) for each, logits in cases):
                 return path
             cause = "its logits differ from SDPA's"
         except Exception as error:  # Triton may be absent, or fail to compile for this GPU.

@@ -19,6 +19,11 @@ from backends.pytorch.states import State
 _LONGEST_LOOP, _LONGEST_KERNEL_LOOP = 8, 256
 
 
+def shortest_in_blocks() -> int:
+    """The fewest tokens of a chunk that the kernel leaves to another library."""
+    return _LONGEST_KERNEL_LOOP + 1
+
+
 class Terms(NamedTuple):
     """Each has a row for every token. Several heads may share a query and a key."""
 

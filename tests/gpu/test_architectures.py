@@ -2,7 +2,8 @@
 
 import copy
 from contextlib import nullcontext
-from functools import partial
+from functools import partial, wraps
+from importlib import import_module
 from types import SimpleNamespace
 
 import pytest
@@ -132,6 +133,36 @@ def test_the_check_at_load_catches_a_wrong_kernel(name, kernel, kernels, monkeyp
     wrong = {"IS_DELTA": True} if name == "mamba2" else {"INPUTS": 16}
     monkeypatch.setattr(module, "constants", lambda *given: right(*given) | wrong)
     assert preparation.choose_path(runtime, model, 10) == "sdpa"
+
+
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [("mamba2", "mamba2_chunk_scan"), ("qwen3_5_text", "torch_chunk_gated_delta_rule")],
+)
+def test_a_wrong_library_for_long_chunks_is_caught_and_left(
+    name, function, kernels, monkeypatch, caplog
+):
+    model = model_of(name)
+    runtime, expected = (
+        runtime_of(copy.deepcopy(model).to(DEVICE)),
+        partial(tiny.reference_logits, model),
+    )
+    family = "mamba2" if name == "mamba2" else "qwen3_next"
+    module = import_module(f"transformers.models.{family}.modeling_{family}")
+    right = getattr(module, function)
+
+    @wraps(right)
+    def library(*given, **options):
+        outputs, state = right(*given, **options)
+        return outputs, None if state is None else -state
+
+    monkeypatch.setattr(module, function, library)
+    monkeypatch.setattr(recurrence, "_LONGEST_KERNEL_LOOP", 8)
+    monkeypatch.setattr(preparation, "_CHECK_TOKENS", 8)
+    lengths = preparation.check_lengths(runtime, 64)
+    assert preparation.choose_path(runtime, runtime._model, *lengths, graphs=False) == "sdpa"
+    assert "logits differ" in caplog.text
+    assert worst_error(runtime, expected, 40, logprob_error) < 1e-3
 
 
 def test_a_window_holds_only_its_last_tokens():
