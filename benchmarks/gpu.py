@@ -19,6 +19,7 @@ from importlib.util import find_spec
 # Each part is a process of its own, so that one which hangs or spoils the GPU loses only itself.
 _PARTS = [sys.executable, "-m", "benchmarks.gpu_parts"]
 _TESTS_SHARE = 0.35
+_LAST_WORDS_SECONDS = 15
 _SERVER = "import gateway.server, benchmarks.servers, compressed_tensors"
 _ENTRY_POINTS = "from importlib.metadata import version; version('hearthgate')"
 _LLAMA_ON_GPU = "import llama_cpp; assert llama_cpp.llama_supports_gpu_offload()"
@@ -33,6 +34,10 @@ def run(name: str, command: list[str], deadline: float) -> bool:
             problem = f"failed with status {status}" if (status := child.wait(seconds)) else ""
         except subprocess.TimeoutExpired:
             problem = f"stopped after {seconds:.0f} s"
+            # An interrupted pytest still says which tests have failed so far, and why.
+            child.send_signal(signal.SIGINT)
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(_LAST_WORDS_SECONDS)
         finally:
             # With any server that it started.
             with suppress(ProcessLookupError):

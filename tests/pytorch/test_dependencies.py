@@ -51,9 +51,31 @@ def test_the_gpu_command_measures_through_the_server_where_it_is_installed():
     assert rows_of(lines) == [["int4", "one stream", "HTTP"]]
 
 
-def test_the_gpu_command_stops_a_part_at_its_deadline(capsys):
+def test_the_gpu_command_stops_a_part_at_its_deadline(capsys, monkeypatch):
+    monkeypatch.setattr(gpu, "_LAST_WORDS_SECONDS", 0.05)
     assert not gpu.run("part", ["sleep", "600"], time.monotonic() + 0.05)
     assert capsys.readouterr().out.startswith("part: ")
+
+
+def test_a_part_that_is_stopped_can_say_what_it_found(tmp_path, monkeypatch):
+    ready, said = tmp_path / "ready", tmp_path / "said"
+    program = (
+        "import pathlib, signal, time\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        f"try: pathlib.Path({str(ready)!r}).touch(); time.sleep(600)\n"
+        f"finally: pathlib.Path({str(said)!r}).touch()"
+    )
+    wait = subprocess.Popen.wait
+
+    def wait_once_ready(child, timeout=None):
+        while not ready.exists() and child.poll() is None:
+            time.sleep(0.01)
+        return wait(child, timeout)
+
+    monkeypatch.setattr(subprocess.Popen, "wait", wait_once_ready)
+    monkeypatch.setattr(gpu, "_LAST_WORDS_SECONDS", 600)
+    assert not gpu.run("part", [sys.executable, "-c", program], time.monotonic() + 0.5)
+    assert said.exists()
 
 
 def gpu_command(variables, *arguments):
