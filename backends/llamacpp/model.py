@@ -5,6 +5,7 @@ import json
 import os
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -22,6 +23,20 @@ from backends.llamacpp.library import lib, logged, take_error
 from backends.llamacpp.tokenizer import GGUFTokenizer
 
 _NO_DEVICES = (ctypes.c_void_p * 1)()
+# Their graphs look tokens up in the output matrix, and ggml aborts if that has been packed.
+_NEVER_PACKED = ("clef", "codeshell")
+
+
+def _load(path: Path, params: Any) -> Any:
+    with logged() as lines:
+        handle = lib.llama_model_load_from_file(os.fsencode(path), params)
+    if not handle:
+        raise LoadError(f"cannot load {path}: {take_error()}")
+    # Weights that were repacked for the CPU or sent to a GPU have a buffer of their own.
+    is_copied = any("model buffer size" in each and "_Mapped" not in each for each in lines)
+    if is_copied and not params.no_alloc:
+        release_pages([path.with_name(name) for name in split_parts(path.name)])
+    return handle
 
 
 class GGUFModel:
@@ -46,18 +61,16 @@ class GGUFModel:
             params.devices = ctypes.addressof(_NO_DEVICES)
         if division:
             self._arrays = division.apply(params)
-        with logged() as lines:
-            handle = lib.llama_model_load_from_file(os.fsencode(path), params)
-        if not handle:
-            raise LoadError(f"cannot load {path}: {take_error()}")
-        # Weights that were repacked for the CPU or sent to a GPU have a buffer of their own.
-        if not dry and any("model buffer size" in each and "_Mapped" not in each for each in lines):
-            release_pages([path.with_name(name) for name in split_parts(path.name)])
         self.path = path
-        self.handle = handle
-        self.vocab = lib.llama_model_get_vocab(handle)
-        self.vocab_size: int = lib.llama_vocab_n_tokens(self.vocab)
+        self.handle = _load(path, params)
         self.architecture = self.metadata("general.architecture") or "unknown"
+        # Reading the header first would slow the start of every other model.
+        if self.architecture in _NEVER_PACKED:
+            self.close()
+            params.use_extra_bufts = False
+            self.handle = _load(path, params)
+        self.vocab = lib.llama_model_get_vocab(self.handle)
+        self.vocab_size: int = lib.llama_vocab_n_tokens(self.vocab)
 
     def close(self) -> None:
         lib.llama_model_free(self.handle)

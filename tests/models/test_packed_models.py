@@ -9,6 +9,7 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from backends.engine.runtime import Chunk
+from backends.llamacpp import loader
 from backends.llamacpp.library import kernels
 from backends.llamacpp.model import GGUFModel
 from backends.llamacpp.runtime import LlamaRuntime
@@ -16,7 +17,7 @@ from backends.spec import ModelSpec
 from benchmarks.random_gguf import Design, write_random
 from tests.support.kernels import require_kernels
 from tests.support.server import HEARTHGATE, ROOT, run, serving
-from tests.support.tiny_gguf import write_gguf
+from tests.support.tiny_gguf import write_codeshell, write_gguf
 
 pytestmark = pytest.mark.heavy
 
@@ -55,6 +56,15 @@ def test_a_model_gives_the_logits_that_ggml_gives(small, tmp_path, design, kind,
         with kernels.limited_to(instructions):
             assert np.abs(logits_of(path) - expected).max() < 0.1 * expected.std()
     assert (kernels.calls() - before)[kernel, "avx2"]
+
+
+def test_a_model_that_looks_tokens_up_in_its_output_matrix_runs(tmp_path):
+    require_kernels()
+    path = write_codeshell(tmp_path / "model.gguf")
+    with kernels.limited_to("off"):
+        expected = logits_of(path)
+    assert np.abs(logits_of(path) - expected).max() < 0.1 * expected.std()
+    assert loader.load(ModelSpec(source=str(path)), tmp_path).info.architecture == "codeshell"
 
 
 def test_a_model_is_not_held_twice_even_while_it_loads(small, tmp_path):

@@ -171,6 +171,28 @@ def write_gguf(path, kind="full", split_tensors=0, template=TEMPLATE, context=51
     for name, shape in shapes.items():
         values = random.normal(1 if "norm" in name else 0, 0.2, shape).astype(np.float32)
         writer.add_tensor(name, -np.abs(values) if name.endswith("ssm_a") else values)
+    return _finish(writer, path)
+
+
+def write_codeshell(path):
+    """In float16. Its only table of tokens is the output matrix."""
+    writer, random = GGUFWriter(path, "codeshell"), np.random.default_rng(0)
+    numbers = {"context_length": 512, "embedding_length": 64, "block_count": 1} | _HEADS
+    for key, value in numbers.items():
+        writer.add_uint32(f"codeshell.{key}", value)
+    writer.add_layer_norm_eps(1e-5)
+    layer = {"attn_norm": (64,), "attn_qkv": (128, 64), "attn_output": (64, 64)}
+    layer |= {"ffn_norm": (64,), "ffn_up": (96, 64), "ffn_down": (64, 96)}
+    shapes = {"output": (_write_vocabulary(writer), 64), "output_norm": (64,)}
+    for name, shape in (shapes | {f"blk.0.{name}": layer[name] for name in layer}).items():
+        kind = np.float16 if len(shape) > 1 else np.float32
+        writer.add_tensor(f"{name}.weight", random.normal(0, 0.2, shape).astype(kind))
+        if name != "output":
+            writer.add_tensor(f"{name}.bias", np.zeros(shape[0], np.float32))
+    return _finish(writer, path)
+
+
+def _finish(writer, path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
