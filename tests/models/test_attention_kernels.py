@@ -56,6 +56,8 @@ CASES = {
     "a cap": Case(40, 1040, cap=5.0),
     "a cap and one token": Case(1, 900, cap=5.0),
     "latent heads": Case(1, 1025, 576, heads=1, sharing=16, value_size=512, threads=1),
+    "more threads than heads": Case(2, 2100, 32, heads=1, sinks=True, threads=16),
+    "more threads than strips": Case(15, 140, 32, threads=16),
     "no mask": Case(45, 1029, mask="none", sharing=1),
     "no mask and one token": Case(1, 600, mask="none"),
 }

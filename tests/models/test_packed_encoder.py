@@ -104,6 +104,20 @@ def test_scores(tmp_path, monkeypatch):
         np.testing.assert_allclose(outputs(engine, pairs)[:, 0], expected, atol=0.005)
 
 
+def test_roberta_as_llama_cpps_converter_writes_it(tmp_path, monkeypatch):
+    """Its positions start after the padding's, and its classifier has other names."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained("FacebookAI/roberta-base")
+    kind = transformers.AutoModelForSequenceClassification
+    sizes = {"vocab_size": len(tokenizer), "type_vocab_size": 1, "max_position_embeddings": 532}
+    model = save(tmp_path, "roberta", kind, num_labels=1, **sizes)
+    model.save_pretrained(folder := tmp_path / "roberta")
+    tokenizer.save_pretrained(folder)
+    expected = [model(torch.tensor([each])).logits.sigmoid().item() for each in INPUTS]
+    assert np.std(expected) > 0.05
+    for engine in engines(monkeypatch, ModelSpec(source=str(folder)), tmp_path):
+        np.testing.assert_allclose(outputs(engine, INPUTS)[:, 0], expected, atol=0.01)
+
+
 @pytest.mark.parametrize("quant", LEAST_COSINE)
 def test_trained_weights_with_their_outliers(tmp_path, monkeypatch, quant):
     folder = snapshot_download(EMBEDDING_MODEL, allow_patterns=["config.json", "*.safetensors"])
