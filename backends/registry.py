@@ -61,6 +61,9 @@ def backend_names() -> list[str]:
 
 def loader_named(name: str) -> Loader:
     if name not in backend_names():
+        # A plug-in may have been installed since, for a reload.
+        _installed.cache_clear()
+    if name not in backend_names():
         raise LoadError(
             f"there is no backend {name!r}; the choices are {', '.join(backend_names())}"
         )

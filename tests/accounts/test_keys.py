@@ -18,6 +18,7 @@ FOR_ANY_KEY = {
     *("/v1/models", "/v1/models/x", "/tokenize", "/detokenize", "/tokenizer_info"),
     *("/docs/x", "/v1/decisions", "/v1/decisions/presets", "/console/x"),
     *("/v1/decisions/fields", "/v1/connect", "/apply-template"),
+    *(f"/v1/audio/{name}" for name in ("transcriptions", "translations", "speech")),
     *(
         "/v1/responses",
         "/v1/responses/x",

@@ -137,7 +137,7 @@ def test_while_loading_health_is_503_and_ctrl_c_is_clean(tmp_path):
     (tmp_path / "hold-loading").touch()
     with serving(tmp_path, scripted.config(), ready=False) as server:
         [worker] = wait_for(lambda: server.workers)
-        [listener] = psutil.Process(server.process.pid).net_connections("tcp")
+        [listener] = wait_for(lambda: psutil.Process(server.process.pid).net_connections("tcp"))
         response = httpx.get(f"http://127.0.0.1:{listener.laddr.port}/health")
         assert "loading" in error(response, 503)["message"]
         os.killpg(server.process.pid, signal.SIGINT)
