@@ -63,7 +63,7 @@ install_llama() {
     command -v "${CXX:-c++}" >/dev/null ||
         fail "llama.cpp needs a C++ compiler: install build-essential or run xcode-select" \
             "--install, or set LLAMA_WHEELS to use a prebuilt wheel (docs/install.md)"
-    echo "Compiling llama.cpp for this machine, once: about 5 minutes on 2 cores."
+    echo "Compiling llama.cpp for this machine, once: 5 to 7 minutes on 2 cores."
     log=$venv/llama-build.log
     : >"$log"
     build_llama

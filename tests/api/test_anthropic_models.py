@@ -8,7 +8,6 @@ from pydantic import BaseModel, Field
 from gateway.chat.formats.generic import GENERIC
 from gateway.inference.upstream.chat import fitting_limit
 from tests.support.accounts import ADMIN, ledger
-from tests.support.comply import failures
 from tests.support.messages import WEATHER, body, client_of, create, failure, prompt_tokens
 from tests.support.scripted import say
 from tests.support.server import on_one_backend, serving
@@ -59,14 +58,6 @@ def test_langchain_on_a_real_model(server):
     assert isinstance(model.with_structured_output(Place).invoke(question), Place)
     with pytest.raises(ContextOverflowError):
         model.invoke("word " * 3000)
-
-
-@on_one_backend
-def test_llm_comply_passes_but_for_images(server):
-    failed = failures(server, "anthropic")
-    # It runs its test of thinking only for models that have Claude's names.
-    assert failed.keys() == {"anth-image-input", "anth-thinking-display"}, failed
-    assert failed["anth-image-input"][0].startswith("HTTP 400")
 
 
 @pytest.fixture(scope="module")

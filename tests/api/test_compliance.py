@@ -31,6 +31,13 @@ def test_all_but_images_pass_on_a_real_model(steady, suite, prefix):
     assert failed == {}
 
 
+def test_anthropics_pass_but_for_images(steady):
+    failed = failures(steady, "anthropic")
+    # It runs its test of thinking only for models that have Claude's names.
+    assert failed.keys() == {"anth-image-input", "anth-thinking-display"}, failed
+    assert failed["anth-image-input"][0].startswith("HTTP 400")
+
+
 @pytest.mark.parametrize("ending", ["", "☹"])
 @pytest.mark.parametrize("limit", [None, 50])
 def test_calls_and_cut_and_failed_streams_fit_open_responses(script, ending, limit):

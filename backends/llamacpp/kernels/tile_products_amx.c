@@ -125,6 +125,8 @@ static const Method tile_products = {.panel = 256, .panel_bytes = 1 << 20, sizeo
 
 // With fewer tokens, the vector units alone are quicker.
 static bool covers(const Tensor *node) {
+    // A language model is run at F16 for its exact logprobs, and bfloat16 has three bits fewer.
+    if (node->src[0]->type == GGML_TYPE_F16 && is_packed(node->src[0])) return false;
     return is_product(node) && tokens_per_matrix(node) >= (FLOAT_TYPES >> node->src[0]->type & 1 ? 5 : 13);
 }
 
