@@ -204,11 +204,13 @@ def test_a_peft_adapter_in_the_folder_keeps_gpt2_on_torch(tmp_path):
 
 
 @pytest.mark.heavy
-def test_auto_converts_gpt2_on_a_cpu_and_logs_why(tmp_path, home):
+def test_auto_serves_gpt2_on_torch_and_logs_why_it_was_not_converted(tmp_path, home):
     with serving(tmp_path, "", GPT2, home=home, HEARTHGATE_ADAPTER_DIR=str(tmp_path)) as server:
         reply = complete(server, "One, two, three,", model="gpt2", temperature=0, max_tokens=1)
         assert reply.choices[0].text == " four"
-        assert "using the llama backend, as torch has no CUDA GPU" in server.log
+        # llama.cpp's converter trips over the attention masks that this checkpoint stores.
+        assert "Can not map tensor 'h.0.attn.bias'" in server.log
+        assert "torch on cpu" in server.log
         assert server.http.get("/tokenizer_info").json()["eos_token"] == "<|endoftext|>"
 
 
