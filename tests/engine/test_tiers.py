@@ -229,9 +229,47 @@ def test_prompts_that_never_come_back_stop_being_written(folder, monkeypatch):
     tiered = Tiered(folder, size=20_000)
     for seed in range(40):
         tiered.ask(text(seed))
-    assert 30_000 < sum(written) < 45_000
+    # Twice the tier's size, to within a piece, and what it earns while the test runs.
+    assert 38_900 < sum(written) < 42_000
     tiered.ask(text(39))
     assert source(Tiered(folder).ask(text(39))) == ("disk", ALL)
+
+
+@pytest.mark.parametrize("is_slow", [False, True])
+def test_a_full_disk_takes_the_whole_of_a_longer_prompt(folder, is_slow):
+    """Its start is first offered when less of it has been read than of those on the disk."""
+    for seed in range(1, 9):
+        Tiered(folder, size=20_000).ask(text(seed))
+    tiered, may_write, prompt = Tiered(folder, size=20_000), threading.Event(), text(0, 900)
+    tiered.tiers.store.disk._writer.submit(may_write.wait, 60 if is_slow else 0)
+    tiered.engine.add(0, greedy(prompt, 4), 0.0)
+    while not any(event.done for event in tiered.engine.step()):
+        if not is_slow:
+            tiered.idle()
+    while tiered.tiers.while_idle() == 0:
+        pass
+    may_write.set()
+    tiered.close()
+    assert source(Tiered(folder).ask(prompt)) == ("disk", 899)
+
+
+def test_no_piece_is_written_without_the_one_before_it(folder):
+    tiered = Tiered(folder, size=20_000)
+    for seed in range(40):
+        tiered.ask(text(seed, 520 + 37 * seed % 400))
+        pieces = {path.stem: files.describe(path)[0] for path in saved_files(folder)}
+        assert all(each.parent in pieces for each in pieces.values() if each.start)
+    assert len(pieces) > 3
+
+
+@pytest.mark.parametrize("tier", ["memory", "disk"])
+def test_a_prompt_that_is_larger_than_a_tier_keeps_its_start_there(folder, tier):
+    prompt = text(0, 1000)
+    tiered = Tiered(None, memory=7_000) if tier == "memory" else Tiered(folder, size=7_000)
+    tiered.ask(prompt)
+    tiered = Tiered(folder) if tier == "disk" else tiered
+    tiered.empty_live_cache()
+    assert source(tiered.ask(prompt)) == (tier, 512)
 
 
 def test_files_expire_by_their_last_use(filled):

@@ -4,6 +4,7 @@ import logging
 import queue
 import shutil
 import time
+from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -24,6 +25,9 @@ MOST_FILES = 50_000
 # has written this share of the limit. Making room frees the same share more than is needed.
 _SCAN_SECONDS, _SHARE = 10.0, 1 / 16
 _READERS = 2
+# Prompts that have been seen only once may fill the tier twice over at once, and then once in
+# this long. Or a busy server would wear its disk out with prompts that never come back.
+_REFILL_SECONDS = 3600
 
 
 class Stored(NamedTuple):
@@ -37,6 +41,18 @@ class Stored(NamedTuple):
         return self.worth.rank(self.piece)
 
 
+class Offer(NamedTuple):
+    """A piece that is written if there is room for it."""
+
+    owner: str
+    piece: Piece
+    data: Saved
+    worth: Worth
+    # Only one request has had it.
+    is_new: bool
+    replaces: list[Path]
+
+
 class Disk:
     def __init__(self, limits: DiskLimits, model: str) -> None:
         """`model` is the name of this model's folders."""
@@ -47,7 +63,10 @@ class Disk:
         self._reader, self._writer = ThreadPoolExecutor(_READERS), ThreadPoolExecutor(1)
         # The rest is the writer's alone.
         self._files: dict[Path, Stored] = {}
+        # Of the usable ones. A piece of a shared scope may be filed under several owners.
+        self._names: Counter[str] = Counter()
         self._total = self._written = 0
+        self._wear, self._worn_at = 0.0, time.monotonic()
         self._next_scan = 0.0
         self._complaint = ""
         # Made now, so that a key which is revoked before the first write can be marked.
@@ -59,12 +78,8 @@ class Disk:
         """The data, and the seconds that it took."""
         return self._reader.submit(self._read, path)
 
-    def write(
-        self, owner: str, piece: Piece, data: Saved, worth: Worth, replaces: list[Path]
-    ) -> "Future[None]":
-        return self._writer.submit(
-            self._write, owner, Stored(len(data), piece, worth), data, replaces
-        )
+    def write(self, offer: Offer) -> "Future[None]":
+        return self._writer.submit(self._write, offer)
 
     def note_uses(self, uses: dict[Path, Worth]) -> None:
         self._writer.submit(self._note_uses, uses)
@@ -85,20 +100,36 @@ class Disk:
         began = time.perf_counter()
         return files.read(path), time.perf_counter() - began
 
-    def _write(self, owner: str, stored: Stored, data: Saved, replaces: list[Path]) -> None:
-        assert stored.piece
-        path = self._folder.path_of(owner, self._model, stored.piece.name)
+    def _write(self, offer: Offer) -> None:
+        owner, piece, data, worth, is_new, replaces = offer
+        path = self._folder.path_of(owner, self._model, piece.name)
+        stored, known = Stored(len(data), piece, worth), self._files.get(path)
+        if known and known.piece:
+            self._note_uses({path: worth})
+            self._remove(replaces)
+            return
         try:
-            if self._folder.is_revoked(owner) or not self._make_room(stored):
+            if not (self._may_write(offer) and self._make_room(stored)):
                 return
             self._folder.prepare(path)
-            files.write(path, stored.piece, data, stored.worth)
+            files.write(path, piece, data, worth)
             self._record(path, stored._replace(size=path.stat().st_size))
             self._written += stored.size
+            self._wear += stored.size if is_new else 0
             # The key may have been revoked during the write.
             self._remove([*replaces, path] if self._folder.is_revoked(owner) else replaces)
         except OSError as error:
             self._complain(error.strerror or one_line(error))
+
+    def _may_write(self, offer: Offer) -> bool:
+        most, now = self.limits.size_bytes, time.monotonic()
+        self._wear = max(0, self._wear - most * (now - self._worn_at) / _REFILL_SECONDS)
+        self._worn_at = now
+        if offer.is_new and self._wear + len(offer.data) > 2 * most:
+            return False
+        # Without the piece before it, it could never be restored.
+        is_reachable = not offer.piece.start or offer.piece.parent in self._names
+        return is_reachable and not self._folder.is_revoked(offer.owner)
 
     def _make_room(self, new: Stored) -> bool:
         """Only by removing what is worth less."""
@@ -151,9 +182,13 @@ class Disk:
     def _record(self, path: Path, stored: Stored | None) -> None:
         if before := self._files.pop(path, None):
             self._total -= self._counted(before.size)
+            self._names[path.stem] -= bool(before.piece)
         if stored:
             self._files[path] = stored
             self._total += self._counted(stored.size)
+            self._names[path.stem] += bool(stored.piece)
+        if not self._names[path.stem]:
+            del self._names[path.stem]
         if path.parent.name == self._model:
             self.news.put((path, stored))
 

@@ -61,7 +61,7 @@ class Worth(NamedTuple):
 
     def after_use(self, work: float, now: float) -> "Worth":
         fading = 0.5 ** (max(0.0, now - self.used_at) / HALF_LIFE_SECONDS)
-        return Worth(self.work * fading + work, now)
+        return Worth(self.work * fading + work, max(now, self.used_at))
 
     def rank(self, piece: Piece | None, half_life: float = HALF_LIFE_SECONDS) -> tuple[float, int]:
         """The lowest is the first to go."""

@@ -33,6 +33,8 @@ class _Job:
     missing: deque[tuple[Piece, Copy]] = field(default_factory=deque)
     # What this request was the first to have.
     new: set[Piece] = field(default_factory=set)
+    # One time for all its pieces, or the first would seem the oldest and be the first to go.
+    used_at: float = field(default_factory=time.time)
 
 
 class Saver:
@@ -68,7 +70,7 @@ class Saver:
             if not self._is_in_place(slot, job):
                 job.missing.clear()
             elif not self._store.index.covering(piece):
-                worth = Worth(self._roots.work(job.length), time.time())
+                worth = Worth(self._roots.work(job.length), job.used_at)
                 self._store.add(job.holder.owner, piece, copy(), worth)
         except (BackendError, MemoryError) as error:
             log.warning("cannot copy a prompt out of the live cache: %r", error)
@@ -82,7 +84,7 @@ class Saver:
         # A request counts as one use, however often it is seen as it grows.
         counted = 0
         if before and isinstance(before.holder, Sequence) and before.length <= job.length:
-            counted, job.new = before.length, before.new
+            counted, job.new, job.used_at = before.length, before.new, before.used_at
         known = []
         for piece, copy in self._pieces(slot, job):
             if entry := self._store.index.covering(piece):
@@ -90,8 +92,8 @@ class Saver:
             else:
                 job.missing.append((piece, copy))
                 job.new.add(piece)
-        self._store.use(known, self._roots.work(job.length - counted))
-        self._store.write_again(job.holder.owner, [e for e in known if e.piece not in job.new])
+        self._store.use(known, self._roots.work(job.length - counted), job.used_at)
+        self._store.write_again(job.holder.owner, known, job.new)
         if job.missing:
             self.unsaved[slot] = job
 

@@ -1,12 +1,11 @@
 """The two tiers as one store of pieces. Only the engine's thread calls it."""
 
-import time
-from collections import deque
 from concurrent.futures import Future
+from itertools import takewhile
 from pathlib import Path
 
 from backends.engine.runtime import Saved
-from backends.engine.tiers.disk import Disk
+from backends.engine.tiers.disk import Disk, Offer
 from backends.engine.tiers.index import Entry, Index
 from backends.engine.tiers.pieces import Piece, Worth
 
@@ -14,9 +13,6 @@ from backends.engine.tiers.pieces import Piece, Worth
 _MOST_WAITING_BYTES = 256 * 2**20
 # In memory, a piece that is worth twice as much stays this much longer.
 _HALF_LIFE_SECONDS = 600
-# Prompts that have been seen only once may fill the disk tier twice over at once, and then once in
-# this long. Or a busy server would wear its disk out with prompts that never come back.
-_REFILL_SECONDS = 3600
 
 
 class Store:
@@ -27,10 +23,9 @@ class Store:
         self._most_memory_bytes = most_memory_bytes
         self._in_memory: set[Entry] = set()
         self._on_disk: dict[Path, Entry] = {}
-        self._writes: deque[tuple[Entry, Future[None]]] = deque()
-        self._writing: set[Entry] = set()
+        # In the order in which they end.
+        self._writes: dict[Entry, Future[None]] = {}
         self._waiting_bytes = 0
-        self._written, self._written_at = 0.0, time.monotonic()
         self.collect()
 
     @property
@@ -47,22 +42,21 @@ class Store:
             self._forget(each)
         entry = self.index.add(Entry(piece, len(data), worth))
         self._hold(entry, data)
-        if not self.is_backed_up and self._may_write_new(entry.size):
-            self._write(owner, entry, [each.path for each in shorter if each.path])
+        if not self.is_backed_up:
+            self._write(owner, entry, True, [each.path for each in shorter if each.path])
         self._trim()
 
-    def use(self, entries: list[Entry], work: float) -> None:
-        now = time.time()
+    def use(self, entries: list[Entry], work: float, now: float) -> None:
         for entry in entries:
             entry.worth = entry.worth.after_use(work, now)
         if self.disk and entries:
             self.disk.note_uses({each.path: each.worth for each in entries if each.path})
 
-    def write_again(self, owner: str, entries: list[Entry]) -> None:
-        """Those that have come back, if the disk has lost them or had no room."""
+    def write_again(self, owner: str, entries: list[Entry], new: set[Piece]) -> None:
+        """Those that are worth more than before, if the disk has lost them or had no room."""
         for entry in entries:
-            if entry.path is None and entry not in self._writing:
-                self._write(owner, entry, [])
+            if entry.path is None:
+                self._write(owner, entry, entry.piece in new, [])
 
     def keep(self, entry: Entry, data: Saved) -> None:
         """For what has been read from the disk."""
@@ -78,9 +72,7 @@ class Store:
 
     def collect(self) -> None:
         """Takes in what the disk's threads have done."""
-        finished = []
-        while self._writes and self._writes[0][1].done():
-            finished.append(self._writes.popleft()[0])
+        finished = list(takewhile(lambda entry: self._writes[entry].done(), self._writes))
         # After those are known, so that their news is here.
         while self.disk and not self.disk.news.empty():
             path, stored = self.disk.news.get()
@@ -90,9 +82,10 @@ class Store:
                 entry.path = None
                 if entry.data is None:
                     self.index.remove(entry)
+        for entry in finished:
+            del self._writes[entry]
+            self._waiting_bytes -= entry.size
         if finished:
-            self._writing.difference_update(finished)
-            self._waiting_bytes -= sum(each.size for each in finished)
             self._trim()
 
     def _found(self, path: Path, found: Entry) -> None:
@@ -100,20 +93,12 @@ class Store:
         entry.path = path
         entry.worth = max(entry.worth, found.worth, key=lambda each: each.used_at)
 
-    def _may_write_new(self, size: int) -> bool:
-        most, now = self.disk.limits.size_bytes if self.disk else 0, time.monotonic()
-        self._written = max(0, self._written - most * (now - self._written_at) / _REFILL_SECONDS)
-        self._written_at = now
-        if may := self._written + size <= 2 * most:
-            self._written += size
-        return may
-
-    def _write(self, owner: str, entry: Entry, replaces: list[Path]) -> None:
+    def _write(self, owner: str, entry: Entry, is_new: bool, replaces: list[Path]) -> None:
         if self.disk and entry.data is not None:
-            done = self.disk.write(owner, entry.piece, entry.data, entry.worth, replaces)
-            self._writes.append((entry, done))
-            self._writing.add(entry)
-            self._waiting_bytes += entry.size
+            if not self._writes.pop(entry, None):
+                self._waiting_bytes += entry.size
+            offer = Offer(owner, entry.piece, entry.data, entry.worth, is_new, replaces)
+            self._writes[entry] = self.disk.write(offer)
 
     def _hold(self, entry: Entry, data: Saved) -> None:
         entry.data = data
@@ -126,7 +111,7 @@ class Store:
         if self.memory_bytes - self._waiting_bytes <= most:
             return
         leavers = sorted(
-            self._in_memory - self._writing,
+            self._in_memory - self._writes.keys(),
             key=lambda each: each.worth.rank(each.piece, _HALF_LIFE_SECONDS),
         )
         for entry in leavers:
