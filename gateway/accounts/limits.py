@@ -18,6 +18,8 @@ RATE_HEADERS = [
     for unit in ("requests", "tokens")
     for figure in ("limit", "remaining", "reset")
 ]
+# A key's uploads may take this much of the temporary folder together, unless one alone is larger.
+UPLOADS_MB = 4000
 
 
 class Account:
@@ -29,6 +31,7 @@ class Account:
         self.tokens = Window()
         self._spent_in = spent_in
         self.reserved = 0
+        self._upload_bytes = 0
         # One line for live requests, and one for those of batches.
         self.turns = asyncio.Lock(), asyncio.Lock()
         self._changed = asyncio.Event()
@@ -64,6 +67,24 @@ class Account:
             yield
         finally:
             self.running -= 1
+
+    @contextmanager
+    def uploading(self) -> Iterator[Callable[[int], None]]:
+        """Gives a function that hears the upload's size as it grows, and may refuse it."""
+        held = 0
+
+        def hold(size: int) -> None:
+            nonlocal held
+            others = self._upload_bytes - held
+            if size > held and others and others + size > UPLOADS_MB * 2**20:
+                message = f"This key may have {UPLOADS_MB} MB of uploads in progress at once."
+                raise _rate_limited(message, "requests", 5)
+            self._upload_bytes, held = others + size, size
+
+        try:
+            yield hold
+        finally:
+            self._upload_bytes -= held
 
     def enter(self) -> None:
         self.running += 1

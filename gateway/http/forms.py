@@ -2,7 +2,7 @@
 
 import asyncio
 import shutil
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from tempfile import NamedTemporaryFile
 from typing import Any
@@ -23,8 +23,13 @@ _FORM_BYTES = 2**12
 _MOST_FIELDS, _LONGEST_FIELD = 256, 2**16
 
 
-async def read_form(request: Request, most_bytes: int, too_large: GatewayError) -> FormData:
-    """The route's path must be among its API's `form_paths`. The result has to be closed."""
+async def read_form(
+    request: Request, most_bytes: int, too_large: GatewayError, hold: Callable[[int], None]
+) -> FormData:
+    """The route's path must be among its API's `form_paths`. The result has to be closed.
+
+    `hold` comes from `Account.uploading`.
+    """
     if encoding := encoding_of(request.headers):
         raise unsupported(encoding)
     declared, size = int(request.headers.get("content-length", 0)), 0
@@ -34,6 +39,7 @@ async def read_form(request: Request, most_bytes: int, too_large: GatewayError) 
         size += len((message := await request.receive()).get("body", b""))
         if max(size, declared) - _FORM_BYTES > most_bytes:
             raise too_large
+        hold(max(size, declared))
         return message
 
     limited = Request(request.scope, counting)
@@ -61,9 +67,9 @@ async def form_fields(
     assert account is not None
     with _disk_errors():
         kept = NamedTemporaryFile(prefix="hearthgate-upload-")  # noqa: SIM115
-    with kept:
+    with kept, account.uploading() as hold:
         with account.preparing():
-            form = await read_form(request, megabytes * 2**20, too_large)
+            form = await read_form(request, megabytes * 2**20, too_large, hold)
             try:
                 fields = await _as_fields(form, kept)
             finally:

@@ -43,13 +43,14 @@ router = Router("any key")
 async def upload_file(
     request: Request, account: CurrentAccount, accounts: CurrentAccounts, settings: CurrentSettings
 ) -> File:
+    most = settings.max_file_mb
     async with accounts.admitted(account):
-        most = settings.max_file_mb
-        form = await read_form(request, most * 2**20, too_large(most, "max_file_mb"))
-        try:
-            return await _save(accounts.store, account.key.id, form, settings)
-        finally:
-            await form.close()
+        with account.uploading() as hold:
+            form = await read_form(request, most * 2**20, too_large(most, "max_file_mb"), hold)
+            try:
+                return await _save(accounts.store, account.key.id, form, settings)
+            finally:
+                await form.close()
 
 
 @router.get("/v1/files")
