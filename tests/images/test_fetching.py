@@ -1,4 +1,4 @@
-"""The guard on URLs. Every name here resolves, by a fake resolver, to the tests' own server."""
+"""The guard on URLs. A fake resolver leads every name that it knows to the tests' own server."""
 
 import asyncio
 import socket
@@ -20,6 +20,8 @@ from tests.support.pictures import RED, plain
 
 class ToLoopback(AbstractResolver):
     async def resolve(self, host, port=0, family=socket.AF_INET):
+        if host == "unknown.test":
+            raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
         found = {"hostname": host, "host": "127.0.0.1", "port": port, "family": socket.AF_INET}
         return [found | {"proto": 0, "flags": socket.AI_NUMERICHOST}]
 
@@ -45,6 +47,15 @@ def test_a_private_address_is_never_connected_to(site, host):
     with pytest.raises(RequestError, match=r"not public.*`image_hosts`"):
         fetched(at(site, "red.png", host))
     assert site.asked == []
+
+
+def test_the_error_does_not_tell_a_private_name_from_an_unknown_one(site):
+    def said(host):
+        with pytest.raises(RequestError) as caught:
+            fetched(at(site, "red.png", host))
+        return str(caught.value)
+
+    assert said("private.test") == said("unknown.test")
 
 
 @pytest.mark.parametrize("host", ["public.test", "127.0.0.1", "listed.test@public.test"])

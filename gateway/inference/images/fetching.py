@@ -87,11 +87,13 @@ async def _get(
             if response.status in _REDIRECTS and "Location" in response.headers:
                 return URL(response.headers["Location"])
             return await _read(response, check_size)
-    except aiohttp.ClientConnectorError:
-        if not refused:
+    except aiohttp.ClientConnectorError as error:
+        # One message for both, or a caller could learn which names the server's network has.
+        is_unknown = isinstance(error, aiohttp.ClientConnectorDNSError) and not is_trusted
+        if not (refused or is_unknown):
             raise
         advice = "Send the image itself, or have its host listed in `image_hosts`"
-        raise RequestError(f"is at an address that is not public. {advice}") from None
+        raise RequestError(f"is at a host that is unknown or not public. {advice}") from None
 
 
 async def _read(response: aiohttp.ClientResponse, check_size: Callable[[int, int], None]) -> bytes:
