@@ -119,28 +119,30 @@ class Tree:
         for number, stretch in enumerate(request.stretches):
             self.children[stretch.parent].append(number)
         self._scheduler = scheduler
+        self._roots = self.children[-1][::-1]
         # A stack, so that one part of the tree is finished before the next takes slots.
-        self._ready: list[tuple[int, Branch | None]] = [(n, None) for n in self.children[-1][::-1]]
+        self._ready: list[tuple[int, Branch | None]] = []
         self._set_aside: list[tuple[int, Branch | None]] = []
         self._held: dict[Branch, Parked] = {}
         self._trunk: Parked | None = None
         self._reading = 0
 
     def next_wave(self, width: int) -> list[Branch]:
-        """What was set aside gets another look when nothing else is left."""
+        """What was set aside gets another look when nothing else of its root is ready."""
         self.rivals.compare()
         wave = self._take_ready(width)
-        if not self._reading:
+        if self._reading < width:
             self._ready, self._set_aside = self._set_aside, []
+            wave += self._take_ready(width)
+        # Each root is a whole prompt, and two at once could push each other out of the cache.
+        if not self._reading and self._roots:
+            self._ready, self._set_aside = [(self._roots.pop(), None)], []
             wave = self._take_ready(width)
         return wave
 
     def _take_ready(self, width: int) -> list[Branch]:
         wave: list[Branch] = []
         while self._ready and self._reading < width:
-            # Each root is a whole prompt, and two at once could push each other out of the cache.
-            if self._ready[-1][1] is None and self._reading:
-                break
             number, parent = self._ready.pop()
             if self.rivals.matters(self.request.stretches[number]):
                 wave.append(Branch(self, number, parent))

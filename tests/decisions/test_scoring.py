@@ -96,6 +96,17 @@ def test_only_answers_far_below_the_best_are_left_unread(seed, cutoff):
     assert_idle(engine, runtime)
 
 
+def test_a_cutoff_does_not_make_prompts_that_crowd_each_other_out_be_read_again():
+    rng, runtime, forest = np.random.default_rng(1), ScriptedRuntime(400, max_running=8), Forest()
+    answers = sorted({(*rng.integers(20, 30, 3).tolist(), 9) for _ in range(77)})
+    choice = fan([20, 11], map(list, answers))._replace(is_prunable=True)
+    for _ in range(3):
+        forest.plant(rng.integers(20, 250, 200).tolist(), [choice])
+    request = Score(forest.stretches, rivals=forest.rivals, cutoff=0.05)
+    [outcome] = run(scripted.engine(runtime, 256), request)
+    assert 600 < outcome.usage.prompt_tokens <= computed(runtime) < forest.tokens + 200
+
+
 def test_a_stream_gets_a_token_in_every_pass_of_a_wide_tree():
     runtime = ScriptedRuntime()
     engine = scripted.engine(runtime)
