@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import threading
+import time
 
 import pytest
 
@@ -251,6 +252,27 @@ def test_a_full_disk_takes_the_whole_of_a_longer_prompt(folder, is_slow):
     may_write.set()
     tiered.close()
     assert source(Tiered(folder).ask(prompt)) == ("disk", 899)
+
+
+def test_saving_waits_for_a_disk_that_is_behind_and_skips_nothing(folder, monkeypatch):
+    monkeypatch.setattr("backends.engine.tiers.store._MOST_WAITING_BYTES", 1000)
+    tiered, may_write = Tiered(folder), threading.Event()
+    tiered.tiers.store.disk._writer.submit(may_write.wait, 60)
+    run(tiered.engine, greedy(text(0, 500), 1))
+    run(tiered.engine, greedy(text(1, 20), 5))
+    may_write.set()
+    tiered.close()
+    assert source(Tiered(folder).ask(text(0, 500))) == ("disk", 499)
+
+
+def test_a_prompt_does_not_take_on_the_age_of_the_last_one_in_its_slot(folder):
+    tiered = Tiered(folder)
+    run(tiered.engine, greedy(PROMPT, 4, n=2))
+    tiered.idle()
+    began, old = time.time(), set(saved_files(folder))
+    tiered.ask(text(1, 700))
+    new = [each for each in Folder(folder).files() if each.path not in old]
+    assert [each.used_at > began - 1e-4 for each in new] == [True] * 3
 
 
 def test_no_piece_is_written_without_the_one_before_it(folder):

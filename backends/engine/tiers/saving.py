@@ -36,6 +36,14 @@ class _Job:
     # One time for all its pieces, or the first would seem the oldest and be the first to go.
     used_at: float = field(default_factory=time.time)
 
+    def continues(self, before: "_Job") -> bool:
+        """Whether it is the same request, since a slot can change hands unseen."""
+        if isinstance(before.holder, Parked) or before.length > self.length:
+            return False
+        if isinstance(self.holder, Sequence):
+            return self.holder is before.holder
+        return self.holder.tokens[: before.length] == before.holder.tokens[: before.length]
+
 
 class Saver:
     def __init__(
@@ -83,7 +91,7 @@ class Saver:
         self.unsaved.pop(slot, None)
         # A request counts as one use, however often it is seen as it grows.
         counted = 0
-        if before and isinstance(before.holder, Sequence) and before.length <= job.length:
+        if before and job.continues(before):
             counted, job.new, job.used_at = before.length, before.new, before.used_at
         known = []
         for piece, copy in self._pieces(slot, job):

@@ -67,12 +67,12 @@ class Tiers:
             is_alone = not self._scheduler.running
             seconds = _POLL_SECONDS if is_alone else last_step_seconds
             self._restorer.advance(seconds, may_wait=is_alone)
-        elif self._saver.unsaved and not self.store.is_backed_up:
+        elif self._saver.unsaved:
             self._save(next(iter(self._saver.unsaved)), last_step_seconds)
 
     def before_eviction(self, slot: int) -> None:
         self._saver.notice_parked(slot)
-        self._save(slot, _LONGEST_PAUSE_SECONDS)
+        self._save(slot, _LONGEST_PAUSE_SECONDS, is_leaving=True)
 
     def abandon_restore(self) -> bool:
         """For a cache that is full. False if that frees nothing."""
@@ -136,11 +136,14 @@ class Tiers:
         self.store.collect()
         self._saver.notice(self._scheduler.running)
 
-    def _save(self, slot: int, most_seconds: float) -> None:
+    def _save(self, slot: int, most_seconds: float, *, is_leaving: bool = False) -> None:
         began = now = time.perf_counter()
         earned = (began - self._allowed_at) * _SAVING_SHARE
         allowance = min(_LONGEST_PAUSE_SECONDS, self._allowance + earned)
         while slot in self._saver.unsaved and now - began < min(allowance, most_seconds):
+            # A piece that is copied now reaches only the memory, so one that can wait does.
+            if self.store.is_backed_up and not is_leaving:
+                break
             self._saver.save_piece(slot)
             now = time.perf_counter()
         self._allowance, self._allowed_at = allowance - (now - began), now
