@@ -274,7 +274,7 @@ class ManagedModel:
             self.info = info = await backend.start()
             served = ServedModel(self.name, self.settings, backend, info)
             backend.on_restart = partial(self._after_restart, served)
-            served.warm_grammars()
+            served.warm_grammars(lambda: self.queue.total > 0)
         self.queue.capacity = served.info.max_running + self.settings.max_queue
         return served
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 
 from backends.base import (
@@ -77,14 +78,20 @@ class ServedModel:
         self._errands.add(task := asyncio.create_task(errand()))
         task.add_done_callback(self._errands.discard)
 
-    def warm_grammars(self) -> None:
-        """The first grammar indexes the vocabulary, which would pause every running stream.
+    def warm_grammars(self, is_busy: Callable[[], bool]) -> None:
+        """The first grammar indexes the vocabulary, which pauses every running stream.
 
-        So it is sent now, but for a moment in which a waiting request gets its first token.
+        So one is sent when there are none, after a moment in which a waiting request can start.
         """
+
+        def send_if_idle() -> None:
+            if is_busy():
+                self.warm_grammars(is_busy)
+            else:
+                self.tell(Grammar('start: "a"', self.chat.reply.markers, is_warm_up=True))
+
         if "generate" in self.info.capabilities:
-            grammar = Grammar('start: "a"', self.chat.reply.markers, is_warm_up=True)
-            asyncio.get_running_loop().call_later(_WARM_UP_DELAY_SECONDS, self.tell, grammar)
+            asyncio.get_running_loop().call_later(_WARM_UP_DELAY_SECONDS, send_if_idle)
 
     async def load_adapter(self, adapter: Adapter) -> None:
         if adapter.key not in self._adapters:
