@@ -151,9 +151,12 @@ def test_a_key_that_is_revoked_while_its_body_arrives_is_refused(team, admin):
     error(leaver.http.post("/admin/keys", content=slow_body()), 401)
 
 
-def test_a_key_expires(team):
-    holder = new_key(team, expires_at=(expiry := int(time.time()) + 3))
+def test_a_key_expires(team, admin):
+    holder = new_key(team, expires_at=int(time.time()) + 3600)
     assert status(holder) == 200
+    # Only now, so that a slow write to the store cannot use up the key's life.
+    terms = {"expires_at": (expiry := int(time.time()) + 3)}
+    admin.http.patch(f"/admin/keys/{holder.id}", json=terms).raise_for_status()
     wait_for(lambda: status(holder) == 401)
     assert time.time() >= expiry
     with pytest.raises(openai.AuthenticationError, match="expired"):

@@ -11,9 +11,10 @@ import psutil
 import pytest
 
 from tests.support.accounts import connect, ledger, new_key
+from tests.support.metrics import wait_until_written
 from tests.support.scripted import say
 from tests.support.server import events, wait_for
-from tests.support.wire import error, user
+from tests.support.wire import CHAT, error, sent, user
 
 
 def row_of(home, response):
@@ -26,8 +27,8 @@ def test_a_row_is_there_when_the_reply_is_and_holds_no_text(team, stream):
     holder, options = new_key(team), {"stream": stream, "stream_options": {"include_usage": True}}
     for _ in range(2):
         response = holder.ask("<think>hm</think>zebra", 0.002, user="ann", **options)
-    usage = (events(response.text)[-1] if stream else response.json())["usage"]
-    row = row_of(team.folder, response)
+    reply = events(response.text)[-1] if stream else response.json()
+    usage, row = reply["usage"], row_of(team.folder, response)
     assert (
         row.items()
         >= {
@@ -42,7 +43,10 @@ def test_a_row_is_there_when_the_reply_is_and_holds_no_text(team, stream):
             "reasoning_tokens": len("<think>hm</think>"),
         }.items()
     )
-    assert row["total_ms"] > row["generation_ms"] > row["prompt_ms"] > 0
+    # A stall can lengthen any part, so each has only a floor: the 2 ms of each of its steps.
+    for part, steps in (("prompt_ms", 1), ("generation_ms", usage["completion_tokens"] - 1)):
+        assert 2 * steps <= row[part] == pytest.approx(reply["timings"][part], abs=0.01)
+    assert row["total_ms"] > row["generation_ms"] + row["prompt_ms"]
     kept = b"".join(path.read_bytes() for path in team.folder.iterdir() if path.is_file())
     assert b"zebra" not in kept
     assert b"zebra".hex().encode() not in kept
@@ -68,12 +72,10 @@ def test_a_cancelled_request_counts_what_it_used_and_a_queued_one_nothing(start,
     assert len(seen) - 1 <= ran["completion_tokens"] < 500
 
 
-def test_a_cancelled_plain_reply_counts_all_its_reasoning(team):
-    holder = new_key(team)
-    with pytest.raises(openai.APITimeoutError):
-        holder.client.chat.completions.create(
-            model="chat", messages=user(say("<think>" + "x" * 900, 0.01)), timeout=0.8
-        )
+def test_a_cancelled_plain_reply_counts_all_its_reasoning(team, admin):
+    holder, prompt = new_key(team), say("<think>" + "x" * 900, 0.02)
+    with sent(holder, CHAT, {"model": "chat", "messages": user(prompt)}):
+        wait_until_written(admin, prompt, 11)
     [row] = wait_for(lambda: ledger(team.folder, key_id=holder.id))
     assert row["reasoning_tokens"] == row["completion_tokens"] > 10
 

@@ -1,7 +1,6 @@
 import json
 import signal
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
@@ -9,7 +8,9 @@ from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 
 from tests.support.accounts import new_key
 from tests.support.metrics import scrape
+from tests.support.scripted import say
 from tests.support.server import wait_for
+from tests.support.wire import complete
 
 
 def test_metrics_follow_requests_the_cache_and_the_worker(start):
@@ -33,8 +34,8 @@ def test_metrics_follow_requests_the_cache_and_the_worker(start):
         with holder.stream("x" * 99), holder.stream("x" * 99), holder.stream("x" * 99):
             wait_for(lambda: read("requests_active", "requests_queued") == [2, 1])
             assert read("cache_running_tokens")[0] > 0
-        with ThreadPoolExecutor(2) as threads:
-            list(threads.map(lambda letter: holder.ask(letter * 70, 0.01), "ab"))
+        # Prompts of one request are sure to run together, and these outgrow the cache.
+        complete(holder, [say(letter * 70, 0.01) for letter in "ab"])
         assert read("preemptions_total")[0] > 0
         assert read("requests_active", "requests_queued", "cache_running_tokens") == [0, 0, 0]
 

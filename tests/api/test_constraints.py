@@ -61,8 +61,8 @@ def test_samples_under_a_schema_are_the_same_when_streamed(script):
 )
 @pytest.mark.heavy
 def test_each_kind_of_constraint_holds_on_both_routes(server, fields, pattern):
-    texts = [choice.message.content for choice in chat(server, n=3, **fields).choices]
-    texts += [choice.text for choice in complete(server, "Answer:", n=3, **fields).choices]
+    texts = [choice.message.content for choice in chat(server, n=3, seed=1, **fields).choices]
+    texts += [choice.text for choice in complete(server, "Answer:", n=3, seed=1, **fields).choices]
     assert all(re.fullmatch(pattern, text) for text in texts), texts
 
 

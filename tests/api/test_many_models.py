@@ -1,3 +1,4 @@
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -38,9 +39,12 @@ def test_requests_share_one_load_and_an_idle_model_unloads(tmp_path):
                 server.client.completions.create(model="lazy", prompt="a", timeout=0.2)
             (tmp_path / "hold-loading").unlink()
             assert list(replies) == ["ok"] * 6
-        assert joined(list(slow_stream(server, "lazy", 15))) == "x" * 15
         assert server.log.count("lazy: loading") == 1
+        began = time.monotonic()
+        assert joined(list(slow_stream(server, "lazy", 15))) == "x" * 15
         wait_for(lambda: states(server) == {"lazy": "unloaded"} and not server.workers)
+        # Its idling counts from the end of the stream's 16 steps.
+        assert time.monotonic() - began >= 1.6 + 0.5
         assert ask(server, "lazy") == "ok"
 
 

@@ -95,7 +95,7 @@ def test_a_call_cut_by_the_limit_finishes_with_length(script):
 @pytest.mark.heavy
 def test_a_real_model_is_made_to_call(server, choice):
     fields = {"tools": TOOLS, "tool_choice": choice, "parallel_tool_calls": False, "n": 3}
-    for each in chat(server, "What is the weather in Rome?", **fields).choices:
+    for each in chat(server, "What is the weather in Rome?", seed=1, **fields).choices:
         [(name, arguments)] = called(each)
         assert (each.finish_reason, name in ("weather", choice == "required" and "clock")) == (
             "tool_calls",

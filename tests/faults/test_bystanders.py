@@ -77,7 +77,7 @@ def ambiguous_grammar():
         endings = ["".join(run) + "b" for size in range(6) for run in product("ac", repeat=size)]
         spelled = (holder.http.post("/tokenize", json={"prompt": each}) for each in endings)
         banned = {each.json()["tokens"][-1]: -100 for each in spelled}
-        fields = {"prompt": "a", "grammar": 'start: s "b"\ns: s s | s s s | "a" | "c"'}
+        fields = {"prompt": "a", "grammar": 'start: s "b"\ns: s s | s s s | "a" | "c"', "seed": 1}
         reply = posting(COMPLETIONS, fields | {"logit_bias": banned}, 400)(holder)
         assert "less ambiguous" in reply.text
 

@@ -99,7 +99,8 @@ def test_work_that_is_over_its_budget_ends_with_a_clear_error(work):
 
 
 def test_a_grammar_whose_masks_keep_growing_is_given_up(monkeypatch):
-    monkeypatch.setattr(grammar, "MOST_SECONDS", 0.01)
+    # A garbage collection, or a pause of a virtual machine, is charged to the token it falls in.
+    monkeypatch.setattr(grammar, "MOST_SECONDS", 0.25)
     monkeypatch.setattr(grammar, "SECONDS_PER_TOKEN", 0.002)
     compiler = grammar.Compiler(ScriptedTokenizer())
 

@@ -43,8 +43,10 @@ def config(backend, adapters):
 
 
 class Client:
-    def __init__(self, server, seed, codes):
-        self.http, self.random, self.codes = Holder(server, ADMIN).http, random.Random(seed), codes
+    def __init__(self, server, number):
+        self.http, self.random = Holder(server, ADMIN).http, random.Random(number)
+        # Its own series, so that what the model is asked does not depend on the threads' order.
+        self.codes = count(number, CLIENTS)
         # For each request id: the prompt and completion tokens, or None if it hung up.
         self.seen, self.tally = {}, Counter()
 
@@ -160,8 +162,8 @@ def test_memory_stays_level_through_a_soak(cramped, backend):
 
 def drive(server, plan):
     """Each client sends the kinds that `plan` gives it. Returns counts, and samples of memory."""
-    processes, memory, codes = [psutil.Process(server.process.pid), *server.workers], [], count()
-    clients = [Client(server, seed, codes) for seed in range(CLIENTS)]
+    processes, memory = [psutil.Process(server.process.pid), *server.workers], []
+    clients = [Client(server, number) for number in range(CLIENTS)]
     with ThreadPoolExecutor(CLIENTS) as threads:
         runs = [threads.submit(client.run, plan(at, client)) for at, client in enumerate(clients)]
         while not all(run.done() for run in runs):

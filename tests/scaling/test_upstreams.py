@@ -4,6 +4,7 @@ import json
 import socket
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -55,7 +56,10 @@ class Mock(BaseHTTPRequestHandler):
         reply = WAYS.get(way)
         self.server.seen.append((dict(self.headers), body))
         if reply is None:
-            time.sleep(2 if way == "silent" else 0)
+            if way == "silent":
+                # Until the gateway hangs up.
+                with suppress(ConnectionError):
+                    self.rfile.read(1)
             return
         status, text, *repeated = reply
         self.send_response(status)
@@ -93,8 +97,10 @@ def front(tmp_path_factory, team, mock):
         mocked = f"http://127.0.0.1:{mock.server_port}/v1"
         config = [
             upstream("chat", team.base_url, 'api_key_env = "TEAM_KEY"'),
-            upstream("mock", mocked, 'api_key_env = "MOCK_KEY"\nupstream_timeout = 1'),
+            upstream("mock", mocked, 'api_key_env = "MOCK_KEY"'),
+            # A busy machine can trip a short timeout, so only tests that need one use these.
             upstream("hasty", mocked, "upstream_timeout = 0.3"),
+            upstream("brisk", mocked, "upstream_timeout = 2"),
             upstream("twin", mocked, 'fallbacks = ["mock"]'),
             upstream("gone", f"http://127.0.0.1:{closed.getsockname()[1]}/v1"),
             upstream("safe", mocked, 'fallbacks = ["gone", "local"]'),
@@ -220,7 +226,7 @@ def test_missing_usage_is_estimated_and_marked_and_only_our_key_goes_along(front
     ],
 )
 def test_errors_keep_their_meaning(holder, way, status, cause):
-    response = ask(holder, "mock", way)
+    response = ask(holder, "hasty" if way == "silent" else "mock", way)
     assert cause in error(response, status)["message"]
     assert way != "busy" or response.headers["retry-after"] == "7"
 
@@ -332,7 +338,9 @@ def test_all_that_a_prompt_is_made_of_and_all_samples_count_against_a_budget(fro
 def both_paths(holder, model, way):
     """A streamed chat is passed on as it came, and a response is translated."""
     body = {"model": model, "input": way, "max_output_tokens": 3}
-    return ask(holder, model, way, stream=True), holder.http.post("/v1/responses", json=body)
+    with ThreadPoolExecutor(1) as thread:
+        translated = thread.submit(holder.http.post, "/v1/responses", json=body)
+        return ask(holder, model, way, stream=True), translated.result()
 
 
 @pytest.mark.parametrize("text", ["{}", '{"status":"loading model"}', '{"choices": []}'])
@@ -367,7 +375,7 @@ def test_a_byte_order_mark_loses_nothing(holder, monkeypatch):
 )
 def test_a_stream_is_not_read_for_ever_after_its_finish(holder, monkeypatch, extra, is_whole):
     monkeypatch.setitem(WAYS, "endless", (200, sse(HELLO, END, ending=""), extra))
-    for reply in both_paths(holder, "hasty", "endless"):
+    for reply in both_paths(holder, "brisk", "endless"):
         assert ("went on writing" not in reply.text, '"error":{' not in reply.text) == (
             is_whole,
         ) * 2
