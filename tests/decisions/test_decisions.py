@@ -119,6 +119,8 @@ def test_among_many_choices_the_unlikely_are_estimated_unless_the_cutoff_is_zero
 
 def test_temperature_reshapes_the_probabilities_and_not_the_share_that_is_allowed(server):
     question = choice("team", "billing", "shipping", "sales")
+    # A prompt that is read rounds otherwise than one that is cached, so all three find it cached.
+    decide(server, [question])
     plain, warm, cold = (decide(server, [question], temperature=t).answers[0] for t in (1, 2, 0))
     roots = [math.sqrt(each) for each in probabilities(plain)]
     assert probabilities(warm) == pytest.approx([each / sum(roots) for each in roots], abs=0.03)

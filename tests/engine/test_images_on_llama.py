@@ -8,6 +8,7 @@ import pytest
 from PIL import Image as Pillow
 
 from backends.base import Image
+from backends.engine.encoding import Encoding
 from backends.engine.runtime import CacheFullError, Chunk, PlacedTile
 from backends.images import decode
 from backends.llamacpp.context import Context
@@ -42,6 +43,15 @@ def noise(seed, width, height, detail="high"):
 
 # On Qwen: 12 by 6 tokens, one column of 9, and 20 by 15.
 WIDE, THIN, LARGE = noise(0, 96, 48), noise(1, 8, 72), noise(2, 160, 120)
+
+
+@pytest.fixture(autouse=True)
+def _same_passes(monkeypatch):
+    """Or the clock would decide which tokens share a pass, and so how they are rounded."""
+    is_ready = Encoding.is_ready
+    monkeypatch.setattr(Encoding, "is_ready", lambda encoding, patience: is_ready(encoding, 60))
+    monkeypatch.setattr("backends.engine.sight.TURN_SECONDS", 600)
+    monkeypatch.setattr("backends.engine.pace.Pace.tokens_beside_streams", SPEC.batch_tokens)
 
 
 @pytest.fixture(scope="module", params=KINDS)

@@ -11,7 +11,7 @@ from backends.base import Sampling
 from backends.engine.pace import FEWEST_TOKENS
 from backends.engine.runtime import OutOfMemoryError
 from tests.support import scripted
-from tests.support.driving import assert_idle, computed, finish, greedy, recompute, run
+from tests.support.driving import Steady, assert_idle, computed, finish, greedy, recompute, run
 from tests.support.runtimes import CAPACITY, RUNTIMES
 from tests.support.scripted import CACHE_KINDS, ScriptedRuntime, numbering_engine
 
@@ -133,6 +133,7 @@ def test_any_traffic_gives_what_each_request_gives_alone(plan, kind, **options):
     engine, runtime = make(context=64, **kind, **options)
     if kind != {"rewinds": False}:
         engine.speculator.most, engine.speculator.looks_up = 4, True
+        engine.speculator._pricing = Steady(redoes=not runtime.rewinds)
     events, cancelled = [], set()
     for job, (request, steps, victim) in enumerate(plan):
         if request.prediction:

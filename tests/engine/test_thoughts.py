@@ -7,7 +7,7 @@ import pytest
 from backends.base import Sampling, Thinking
 from backends.engine.thought import Thought, kept_for_answer
 from tests.support import scripted
-from tests.support.driving import Eager, assert_idle, greedy, run
+from tests.support.driving import Eager, Steady, assert_idle, greedy, run
 from tests.support.grammars import compiled
 from tests.support.scripted import DRIFT, say
 
@@ -104,7 +104,7 @@ def test_samples_are_the_same_with_guesses_and_in_a_full_cache(logprobs):
         scripted.engine(scripted.ScriptedRuntime()), replace(request, thinking=None, logprobs=0)
     )
     guessing = scripted.engine(runtime := scripted.ScriptedRuntime())
-    guessing.speculator.most = 8
+    guessing.speculator.most, guessing.speculator._pricing = 8, Steady()
     # The guesses go on where the thought is cut.
     [guessed] = run(guessing, replace(request, prediction=[each.token for each in free.scores[0]]))
     assert guessing.speculator.kept

@@ -145,12 +145,18 @@ def test_a_model_that_does_not_load_or_stays_busy_keeps_its_old_settings(server,
 def test_a_terminal_that_closes_stops_the_server_and_a_hangup_from_it_reloads(tmp_path):
     (tmp_path / "config.toml").write_text(scripted.config(model="preload = false"))
     ours, theirs = pty.openpty()
+
+    def in_the_terminal():
+        # If the tests run under `nohup`, the server would inherit that and outlast its terminal.
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+        os.login_tty(theirs)
+        for descriptor in (1, 2):
+            os.dup2(output.fileno(), descriptor)
+
     with (log := tmp_path / "log").open("w") as output:
         process = subprocess.Popen(
             [HEARTHGATE, "serve", "--port", "0"],
-            preexec_fn=lambda: (
-                os.login_tty(theirs) or [os.dup2(output.fileno(), n) for n in (1, 2)]
-            ),
+            preexec_fn=in_the_terminal,
             env=environment(tmp_path),
             cwd=tmp_path,
         )

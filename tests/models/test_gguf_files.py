@@ -23,13 +23,16 @@ def served(tmp_path_factory):
     write_gguf(folder / "base.GGUF", "hybrid", template=None)
     tiny.save_model(folder / "mistral", "mistral", tokenizer="sentencepiece")
     (folder / "t.jinja").write_bytes(b"\xef\xbb\xbf{{ greeting }}\r\n{{ messages[0].content }}")
+    # Drafts follow the clock and change the rounding, so models that must repeat have none.
     config = """
         [models.chat]
         source = "split-00002-of-00003.gguf"
         [models.base]
         source = "base.GGUF"
+        lookup = false
         [models.custom]
         source = "base.GGUF"
+        lookup = false
         chat_template = "t.jinja"
         defaults = { temperature = 0, max_tokens = 6 }
         [models.escaper]

@@ -1,6 +1,7 @@
 """Grammars that would keep llguidance busy for good, or crash it."""
 
 import os
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -29,8 +30,13 @@ RUNAWAYS = {
 
 
 def hosts():
-    children = psutil.Process(os.getpid()).children()
-    return [each for each in children if "trial_host" in " ".join(each.cmdline())]
+    return list(filter(_is_host, psutil.Process(os.getpid()).children()))
+
+
+def _is_host(process):
+    # Another test's child may have ended, and not have been waited for yet.
+    with suppress(psutil.NoSuchProcess):
+        return "trial_host" in " ".join(process.cmdline())
 
 
 def close_idle_hosts():
@@ -67,11 +73,18 @@ def test_a_hang_up_ends_a_trial():
     assert not hosts()
 
 
-def test_a_trial_that_is_killed_from_outside_gives_no_verdict():
-    budget, output = Budget(lambda: False), OutputFormat("regex", "killed[0-9]+", "field")
-    budget.check = lambda: [each.kill() for each in hosts()]
-    with pytest.raises(RuntimeError, match="exited with -9"):
-        budget.spend_on(lambda: text_constraint(output))
+def test_a_trial_that_is_killed_from_outside_gives_no_verdict(monkeypatch):
+    output, run = OutputFormat("regex", "killed[0-9]+", "field"), trial._Host.run
+
+    def killed(host, *task):
+        # Any later, and it might have answered already.
+        host._process.kill()
+        return run(host, *task)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(trial._Host, "run", killed)
+        with pytest.raises(RuntimeError, match="exited with -9"):
+            text_constraint(output)
     assert text_constraint(output)
 
 

@@ -19,6 +19,13 @@ class Eager(Pricing):
         return 0.01
 
 
+class Steady(Pricing):
+    """Learns its prices from a machine whose steps take the same time in every run."""
+
+    def learn(self, load, drafts, seconds, *, uses_model):
+        super().learn(load, drafts, 7 + load + drafts, uses_model=uses_model)
+
+
 @dataclass
 class Outcome:
     texts: dict = field(default_factory=lambda: defaultdict(str))
