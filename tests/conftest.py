@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from hypothesis.internal.conjecture import providers
 
 from backends.artifacts.hub import locate
 from backends.artifacts.sources import Source
@@ -29,6 +30,8 @@ os.environ["OMP_WAIT_POLICY"] = "passive"
 os.environ["OMP_NUM_THREADS"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# Hypothesis also draws constants from our imported modules, which differ with the tests' order.
+providers.is_local_module_file = lambda path: False
 
 # llama-index-core ships tiktoken's vocabulary, which then needs no download.
 _LLAMA_INDEX = Path(find_spec("llama_index.core").origin).parent
