@@ -172,7 +172,8 @@ def test_speech_has_its_format_its_speed_and_its_voice(owner):
     assert (done["type"], done["usage"]["total_tokens"]) == ("speech.audio.done", 12)
     assert len(samples_of(speak(owner, " \0"))) > 0
     woman, man = (pitch(samples_of(speak(owner, SENTENCE, "choir", v))) for v in ("nova", "Onyx"))
-    assert man < 150 < woman
+    # With their noise, the two are at 142 and 229 Hz, with a standard deviation of 7.
+    assert man < 185 < woman
     voices = ["en_US-ljspeech-medium", "en_US-john-medium", "onyx"]
     assert owner.client.models.retrieve("choir").voices == voices
 

@@ -97,7 +97,8 @@ def test_what_the_install_compiles_is_used_with_no_compiler_or_cache(tmp_path, m
     monkeypatch.setenv("PATH", "")
     said = after(prefix, "print(kernels.usable, kernels.note_on([]))")
     assert said.startswith("('avx2',)")
-    assert ("too old" in said) == (len(kernels.usable) > 1)
+    # HEARTHGATE_KERNELS may keep this process from instructions that the processor has.
+    assert ("too old" in said) == bool(kernels.usable[1:] or kernels.shortfall)
 
 
 def test_the_note_names_the_types_that_are_left_to_ggml():
