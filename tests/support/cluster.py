@@ -50,6 +50,18 @@ def kill(node):
 @contextmanager
 def running(cpus):
     """Two nodes, with `cpus` each."""
+    # Ray gives a node a fixed 30 s, which a first start on a busy machine can miss.
+    for _ in range(3):
+        with _started(cpus) as cluster:
+            if cluster:
+                yield cluster
+                return
+    raise RuntimeError("Ray did not start")
+
+
+@contextmanager
+def _started(cpus):
+    """Gives None if it does not come up."""
     # Not pytest's folder: Ray's socket paths have to be short.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, socket.socket() as deaf:
         # With reports off, Ray's head still sends one that says so. This port takes no connection.
@@ -63,7 +75,7 @@ def running(cpus):
         with subprocess.Popen(command, env=variables, stdin=pipe, stdout=pipe, text=True) as holder:
             root = psutil.Process(holder.pid)
             try:
-                address, raylets = json.loads(next(x for x in holder.stdout if x.startswith('["')))
-                yield Cluster(address, list(map(psutil.Process, raylets)), root)
+                said = next((json.loads(x) for x in holder.stdout if x.startswith('["')), None)
+                yield said and Cluster(said[0], list(map(psutil.Process, said[1])), root)
             finally:
                 kill(root)
