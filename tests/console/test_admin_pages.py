@@ -10,7 +10,7 @@ from tests.support.accounts import ADMIN, Holder, ledger, new_key
 from tests.support.console import MARKUP, choose_model, figure, go_to, load, press, wait_until_fresh
 from tests.support.hub import REPO, hub
 from tests.support.scripted import say
-from tests.support.server import serving
+from tests.support.server import serving, wait_for
 from tests.support.tiny_gguf import write_gguf
 from tests.support.wire import user
 
@@ -147,6 +147,8 @@ def test_a_key_is_created_edited_charted_and_revoked(varied, visit):
     expect(page.get_by_label("Requests a minute")).to_have_value("7")
     page.get_by_label("Requests a minute").clear()
     dialog.get_by_label("tuned").check()
+    listings = []
+    page.route("**/admin/keys", lambda route: listings.append(route), times=1)
     with page.expect_response("**/admin/keys/*") as saved:
         press(page, "Save")
     assert saved.value.request.post_data_json == {"models": ["script", "tuned"], "rpm": None}
@@ -155,6 +157,9 @@ def test_a_key_is_created_edited_charted_and_revoked(varied, visit):
 
     press(page, f"Revoke {name}")
     expect(dialog).not_to_contain_text("last admin key")
+    # The list comes late, so the button that has opened the dialog is replaced behind it.
+    wait_for(lambda: dialog.is_visible() and listings)[0].continue_()
+    expect(page.locator("#key-list li", has_text=name)).to_contain_text("script, tuned")
     press(dialog, "Revoke")
     expect(page.locator("#key-list li", has_text=name)).to_contain_text("revoked")
     expect(page.locator("#new-key")).to_be_focused()

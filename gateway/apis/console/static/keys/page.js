@@ -23,7 +23,22 @@ export async function refresh(signal) {
   const newestFirst = keys.data.toReversed().sort((a, b) => Boolean(a.revoked_at) - Boolean(b.revoked_at));
   const focused = $("#key-list :focus")?.ariaLabel;
   redraw($("#key-list"), [newestFirst, newestFirst.map(statusOf), served, session.own.key.id], () => newestFirst.map(keyRow));
-  if (focused) ([...$("#key-list").querySelectorAll("button")].find((each) => each.ariaLabel === focused) ?? $("#new-key")).focus();
+  if (focused) focusOn(focused);
+}
+
+function focusOn(label) {
+  ([...$("#key-list").querySelectorAll("button")].find((each) => each.ariaLabel === label) ?? $("#new-key")).focus();
+}
+
+// A dialog gives the focus back to its button, but a refresh may have replaced that meanwhile.
+function dialogButton(verb, ariaLabel, open) {
+  const refocus = () => opener.isConnected || focusOn(ariaLabel);
+  const press = () => {
+    open();
+    $("dialog[open]").addEventListener("close", refocus, { once: true });
+  };
+  const opener = button(verb, press, { ariaLabel });
+  return opener;
 }
 
 const pathOf = ({ id }) => `admin/keys/${encodeURIComponent(id)}`;
@@ -50,7 +65,7 @@ function keyRow(each) {
   const badges = [badge(status, status === "active" ? "state good" : "state"), each.admin && badge("admin"), isOwn(each) && badge("yours")];
   const unknown = status === "revoked" ? [] : (each.models ?? []).filter((name) => !served.flat().includes(name));
   const warning = unknown.length > 0 && el("p", { className: "hint bad" }, `No model is named ${unknown.map((name) => `“${name}”`).join(" or ")}.`);
-  const action = (verb, work) => status !== "revoked" && button(verb, () => work(each), { ariaLabel: `${verb} ${each.name}` });
+  const action = (verb, work) => status !== "revoked" && dialogButton(verb, `${verb} ${each.name}`, () => work(each));
   const about = el("div", {}, row(el("strong", {}, each.name), badges), hint(terms), warning);
   return el("li", { className: status }, about, action("Edit", edit), action("Revoke", revoke));
 }
