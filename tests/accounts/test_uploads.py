@@ -1,28 +1,16 @@
 """What a key's uploads may hold of the server's disk."""
 
 import select
-import socket
 from contextlib import ExitStack
-
-import httpx
 
 from tests.support.accounts import new_key
 from tests.support.server import wait_for
-from tests.support.wire import error
+from tests.support.wire import begun, error
 
 
 def begin_recording(holder, megabytes):
-    """Sends only the start of it."""
-    url = httpx.URL(str(holder.http.base_url))
-    head = (
-        f"POST /v1/audio/transcriptions HTTP/1.1\r\nHost: {url.netloc.decode()}\r\n"
-        f"Authorization: {holder.http.headers['authorization']}\r\n"
-        "Content-Type: multipart/form-data; boundary=b\r\n"
-        f"Content-Length: {megabytes * 2**20}\r\n\r\n--b\r\n"
-    )
-    connection = socket.create_connection((url.host, url.port))
-    connection.sendall(head.encode())
-    return connection
+    form = "Content-Type: multipart/form-data; boundary=b\r\n"
+    return begun(holder, "/v1/audio/transcriptions", b"--b\r\n", megabytes * 2**20, form)
 
 
 def upload(holder):
@@ -32,8 +20,8 @@ def upload(holder):
 def test_one_keys_uploads_cannot_fill_the_disk(team):
     holder = new_key(team)
     with ExitStack() as stack:
-        begun = [stack.enter_context(begin_recording(holder, 1000)) for _ in range(5)]
-        [answered], _, _ = select.select(begun, [], [], 60)
+        waiting = [stack.enter_context(begin_recording(holder, 1000)) for _ in range(5)]
+        [answered], _, _ = select.select(waiting, [], [], 60)
         assert answered.recv(12) == b"HTTP/1.1 429"
         refusal = upload(holder)
         assert "4000 MB of uploads" in error(refusal, 429)["message"]

@@ -101,10 +101,16 @@ def error(response, status):
 
 def sent(server, path, fields):
     """The connection of a request whose reply has not been read. Closing it hangs up."""
-    body, key = json.dumps(fields).encode(), server.http.headers.get("authorization", "")
-    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: {key}\r\n"
+    body = json.dumps(fields).encode()
+    return begun(server, path, body, len(body))
+
+
+def begun(server, path, start, length, headers=""):
+    """As `sent`, for a body of `length` bytes of which only `start` is sent."""
+    key = server.http.headers.get("authorization", "")
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: {key}\r\n{headers}"
     connection = socket.create_connection(("127.0.0.1", server.http.base_url.port))
-    connection.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
+    connection.sendall(f"{head}Content-Length: {length}\r\n\r\n".encode() + start)
     return connection
 
 
